@@ -1,0 +1,10 @@
+# A first run with no download: the source of Python's standard library. About a minute on two cores.
+dataset: python_stdlib
+out_dir: out/quickstart
+
+size: tiny
+block_size: 128
+batching: stream
+max_iters: 900
+eval_interval: 150
+log_interval: 50

@@ -1,0 +1,30 @@
+"""Prepare a dataset's tokens ahead of training, and print where they lie. train.py does this on first use.
+
+python data/prepare.py --dataset=NAME_OR_PATH [--tokenizer=...]
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a clone needs no install
+
+from steadygpt.dataset import DataSettings, open_dataset
+from steadygpt.errors import run_script
+from steadygpt.settings import build, parse, warn_unused
+
+GROUPS = [DataSettings]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    given = parse(argv, GROUPS, __doc__)
+    data = open_dataset(build(DataSettings, given))
+    warn_unused(given, GROUPS, data.unused)
+    counts = {"train_tokens": data.train.length, "val_tokens": data.val.length, "vocab_size": data.tokenizer.vocab_size}
+    print(json.dumps({"folder": str(data.folder), **counts}))
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,5 @@
+# TinyStories (Eldan and Li, 2023). Needs pyarrow and tokenizers.
+source: hf://datasets/roneneldan/TinyStories/data/train-*.parquet
+val_dataset: hf://datasets/roneneldan/TinyStories/data/validation-*.parquet
+text_key: text
+tokenizer: bpe:4096

@@ -1,0 +1,88 @@
+"""Measure a model on a dataset or on a task file, and print one JSON object.
+
+python eval.py [--out_dir=RUN | --init_from=gpt2] [--dataset=...] [--task=lambada|choices --task_file=F --limit=N]
+"""
+
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from model import GPT
+from steadygpt import tasks
+from steadygpt.batching import Rows
+from steadygpt.dataset import DataSettings, open_dataset
+from steadygpt.device import keep_freed_memory
+from steadygpt.distributed import World
+from steadygpt.errors import BadInput, notice, run_script
+from steadygpt.evaluation import evaluate
+from steadygpt.inference import InferenceSettings
+from steadygpt.loading import Source, SourceSettings
+from steadygpt.settings import AUTO, Count, build, fill, parse, warn_unused
+
+
+@dataclass
+class EvalSettings:
+    """Evaluation"""
+
+    split: Literal["val", "all"] = "val"  # the part of the dataset that training holds out, or all of it
+    block_size: Count = AUTO  # tokens in a window; the model's context, up to 2,048
+    stride: Count = AUTO  # tokens that the window slides by; block_size, so that windows don't overlap
+    batch_size: Count = AUTO  # windows in one forward pass; about 2,048 tokens' worth
+    task: Literal["lambada", "choices"] = AUTO  # in place of a dataset: the last word, or multiple choice
+    task_file: str = ""  # its records, as JSONL or any other format of records
+    limit: Count = AUTO  # only the first so many examples, or windows of a dataset; all
+
+
+GROUPS = [SourceSettings, EvalSettings, DataSettings, InferenceSettings]
+
+
+def score_dataset(model: GPT, source: Source, s: EvalSettings, given: dict[str, Any], device: InferenceSettings) -> Any:
+    trained = source.checkpoint.manifest["settings"] if source.checkpoint and "dataset" not in given else {}
+    settings = build(DataSettings, trained | given)
+    data = open_dataset(settings, source.tokenizer, whole=s.split == "all")
+    if data.val.length < 2:
+        raise BadInput(
+            f"The {s.split} split of {settings.dataset} has nothing to predict. Add text, or try --split=all."
+        )
+    stream = data.val.ends is None or trained.get("batching") == "stream"
+    slides = s.stride < s.block_size
+    rows = Rows(
+        data.val, "stream" if stream else "bucketed" if slides else "packed", s.block_size, model.config.vocab_size
+    )
+    windows = itertools.islice(rows.sliding(s.stride) if slides else rows.spread(rows.count), s.limit)
+    part = "all" if s.split == "all" else "the validation split (--split=all for everything)"
+    notice(f"scoring {part} of {settings.dataset}")
+    score = evaluate(model, rows, windows, s.batch_size, data.tokenizer, device.as_prepared(), World())
+    return {"loss": score.loss, "perplexity": math.exp(min(score.loss, 700)), "bpb": score.bpb, "tokens": score.tokens}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    given = parse(argv, GROUPS, __doc__)
+    s, device = build(EvalSettings, given), build(InferenceSettings, given)
+    if bool(s.task) != bool(s.task_file):
+        raise BadInput("task and task_file go together, as in --task=lambada --task_file=lambada_test.jsonl.")
+    data_keys = " ".join(field.name for field in fields(DataSettings) if field.name != "encoding")
+    rules = [(s.task, f"split stride {data_keys}", "on a task"), (True, "tokenizer", "here: the model has its own")]
+    warn_unused(given, GROUPS, rules)
+    examples = tasks.read_examples(s.task, Path(s.task_file), given.get("encoding", ""), s.limit) if s.task else []
+    source = build(SourceSettings, given).load()
+    fill(device, dtype=AUTO if device.quantize else "float32")
+    model = device.prepare(source.build(GPT))
+    fill(s, block_size=min(model.config.block_size, 2048))
+    fill(s, stride=s.block_size, batch_size=max(1, 2048 // s.block_size))
+    if not s.stride <= s.block_size <= model.config.block_size:
+        raise BadInput(f"Keep stride <= block_size <= {model.config.block_size}, which is this model's context.")
+    keep_freed_memory()
+    if s.task:
+        result = tasks.score(model, source.tokenizer, examples, s.block_size, s.batch_size * s.block_size, device)
+    else:
+        result = score_dataset(model, source, s, given, device)
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,60 @@
+"""Write a model for transformers or for llama.cpp.
+
+python export.py [--out_dir=RUN] --format=hf|gguf --to=PATH
+"""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from model import GPT
+from steadygpt.errors import BadInput, run_script
+from steadygpt.files import commit
+from steadygpt.loading import SourceSettings
+from steadygpt.settings import AUTO, build, fill, parse
+from steadygpt.to_gguf import write_gguf
+from steadygpt.to_hf import stock_model, write_folder
+from steadygpt.vocabularies import EXPORTED
+
+
+@dataclass
+class ExportSettings:
+    """Export"""
+
+    to: str = ""  # the folder (hf) or the file (gguf) to write
+    format: Literal["hf", "gguf"] = AUTO  # gguf if the path ends so, else hf
+    overwrite: bool = False  # replace an earlier export at that path
+
+
+GROUPS = [SourceSettings, ExportSettings]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    given = parse(argv, GROUPS, __doc__)
+    s = build(ExportSettings, given)
+    if not s.to:
+        raise BadInput("Name where to write: --to=FOLDER, or --to=FILE.gguf.")
+    to = Path(s.to).expanduser().absolute()
+    fill(s, format="gguf" if to.suffix.lower() == ".gguf" else "hf")
+    if to.exists() and not (s.format == "hf" and to.is_dir() and not any(to.iterdir())):
+        earlier_export = (to / EXPORTED).exists() if s.format == "hf" else to.is_file() and to.suffix.lower() == ".gguf"
+        if not (earlier_export and s.overwrite):
+            raise BadInput(f"{to} exists. Choose another --to{', or add --overwrite=true' * earlier_export}.")
+    source = build(SourceSettings, given).load()
+    config, weights = stock_model(source.build(GPT), source.tokenizer)
+    to.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=to.parent, prefix=".export") as temporary:
+        if s.format == "gguf":
+            write_gguf(Path(temporary) / to.name, config, weights, source.tokenizer)
+        else:
+            write_folder(Path(temporary), config, weights, source.tokenizer)
+            to.mkdir(exist_ok=True)
+        for file in sorted(Path(temporary).iterdir(), key=lambda path: path.name == "config.json"):  # that one last
+            commit(file, to if s.format == "gguf" else to / file.name)
+    print(to)
+
+
+if __name__ == "__main__":
+    run_script(main)

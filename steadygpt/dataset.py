@@ -1,0 +1,174 @@
+"""The data settings, and the one way in: open a dataset's tokens, preparing them on first use."""
+
+import codecs
+import copy
+import shutil
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from steadygpt import records, sources, tokens
+from steadygpt.documents import Reader
+from steadygpt.errors import BadInput
+from steadygpt.files import commit, fingerprint, own_folder, sha256
+from steadygpt.preparation import prepare
+from steadygpt.settings import AUTO, combine, fill
+from steadygpt.textfiles import ending
+from steadygpt.tokenizer import Tokenizer
+from steadygpt.tokens import Dataset
+from steadygpt.vocabularies import check_name, named_tokenizer
+
+TEXT_KEYS = "encoding documents text_key prompt_key response_key"
+HASHED_BYTES = 1 << 28  # sources up to this size are told apart by content; larger ones by size and time
+
+
+@dataclass
+class DataSettings:
+    """Data"""
+
+    dataset: str = ""  # a name under data/, or a file, folder, glob, URL or hf://datasets/OWNER/NAME/FILES
+    data_dir: str = "data"  # holds named datasets, and prepared tokens under prepared/
+    tokenizer: str = AUTO  # char, byte, bpe:N, or a tiktoken encoding such as gpt2; char, or the model's own
+    val_fraction: Annotated[float, "> 0", "< 1"] = AUTO  # share of the data held out; 0.1
+    val_dataset: str = ""  # validation data of its own, in place of val_fraction
+    encoding: str = ""  # of text files that aren't UTF-8 and have no byte-order mark, such as cp1252
+    documents: Literal["file", "line", "paragraph"] = AUTO  # how plain text is split; one file is one long text
+    text_key: str = ""  # the field of each record that holds its text or its chat messages
+    prompt_key: str = ""  # the field that holds the prompt, which the loss leaves out
+    response_key: str = ""  # the field that holds the response
+
+    def __post_init__(self) -> None:
+        if bool(self.prompt_key) != bool(self.response_key) or (self.text_key and self.prompt_key):
+            raise ValueError("Set text_key alone, or prompt_key and response_key together.")
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except (LookupError, UnicodeError):
+            raise ValueError(f"encoding={self.encoding} is unknown. Try utf-8, cp1252, latin-1 or shift_jis.") from None
+        if self.tokenizer is not AUTO:
+            check_name(self.tokenizer)
+
+
+def open_dataset(
+    settings: DataSettings, model_tokenizer: Tokenizer | None = None, whole: bool = False, scratch: Path | None = None
+) -> Dataset:
+    """With a model's tokenizer, the tokens are that one's. `whole` makes all of the data validation.
+    Tokens that aren't prepared yet go to `scratch`, if given, and not to data_dir.
+
+    Completes `settings` in place: paths become absolute, and a named dataset fills in the keys left unset.
+    """
+    if not settings.dataset:
+        raise BadInput("No data was named. Pass --dataset=my.txt, or a config: try `quickstart`.")
+    settings.dataset = sources.anchored(settings.dataset, settings.data_dir)
+    settings.val_dataset = sources.anchored(settings.val_dataset, settings.data_dir)
+    named = sources.description(settings.dataset, settings.data_dir)
+    defaults = [(key, text) for key, text in named.items() if key not in ("source", "sha256")]
+    for key, value in combine([(f"the dataset.yaml of {settings.dataset}", defaults)], [DataSettings]).items():
+        if not getattr(settings, key) and not (key == "tokenizer" and model_tokenizer):
+            setattr(settings, key, value)
+    fill(settings, val_fraction=0.1)
+    if tokens.is_prepared(Path(settings.dataset)) and not whole:
+        data = tokens.open_prepared(Path(settings.dataset))
+        data.unused = [(True, f"tokenizer val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
+    else:
+        tally: Counter[str] = Counter()
+        files, val_files = (files_of(name, settings, tally) for name in (settings.dataset, settings.val_dataset))
+        fraction, val_files = (1.0, []) if whole else (settings.val_fraction, val_files)
+        if ready := tokens.token_files(files):
+            data = open_ready(settings, ready, val_files, fraction, model_tokenizer)
+            data.unused = [(True, TEXT_KEYS, "on ready-made tokens")]
+        else:
+            fill(settings, tokenizer=AUTO if model_tokenizer else "char")
+            data = open_text(
+                settings, files, val_files, fraction, model_tokenizer or settings.tokenizer, tally, scratch
+            )
+            are_records = [ending(path) in records.ENDINGS for path in files + val_files]
+            data.unused = [
+                (val_files, "val_fraction", "beside val_dataset"),
+                (all(are_records), "documents", "on records, each of which is a document"),
+                (not any(are_records), "text_key prompt_key response_key", "on plain text"),
+            ]
+    if model_tokenizer and not data.tokenizer.same_vocabulary(model_tokenizer):
+        raise BadInput(
+            f"The tokens in {data.folder} were made by another tokenizer ({data.tokenizer.vocab_size:,} ids) than "
+            f"the model's ({model_tokenizer.vocab_size:,} ids). Pass the text itself as --dataset."
+        )
+    return data
+
+
+def files_of(name: str, settings: DataSettings, tally: Counter[str]) -> list[Path]:
+    if not name:
+        return []
+    named = sources.description(name, settings.data_dir)
+    source = named.get("source", name)
+    if named and "://" not in source and "{" not in source:  # a path counts from the dataset's own folder
+        source = str(Path(settings.data_dir) / name / source)
+    return sources.find_files(source, Path(settings.data_dir) / "prepared", tally, named.get("sha256", ""))
+
+
+def open_ready(
+    settings: DataSettings, files: list[Path], val_files: list[Path], fraction: float, model_tokenizer: Tokenizer | None
+) -> Dataset:
+    folder, val_tokens = files[0].parent, tokens.token_files(val_files)
+    if tokens.is_prepared(folder):
+        raise BadInput(f"{folder} is prepared and split already. Pass that folder as it is, or the text itself.")
+    if val_files and not val_tokens:
+        raise BadInput("dataset holds ready-made tokens, so val_dataset must too. Pass its .bin files.")
+    if (folder / "meta.pkl").is_file():
+        tokenizer = tokens.nanogpt_tokenizer(folder / "meta.pkl")
+    elif tokens.shard_type(files[0]) == "<u4" and model_tokenizer and model_tokenizer.vocab_size > 1 << 16:
+        tokenizer = model_tokenizer  # the shards don't say which large vocabulary made them
+    elif (settings.tokenizer or "").startswith(("char", "bpe:")):
+        raise BadInput(f"{folder} has no meta.pkl to say what its ids mean. Add it, or name a tiktoken --tokenizer.")
+    else:
+        fill(settings, tokenizer="gpt2")
+        tokenizer = named_tokenizer(settings.tokenizer)
+    return tokens.open_in_place(files, val_tokens, fraction, tokenizer)
+
+
+def open_text(
+    settings: DataSettings,
+    files: list[Path],
+    val_files: list[Path],
+    fraction: float,
+    tokenizer: Tokenizer | str,
+    tally: Counter[str],
+    scratch: Path | None,
+) -> Dataset:
+    one_text = (
+        len(files) == 1 and len(val_files) <= 1 and not any(ending(f) in records.ENDINGS for f in files + val_files)
+    )
+    options: dict[str, Any] = {
+        key: value for key, value in asdict(settings).items() if key.endswith(("_key", "encoding"))
+    }
+    options["documents"] = settings.documents or ("" if one_text else "file")
+    small = sum(path.stat().st_size for path in files + val_files) <= HASHED_BYTES
+    stamps = [
+        [(ending(f), sha256(f) if small else (str(f), f.stat().st_size, f.stat().st_mtime_ns)) for f in group]
+        for group in (files, val_files)
+    ]
+    key = [
+        tokens.FORMAT_VERSION,
+        stamps,
+        options,
+        fraction,
+        tokenizer if isinstance(tokenizer, str) else tokenizer.spec,
+    ]
+    cache = Path(settings.data_dir) / "prepared"
+    folder = cache / f"{sources.short_name(settings.dataset)}-{fingerprint(key)[:12]}"
+    if not folder.exists():
+        from filelock import FileLock
+
+        cache = scratch or cache
+        folder = cache / folder.name
+        with FileLock(own_folder(cache, "data_dir") / f".{folder.name}.lock"):  # one process prepares, the rest wait
+            temporary = cache / f".{folder.name}.tmp"
+            try:
+                if not folder.exists():
+                    shutil.rmtree(temporary, ignore_errors=True)
+                    temporary.mkdir()
+                    prepare(temporary, files, val_files, Reader(**options, tally=tally), fraction, copy.copy(tokenizer))
+                    commit(temporary, folder)
+            finally:
+                shutil.rmtree(temporary, ignore_errors=True)
+    return tokens.open_prepared(folder)

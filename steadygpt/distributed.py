@@ -1,0 +1,92 @@
+"""The processes that torchrun started: who they are, how they agree, and how they share a model."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+TIMEOUT = timedelta(minutes=20)  # a rank that is silent for this long ends the job
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # a DTensor, told apart without its slow import
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. Under FSDP every rank must call this."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+
+
+@dataclass
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    sharded: bool = False
+    host_group: Any = None  # gloo, so that agreeing on a flag or a count never waits for a GPU
+
+    @classmethod
+    def from_environment(cls) -> "World":
+        if "MASTER_ADDR" not in os.environ:
+            return cls()
+        return cls(*(int(os.environ.get(k, v)) for k, v in (("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_RANK", 0))))
+
+    def connect(self, backend: str) -> None:
+        if self.size > 1:
+            dist.init_process_group(backend, timeout=TIMEOUT)
+            self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+    def close(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.host_group)  # torchrun kills the others when one leaves, so all wait for the last save
+            dist.destroy_process_group()
+
+    def sum(self, *counts: int) -> list[int]:
+        return self._reduce(counts, dist.ReduceOp.SUM) if self.size > 1 else list(counts)
+
+    def max(self, *counts: int) -> list[int]:
+        return self._reduce(counts, dist.ReduceOp.MAX) if self.size > 1 else list(counts)
+
+    def _reduce(self, counts: tuple[int, ...], operation: Any) -> list[int]:
+        tensor = torch.tensor(counts, dtype=torch.int64)
+        dist.all_reduce(tensor, operation, self.host_group)
+        return tensor.tolist()
+
+    def sum_on_device(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def parallelize(self, model: Any, parallel: str, device: torch.device) -> nn.Module:
+        """Move the model to its device. Returns the module to call in training."""
+        if self.size == 1:
+            return model.to(device)
+        if parallel == "ddp":
+            return nn.parallel.DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(device.type, (self.size,))
+        for module in [*model.blocks, model]:  # the root group holds embed and head, which may be tied
+            fully_shard(module, mesh=mesh)
+        self.sharded = True
+        return model
+
+    @contextlib.contextmanager
+    def gradient_sync(self, model: Any, sync: bool) -> Iterator[None]:
+        """Gradients cross between ranks only in a step's last micro-batch."""
+        if self.sharded:
+            model.set_requires_gradient_sync(sync)
+        with model.no_sync() if self.size > 1 and not (self.sharded or sync) else contextlib.nullcontext():
+            yield

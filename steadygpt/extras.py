@@ -1,0 +1,33 @@
+"""Optional packages, and the model hub: each imported only when used, and failing with advice."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from steadygpt.errors import BadInput
+
+
+def require(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        wanted = '"tokenizers<1"' if package == "tokenizers" else package
+        raise BadInput(f"{purpose} needs the {package} package. Run: pip install {wanted}") from None
+
+
+def hub_folder(repo: str, patterns: list[str] | None, repo_type: str, advice: str) -> Path:
+    """Download matching files of a Hugging Face repository, or find them in its cache."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Bar(tqdm):  # a bar only on a terminal, and only for what takes a while
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1, "disable": not sys.stderr.isatty()})
+
+    try:
+        return Path(snapshot_download(repo, repo_type=repo_type, allow_patterns=patterns, tqdm_class=Bar))
+    except Exception as error:  # the hub's and its HTTP client's errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise BadInput(f"Can't fetch {repo} from the Hugging Face hub ({reason}). {advice}") from None

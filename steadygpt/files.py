@@ -1,0 +1,62 @@
+"""Writing files so that a crash leaves the old state or the new, never half of each."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from steadygpt.errors import BadInput
+
+MARKER = ".steadygpt"  # marks a folder as steadygpt's own, so that it is never read as text to train on
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows can't open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def commit(temporary: Path, final: Path) -> None:
+    """Give a finished file, or a flat folder of them, its real name."""
+    for path in [*(temporary.iterdir() if temporary.is_dir() else []), temporary]:
+        sync(path)
+    temporary.replace(final)
+    sync(final.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.write_text(text, encoding="utf-8")
+    commit(temporary, path)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"Can't read {path} ({error}). Restore it, or make its folder again.") from None
+
+
+def own_folder(path: Path, key: str) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if not (path / MARKER).exists():
+            (path / MARKER).touch()
+    except OSError as error:
+        raise BadInput(f"Can't write to {path} ({error.strerror}). Choose another --{key}.") from None
+    return path

@@ -1,0 +1,115 @@
+"""One way to turn a run, a folder, a nanoGPT checkpoint or a hub name into a config, weights and a tokenizer."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from steadygpt import checkpoints, importing
+from steadygpt.checkpoints import MANIFEST, MODEL, TOKENIZER, Checkpoint
+from steadygpt.errors import BadInput, notice
+from steadygpt.extras import hub_folder
+from steadygpt.files import MARKER
+from steadygpt.lora import merge_adapters
+from steadygpt.settings import AUTO
+from steadygpt.tokenizer import Tokenizer
+
+HUB_FILES = [
+    "config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "*tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+]
+
+
+@dataclass
+class SourceSettings:
+    """Model"""
+
+    out_dir: str = AUTO  # a run, or one checkpoint's folder; the most recent run under out/
+    checkpoint: str = "best"  # best, last or a step
+    init_from: str = "resume"  # in place of out_dir: gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt
+
+    def load(self) -> "Source":
+        if self.init_from != "resume":
+            if self.out_dir:
+                notice("warning: out_dir has no effect beside init_from.")
+            return load_source(self.init_from, self.checkpoint)
+        run = Path(self.out_dir).expanduser() if self.out_dir else checkpoints.latest_run()
+        if not run.exists():
+            raise BadInput(f"There is no run at {run}. Check --out_dir, or leave it out to use the most recent run.")
+        return load_source(str(run), self.checkpoint)
+
+
+class NoInit(TorchFunctionMode):
+    """Skips the random initialisation of weights that are about to be replaced."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
+@dataclass
+class Source:
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
+    tokenizer: Tokenizer
+    checkpoint: Checkpoint | None = None  # if it came from a run
+
+    def build(self, model_class: Any, **changes: Any) -> Any:
+        """The model, which takes over the weights. `changes` are to its config."""
+        config, weights, self.weights = self.config | changes, self.weights, {}
+        if "position.weight" in weights:
+            weights["position.weight"] = weights["position.weight"][: config["block_size"]]
+        if "embed.weight" in weights:
+            weights.setdefault("head.weight", weights["embed.weight"])  # tied weights are stored once
+        try:
+            with NoInit():
+                return model_class.from_weights(config, weights)
+        except (TypeError, ValueError, RuntimeError) as error:
+            if "allocate" in str(error):
+                raise
+            misfit = BadInput(f"These weights don't fit model.py. Is either one edited? {str(error)[:500]}")
+            raise self.checkpoint.misfit(error) if self.checkpoint else misfit from None
+
+
+def load_source(name: str, which: str = "best") -> Source:
+    path = Path(name).expanduser()
+    if (path / "checkpoints").is_dir() or (path / MANIFEST).exists() or (path / MARKER).exists():
+        return load_run(path, which)
+    if which != "best":
+        notice(f"warning: checkpoint has no effect: {name} is not a steadygpt run.")
+    if path.is_file() or (path / "ckpt.pt").is_file():
+        return Source(*importing.read_nanogpt(path if path.is_file() else path / "ckpt.pt"))
+    if not path.is_dir():
+        repo = f"openai-community/{name}" if re.fullmatch(r"gpt2(-medium|-large|-xl)?", name) else name
+        advice = "Check the name; without a network, pass a local folder."
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) or Path(repo).parent.is_dir() or repo.endswith(".pt"):
+            raise BadInput(
+                f"There is nothing at {name}. Pass gpt2, a hub name as OWNER/NAME, a folder, a run or a ckpt.pt."
+            )
+        importing.read_config(hub_folder(repo, HUB_FILES[:1], "model", advice))  # refuse before the large download
+        path = hub_folder(repo, HUB_FILES, "model", advice)
+    return Source(*importing.read_folder(path))
+
+
+def load_run(run: Path, which: str) -> Source:
+    while True:
+        saved = checkpoints.find(run, which, (MODEL, TOKENIZER))
+        try:
+            weights, tokenizer = load_file(saved.folder / MODEL, backend="pread"), saved.tokenizer()
+            break
+        except (OSError, SafetensorError, BadInput):
+            if saved.folder.exists():  # else a live trainer has just pruned it
+                raise
+    notice(f"using {saved.folder}")
+    merge_adapters(weights)
+    return Source(saved.manifest["model"], weights, tokenizer, saved)

@@ -1,0 +1,85 @@
+"""Which pieces of which documents make up each row. The plan is made once and kept beside the tokens."""
+
+import bisect
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from steadygpt.errors import notice
+from steadygpt.files import commit
+from steadygpt.tokens import DiskArray
+
+WINDOW = 1 << 16  # documents planned together: enough to fit well, and memory stays flat
+
+
+def pack(lengths: list[int], capacity: int) -> Iterator[list[int]]:
+    """Group indices into rows. Each row starts with the longest piece left, then takes the longest that
+    fits, unless two pieces fill what remains exactly."""
+    waiting = defaultdict(list)
+    for index, length in enumerate(lengths):
+        waiting[length].append(index)
+    sizes = sorted(waiting)
+    while sizes:
+        row, room = [], capacity
+        while fitting := bisect.bisect_right(sizes, room):
+            size = sizes[fitting - 1]
+            if row and size != room:
+                halves = sizes[bisect.bisect_left(sizes, room / 2) : fitting]
+                pairs = (s for s in reversed(halves) if len(waiting.get(room - s, ())) > (2 * s == room))
+                size = next(pairs, size)
+            row.append(waiting[size].pop())
+            room -= size
+            if not waiting[size]:
+                sizes.pop(bisect.bisect_left(sizes, size))
+        yield row
+
+
+def pieces_of(bounds: np.ndarray, block_size: int) -> np.ndarray:
+    """(start, length) of the documents between these bounds, with the longer ones cut to block_size."""
+    counts = -(-np.diff(bounds) // block_size)
+    document = np.repeat(np.arange(len(counts)), counts)
+    starts = bounds[document] + block_size * (np.arange(len(document)) - (np.cumsum(counts) - counts)[document])
+    return np.stack([starts, np.minimum(bounds[document + 1] - starts, block_size)], axis=1)
+
+
+def document_bounds(ends: DiskArray) -> Iterator[np.ndarray]:
+    for first in range(0, len(ends), WINDOW):
+        before = ends.read(first - 1, first) if first else [0]
+        yield np.concatenate([before, ends.read(first, min(first + WINDOW, len(ends)))])
+
+
+class Plan:
+    """Rows of (start, length) pieces: packed together, or one a row in order of length."""
+
+    def __init__(self, ends: DiskArray, block_size: int, packed: bool) -> None:
+        stem = f"{ends.paths[0].stem}.{'packed' if packed else 'sorted'}{block_size}"
+        paths = [ends.paths[0].with_name(f"{stem}.{kind}") for kind in ("pieces", "rows")]
+        if not all(path.exists() for path in paths):
+            temporary = [path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in paths]
+            with temporary[0].open("wb") as pieces_file, temporary[1].open("wb") as rows_file:
+                rows_file.write(bytes(8))
+                written = longer = 0
+                for bounds in document_bounds(ends):
+                    longer += int((np.diff(bounds) > block_size).sum())
+                    pieces = pieces_of(bounds, block_size)
+                    pieces = pieces[np.argsort(pieces[:, 0] * 2654435761 % 2**32)]  # part the file's neighbours
+                    rows = list(pack(pieces[:, 1].tolist(), block_size)) if packed else None
+                    order = np.concatenate(rows) if rows else np.argsort(pieces[:, 1], kind="stable")
+                    sizes = [len(row) for row in rows] if rows else [1] * len(pieces)
+                    pieces_file.write(pieces[order].astype("<i8").tobytes())
+                    rows_file.write((written + np.cumsum(sizes)).astype("<i8").tobytes())
+                    written += len(pieces)
+            for source, path in zip(temporary, paths, strict=True):
+                commit(source, path)
+            if longer:
+                notice(f"{longer:,} {ends.paths[0].stem} documents exceed block_size={block_size}, and are split.")
+        self.pieces, self.rows = (DiskArray([path], "<i8") for path in paths)
+
+    def __len__(self) -> int:
+        return len(self.rows) - 1
+
+    def __getitem__(self, row: int) -> list[list[int]]:
+        first, last = self.rows.read(row, row + 2).tolist()
+        return self.pieces.read(2 * first, 2 * last).reshape(-1, 2).tolist()

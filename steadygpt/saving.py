@@ -1,0 +1,153 @@
+"""Writing checkpoints in the background, and pruning old ones."""
+
+import contextlib
+import json
+import shutil
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from steadygpt import checkpoints
+from steadygpt.checkpoints import FILES, FORMAT, FORMAT_VERSION, MANIFEST, TOKENIZER, Checkpoint, Damaged, Progress
+from steadygpt.distributed import whole
+from steadygpt.errors import RunFailed
+from steadygpt.files import commit, fingerprint, sha256, sync
+from steadygpt.settings import AUTO, Count, Natural, NonNegative
+
+SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting afresh would lose work
+
+
+@dataclass
+class SaveSettings:
+    """Checkpoints"""
+
+    checkpoint_interval: Natural = AUTO  # steps between checkpoints; eval_interval; 0 for none by step
+    checkpoint_minutes: NonNegative = 15.0  # longest time between checkpoints; 0 for none by time
+    always_save_checkpoint: bool = True  # save at every evaluation, and not only at a new best
+    keep_checkpoints: Count = 3  # the newest ones kept, besides the best
+    keep_every: Natural = 0  # steps between milestones, which are never pruned; 0 for none
+
+
+class Saver:
+    """Holds one reusable host copy of the state, so that training stalls only while that is filled."""
+
+    def __init__(
+        self,
+        run: Path,
+        settings: SaveSettings,
+        tensors: Mapping[str, Mapping[str, Tensor]],  # by file, then by name
+        tokenizer_json: str,
+        about: dict[str, Any],  # the manifest's fixed part
+        writes: bool,  # false on all ranks but the first
+    ) -> None:
+        self.run, self.settings, self.tensors, self.writes = run, settings, tensors, writes
+        self.tokenizer_json, self.about = tokenizer_json, about
+        self.copies: dict[str, dict[str, Tensor]] = {file: {} for file in tensors}
+        self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
+        self.pending: Future[None] | None = None
+
+    def overdue(self) -> bool:
+        if self.pending and self.pending.done():
+            self.wait()  # a failed write ends the run now, and not at the next save
+        return 0 < self.settings.checkpoint_minutes * 60 <= time.monotonic() - self.last_time
+
+    def on_schedule(self, step: int) -> bool:
+        return any(n and step % n == 0 for n in (self.settings.checkpoint_interval, self.settings.keep_every))
+
+    def save(self, progress: Progress) -> None:
+        """Every rank calls this: under FSDP the tensors are gathered, one at a time."""
+        self.wait()
+        on_gpu = False
+        for file, tensors in self.tensors.items():
+            for name, tensor in tensors.items():
+                value = whole(tensor)
+                if self.writes:
+                    on_gpu |= value.is_cuda
+                    if name not in self.copies[file]:
+                        self.copies[file][name] = host_buffer(value)
+                    self.copies[file][name].copy_(value, non_blocking=value.is_cuda)
+        if on_gpu:
+            torch.cuda.synchronize()
+        if self.writes:
+            self.pending = self.pool.submit(self.write, asdict(progress))
+        self.last_time = time.monotonic()
+
+    def wait(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self.pool.shutdown()
+        self.wait()
+
+    def write(self, progress: dict[str, Any]) -> None:
+        final = self.run / "checkpoints" / f"step_{progress['step']}"
+        temporary = final.with_name(f".{final.name}.tmp")
+        for name, copy in (item for copies in self.copies.values() for item in copies.items()):
+            if copy.dtype == torch.float32 and not np.isfinite(copy.numpy()).all():
+                raise RunFailed(
+                    f"{name} overflowed by step {progress['step']}, so it wasn't saved. Lower learning_rate."
+                )
+        try:
+            temporary.mkdir(parents=True)
+            (temporary / TOKENIZER).write_text(self.tokenizer_json, encoding="utf-8")
+            for file, copies in self.copies.items():
+                save_file(copies, temporary / file)
+                shutil.copymode(temporary / TOKENIZER, temporary / file)  # safetensors ignores the umask
+            files = {name: sha256(temporary / name) for name in (*self.copies, TOKENIZER)}
+            manifest = {"format": FORMAT, "version": FORMAT_VERSION, "progress": progress, **self.about, "files": files}
+            (temporary / MANIFEST).write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}, indent=1))
+            if (self.run / "metrics.jsonl").exists():
+                sync(self.run / "metrics.jsonl")  # a checkpoint never runs ahead of its rows
+            if final.exists():  # left over because it holds files of the user's
+                set_aside(final)
+            commit(temporary, final)
+            (self.run / SAVED).touch()
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(temporary, ignore_errors=True)
+            raise RunFailed(
+                f"Can't write {final} ({error}). The earlier checkpoints are whole. "
+                "Free some disk space, and run the same command again."
+            ) from None
+        self.prune()
+
+    def prune(self) -> None:
+        found = checkpoints.folders(self.run)
+        keep: set[int | None] = {*list(found)[: self.settings.keep_checkpoints]}
+        for step, folder in found.items():
+            with contextlib.suppress(Damaged):  # what can't be read isn't known to be ours
+                saved = Checkpoint(folder)
+                every = (self.settings.keep_every, saved.manifest["settings"].get("keep_every"))
+                if step in keep:  # each kept one's best too, in case the run must fall back on it
+                    keep.add(saved.progress.best_step)
+                elif not any(n and step % n == 0 for n in every):
+                    remove(folder)
+
+
+def host_buffer(like: Tensor) -> Tensor:
+    if like.dtype == torch.float32 and not like.is_cuda:
+        return torch.from_numpy(np.empty(like.shape, np.float32))  # numpy asks for huge pages: a faster first fill
+    return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+
+
+def remove(folder: Path) -> None:
+    """Delete a checkpoint's own files. It loses its name first, so that a crash leaves no half of one."""
+    if {path.name for path in folder.iterdir()} <= set(FILES):
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.tmp")))
+    else:
+        for name in FILES:
+            (folder / name).unlink(missing_ok=True)
+
+
+def set_aside(folder: Path) -> None:
+    folder.rename(folder.with_name(f"{folder.name}.set_aside.{time.time_ns()}"))

@@ -1,0 +1,197 @@
+"""Flat, typed settings from YAML files and flags.
+
+A setting is a dataclass field. Its type says how its text is read, `Annotated[int, ">= 1"]` bounds it,
+and the comment on its line is its help. Every value arrives as text and is read by that type alone,
+so YAML's guesses (`no` is false, `010` is 8, `6e-4` is a string) never apply.
+"""
+
+import dataclasses
+import difflib
+import inspect
+import math
+import operator
+import re
+import sys
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+
+from steadygpt.errors import BadInput, notice
+
+AUTO: Any = None  # a default that is worked out from the other settings
+Count = Annotated[int, ">= 1"]
+Natural = Annotated[int, ">= 0"]
+NonNegative = Annotated[float, ">= 0"]
+Fraction = Annotated[float, ">= 0", "< 1"]
+T = TypeVar("T")
+
+# The scripts, configs/ and data/ lie beside this package in a clone, and inside it in a wheel.
+HOME = next(p for p in (Path(__file__).parent / "bundled", Path(__file__).parent.parent) if p.is_dir())
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+BOUNDS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+RIVALS = {"epochs": "max_iters", "max_iters": "epochs"}  # the one set later replaces the other
+
+
+def fields_of(groups: Iterable[type]) -> dict[str, dataclasses.Field[Any]]:
+    return {f.name: f for group in groups for f in dataclasses.fields(group) if f.metadata.get("setting", True)}
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def parse(argv: Sequence[str] | None, groups: Sequence[type], usage: str | None) -> dict[str, Any]:
+    """The keys that the user set, with typed values: config files left to right, then flags."""
+    files, flags = split_arguments(argv, groups, usage)
+    return combine([*(read_config(name) for name in files), ("the command line", flags)], groups)
+
+
+def split_arguments(
+    argv: Sequence[str] | None, groups: Sequence[type], usage: str | None
+) -> tuple[list[str], list[tuple[str, Any]]]:
+    """Positional arguments, and (key, text) for each flag."""
+    rest = list(sys.argv[1:] if argv is None else argv)
+    fields = fields_of(groups)
+    positional, flags = [], []
+    while rest:
+        argument = rest.pop(0)
+        if argument in ("-h", "--help"):
+            print(inspect.cleandoc(usage or ""))
+            for group in groups:
+                print(f"\n{group.__doc__}")
+                for key, default, meaning in describe(group):
+                    print(f"  {f'--{key}={default}':<34} {meaning}")
+            raise SystemExit(0)
+        if not argument.startswith("--"):
+            positional.append(argument)
+            continue
+        key, equals, text = argument[2:].partition("=")
+        key = key.replace("-", "_")
+        if not equals:
+            has_value = bool(rest) and not rest[0].startswith("--")
+            if key in fields and fields[key].type is bool and not (has_value and rest[0].lower() in BOOLEANS):
+                text = "true"
+            elif has_value:
+                text = rest.pop(0)
+            elif key in fields:
+                raise BadInput(f"--{key} needs a value. Write --{key}=VALUE.")
+        flags.append((key, text))
+    return positional, flags
+
+
+def read_config(name: str) -> tuple[str, list[tuple[str, Any]]]:
+    """A YAML file's (key, text) pairs. A bundled config may be named without its folder and ending."""
+    bundled = {path.stem: path for path in sorted((HOME / "configs").glob("*.yaml"))}
+    path = Path(name).expanduser()
+    if not path.is_file():
+        if name.removeprefix("configs/").removesuffix(".yaml") not in bundled:
+            hint = f"Did you mean --{name}?" if "=" in name else f"The bundled ones are: {', '.join(bundled)}."
+            raise BadInput(f"There is no config file {name}. {hint}")
+        path = bundled[path.stem]
+    try:
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader) if path.suffix != ".py" else False
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid YAML in UTF-8. Write one `key: value` a line.\n{error}") from None
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise BadInput(f"{path} is not a config: write YAML, one `key: value` a line. Pass data as --dataset=PATH.")
+    pairs = []
+    for key, node in root.value if root else []:
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
+            raise BadInput(f"{path}, line {key.start_mark.line + 1}: settings are flat. Write `key: value`, unnested.")
+        value = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
+        pairs.append((key.value, None if node.tag.endswith(":null") else value))
+    return str(path), pairs
+
+
+def combine(layers: Iterable[tuple[str, list[tuple[str, Any]]]], groups: Sequence[type]) -> dict[str, Any]:
+    fields = fields_of(groups)
+    given: dict[str, Any] = {}
+    for source, pairs in layers:
+        layer: dict[str, Any] = {}
+        for key, text in pairs:
+            if key not in fields:
+                near = difflib.get_close_matches(key.lower(), fields, n=1)
+                hint = f"Did you mean {near[0]}?" if near else "--help lists the keys."
+                raise BadInput(f"Unknown key {key} in {source}. {hint}")
+            value = convert(fields[key], text)
+            if key in layer and not isinstance(value, list):
+                raise BadInput(f"{key} is set twice in {source}. Keep one.")
+            if value and layer.get(RIVALS.get(key, "")):
+                raise BadInput(f"{source} sets both epochs and max_iters. Keep one.")
+            layer[key] = layer[key] + value if key in layer else value
+        replaced = {RIVALS.get(key) for key, value in layer.items() if value}
+        given = {key: value for key, value in (given | layer).items() if value is not AUTO and key not in replaced}
+    return given
+
+
+def convert(field: dataclasses.Field[Any], text: str | list[str] | None) -> Any:
+    kind, *bounds = typing.get_args(field.type) if typing.get_origin(field.type) is Annotated else [field.type]
+    if text is None:
+        return AUTO
+    if typing.get_origin(kind) is list:
+        return text if isinstance(text, list) else [text]
+    if isinstance(text, list):
+        raise BadInput(f"{field.name} takes one value, not the list {text}. sweep.py runs several.")
+    if kind is str:
+        return text
+    word = text.strip().lower()
+    if word in ("auto", "none") and field.default is AUTO:
+        return AUTO
+    if kind is bool or typing.get_origin(kind) is Literal:
+        choices = BOOLEANS if kind is bool else {choice: choice for choice in typing.get_args(kind)}
+        if word not in choices:
+            allowed = "true or false" if kind is bool else f"one of {', '.join(choices)}"
+            raise BadInput(f"{field.name} must be {allowed}, not {text!r}.")
+        return choices[word]
+    wanted = f"{'a whole number' if kind is int else 'a number'} {' and '.join(bounds)}".strip()
+    try:
+        value = int(word) if kind is int and re.fullmatch(r"[-+]?[\d_]+", word) else float(word)
+        fits = math.isfinite(value) and (kind is float or (value == int(value) and abs(value) < 2**63))
+    except (ValueError, OverflowError):
+        fits = False
+    if not fits or not all(BOUNDS[sign](value, float(limit)) for sign, limit in map(str.split, bounds)):
+        raise BadInput(f"{field.name} must be {wanted}, not {text!r}.")
+    return kind(value)
+
+
+def build(group: type[T], values: Mapping[str, Any]) -> T:
+    """One dataclass, from those of the values that are its own."""
+    names = {f.name for f in dataclasses.fields(group)}  # type: ignore[arg-type]
+    try:
+        return group(**{key: value for key, value in values.items() if key in names})
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def fill(settings: object, **values: Any) -> None:
+    """Set those of the fields that are still AUTO."""
+    for key, value in values.items():
+        if getattr(settings, key) is AUTO:
+            setattr(settings, key, value)
+
+
+def flatten(*settings: Any) -> dict[str, Any]:
+    return {key: getattr(group, key) for group in settings for key in fields_of([type(group)])}
+
+
+def warn_unused(given: Mapping[str, Any], groups: Iterable[type], rules: Iterable[tuple[Any, str, str]]) -> None:
+    """Each rule is (whether it applies, the keys that it leaves without effect, why)."""
+    fields = fields_of(groups)
+    for applies, keys, reason in rules:
+        for key in keys.split() if applies else []:
+            if key in given and given[key] != default_of(fields[key]):
+                notice(f"warning: {key} has no effect {reason}.")
+
+
+def describe(group: type) -> Iterator[tuple[str, str, str]]:
+    """(key, default, meaning) for each setting."""
+    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(group), re.MULTILINE))
+    for key, field in fields_of([group]).items():
+        default = default_of(field)
+        shown = "auto" if default is AUTO else "" if default == [] else str(default).lower()
+        choices = f" [{'|'.join(typing.get_args(field.type))}]" if typing.get_origin(field.type) is Literal else ""
+        yield key, shown, comments.get(key, "") + choices

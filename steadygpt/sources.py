@@ -1,0 +1,111 @@
+"""From what the user calls a dataset to files on this disk: a name, a path, a glob, a URL or a hub repository."""
+
+import glob
+import http.client
+import os
+import re
+import shutil
+import sysconfig
+import urllib.parse
+import urllib.request
+from collections import Counter
+from pathlib import Path
+
+import yaml
+
+from steadygpt.errors import BadInput, notice
+from steadygpt.extras import hub_folder
+from steadygpt.files import MARKER, commit, fingerprint, own_folder, sha256
+from steadygpt.settings import HOME
+
+TIMEOUT = 30  # seconds of silence from a server
+PASS_A_FILE = "Without a network, download it elsewhere and pass the file: --dataset=PATH."
+
+
+def description(name: str, data_dir: str) -> dict[str, str]:
+    """The dataset.yaml of a named dataset, or nothing."""
+    for folder in (Path(data_dir), HOME / "data"):
+        if (path := folder / name / "dataset.yaml").is_file():
+            try:
+                found = yaml.load(path.read_bytes(), yaml.BaseLoader)
+            except yaml.YAMLError as error:
+                raise BadInput(f"{path} is not valid YAML. Write one `key: value` a line.\n{error}") from None
+            if not isinstance(found, dict) or not isinstance(found.get("source"), str):
+                raise BadInput(f"{path} names no source. Add a line `source: PATH_OR_URL`.")
+            return found
+    return {}
+
+
+def anchored(name: str, data_dir: str) -> str:
+    """A local path made absolute, so that a run resumes from any folder. Names and URLs stay as they are."""
+    if not name or "://" in name or (description(name, data_dir) and not Path(name).is_dir()):
+        return name
+    path = Path(name).expanduser()
+    if not path.exists() and (Path(data_dir) / name).is_dir():
+        path = Path(data_dir) / name  # nanoGPT's habit: --dataset=NAME means data/NAME
+    return os.path.abspath(path)
+
+
+def short_name(dataset: str) -> str:
+    """`my` for `notes/my.txt`: names the run's folder and the prepared tokens' folder."""
+    parts = [part for part in re.split(r"[/\\]", dataset) if part and not re.search(r"[*?]", part)]
+    return re.sub(r"[^\w-]+", "_", (parts or [""])[-1].lstrip(".").partition(".")[0])[:40] or "data"
+
+
+def find_files(source: str, cache: Path, tally: Counter[str], checksum: str = "") -> list[Path]:
+    if source.startswith(("http://", "https://")):
+        return [download(source, cache, checksum)]
+    if source.startswith("hf://"):
+        match = re.fullmatch(r"hf://datasets/([^/]+/[^/]+)/?(.*)", source)
+        if not match:
+            raise BadInput(f"Can't read {source}. Write hf://datasets/OWNER/NAME/FILES, where FILES may hold a *.")
+        patterns = [match[2], f"{match[2].rstrip('/')}/*"] if match[2] else None
+        source = os.path.join(glob.escape(str(hub_folder(match[1], patterns, "dataset", PASS_A_FILE))), match[2])
+        tally = Counter()  # the hub's own dot files are no news
+    source = source.replace("{stdlib}", glob.escape(sysconfig.get_path("stdlib")))
+    matches = [source] if os.path.exists(source) else sorted(glob.glob(source, recursive=True))
+    if not matches:
+        names = ", ".join(sorted(path.parent.name for path in (HOME / "data").glob("*/dataset.yaml")))
+        raise BadInput(f"Nothing is at {source}. Pass a file, folder, glob or URL, or one of these names: {names}.")
+    files = list(dict.fromkeys(file for match in matches for file in walk(Path(match), tally, set())))
+    if not files:
+        raise BadInput(f"{source} holds no files to read. Pass a file of text, or a folder of them.")
+    return files
+
+
+def walk(path: Path, tally: Counter[str], seen: set[Path]) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir() or path.resolve() in seen or (path / MARKER).exists():
+        tally["links, devices and steadygpt folders skipped"] += 1
+        return []
+    seen.add(path.resolve())
+    children = sorted(path.iterdir())
+    shown = [c for c in children if not c.name.lower().startswith((".", "~$", "__macosx", "thumbs.db", "desktop.ini"))]
+    tally["hidden files and folders skipped"] += len(children) - len(shown)
+    return [file for child in shown for file in walk(child, tally, seen)]
+
+
+def download(url: str, cache: Path, checksum: str) -> Path:
+    name = re.sub(r"[^\w.-]", "_", urllib.parse.urlsplit(url).path.rpartition("/")[2])[-80:]
+    path = cache / "downloads" / f"{fingerprint([url, checksum])[:12]}-{name}"
+    if path.exists():
+        return path
+    notice(f"downloading {url}")
+    own_folder(cache, "data_dir")
+    path.parent.mkdir(exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        address = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+        with urllib.request.urlopen(address, timeout=TIMEOUT) as response, temporary.open("wb") as file:
+            shutil.copyfileobj(response, file)
+            if response.length:
+                raise OSError("the connection closed early")
+        if checksum and sha256(temporary) != checksum:
+            raise OSError("its SHA-256 is not the expected one")
+        commit(temporary, path)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise BadInput(f"Can't download {url} ({error}). {PASS_A_FILE}") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,97 @@
+"""A stock model and its tokenizer, as a file that llama.cpp runs."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from steadygpt.errors import BadInput, notice
+from steadygpt.extras import require
+from steadygpt.stock import is_transposed
+from steadygpt.to_hf import chat_template, tokenizer_file
+from steadygpt.tokenizer import Tokenizer
+
+# llama.cpp knows splitting rules by name alone. Here each is told by its steps in a tokenizer.json.
+QWEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLITTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (QWEN, "ByteLevel"): "qwen2",
+    (QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), "ByteLevel"): "llama-bpe",
+}
+
+
+def splitter_name(file: dict[str, Any]) -> str:
+    top = file["pre_tokenizer"] or {}
+    steps = top.get("pretokenizers", [top])
+    name = SPLITTERS.get(tuple(step.get("pattern", {}).get("Regex") or step.get("type") for step in steps))
+    altered = any(step.get("add_prefix_space") or not step.get("individual_digits", True) for step in steps)
+    if not name or altered or (file["normalizer"] or {"type": "NFC"}) != {"type": "NFC"}:
+        raise BadInput(
+            "GGUF can't express this tokenizer's rule for splitting text. Use --format=hf, "
+            "or train with the char, byte, gpt2 or bpe:N tokenizer."
+        )
+    return name
+
+
+def add_tokenizer(writer: Any, tokenizer: Tokenizer, kinds: Any) -> None:
+    if tokenizer.spec["kind"] in ("char", "byte"):  # llama.cpp's RWKV tokenizer is a plain longest match on bytes
+        writer.add_tokenizer_model("rwkv")
+        names = ["".join(f"\\x{byte:02x}" for byte in piece) for piece in tokenizer.pieces]
+    else:
+        file = tokenizer_file(tokenizer)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(splitter_name(file))
+        writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in file["model"]["merges"]])
+        known = {i: name for name, i in file["model"]["vocab"].items()}
+        known |= {token["id"]: token["content"] for token in file["added_tokens"]}
+        names = [known.get(i, f"<|unused{i}|>") for i in range(tokenizer.vocab_size)]
+    for name, i in tokenizer.specials.items():
+        names[i] = name
+    writer.add_token_list(names)
+    writer.add_token_types([kinds.NORMAL if piece else kinds.CONTROL for piece in tokenizer.pieces])
+    start = [tokenizer.eot] * tokenizer.documents + tokenizer.bos  # GGUF has room for one id before a text
+    writer.add_add_bos_token(bool(start))
+    if tokenizer.eot is not None:
+        writer.add_eos_token_id(tokenizer.eot)
+        writer.add_bos_token_id((start or [tokenizer.eot])[-1])
+    if tokenizer.template:
+        writer.add_chat_template(chat_template(tokenizer))
+
+
+def write_gguf(path: Path, config: dict[str, Any], weights: dict[str, Tensor], tokenizer: Tokenizer) -> None:
+    gguf, kind = require("gguf", "--format=gguf"), config["model_type"]
+    if kind == "qwen3" and config["attention_bias"]:
+        raise BadInput("llama.cpp has no model with both qk_norm and bias. Use --format=hf, or train without one.")
+    if config.get("activation_function") == "gelu":
+        notice("note: llama.cpp has only the tanh GELU, so its logits will differ slightly from this model's.")
+    writer = gguf.GGUFWriter(path, kind)
+    classic = kind == "gpt2"
+    layers, heads = (
+        config[key] for key in (("n_layer", "n_head") if classic else ("num_hidden_layers", "num_attention_heads"))
+    )
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_block_count(layers)
+    writer.add_head_count(heads)
+    writer.add_context_length(config["n_positions" if classic else "max_position_embeddings"])
+    writer.add_embedding_length(config["n_embd" if classic else "hidden_size"])
+    writer.add_feed_forward_length(config["n_inner" if classic else "intermediate_size"])
+    if classic:
+        writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+    else:
+        writer.add_head_count_kv(config["num_key_value_heads"])
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+        writer.add_rope_freq_base(config["rope_theta"])
+        for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
+            add(config["head_dim"])
+    add_tokenizer(writer, tokenizer, gguf.TokenType)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
+    for name, tensor in weights.items():
+        if kind == "llama" and (".q_proj" in name or ".k_proj" in name):  # its rotary pairs are neighbours
+            tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
+        tensor = tensor.T if is_transposed(name) else tensor
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -40,7 +40,8 @@ class World:
     def from_environment(cls) -> "World":
         if "MASTER_ADDR" not in os.environ:
             return cls()
-        return cls(*(int(os.environ.get(k, v)) for k, v in (("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_RANK", 0))))
+        get = os.environ.get
+        return cls(int(get("RANK", 0)), int(get("WORLD_SIZE", 1)), int(get("LOCAL_RANK", 0)))
 
     def connect(self, backend: str) -> None:
         if self.size > 1:

@@ -18,7 +18,8 @@ from steadygpt.tokens import nanogpt_tokenizer
 from steadygpt.vocabularies import folder_tokenizer, named_tokenizer
 
 Loaded = tuple[dict[str, Any], dict[str, Tensor], Tokenizer]
-SUPPORTED = {  # the values of each option that the model can express; an absent option is the first
+# The values of each option that the model can express. An absent option is the first.
+SUPPORTED: dict[str, list[Any]] = {
     "model_type": ["gpt2", "llama", "qwen3"],
     "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu"],
     "hidden_act": ["silu"],

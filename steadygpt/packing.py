@@ -22,7 +22,8 @@ def pack(lengths: list[int], capacity: int) -> Iterator[list[int]]:
         waiting[length].append(index)
     sizes = sorted(waiting)
     while sizes:
-        row, room = [], capacity
+        row: list[int] = []
+        room = capacity
         while fitting := bisect.bisect_right(sizes, room):
             size = sizes[fitting - 1]
             if row and size != room:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import tempfile
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +22,7 @@ from steadygpt.checkpoints import MODEL, OPTIMIZER, TOKENIZER, Checkpoint, Damag
 from steadygpt.dataset import DataSettings, open_dataset
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import MARKER, own_folder, write_text
+from steadygpt.files import MARKER, own_folder, read_json, write_text
 from steadygpt.loading import Source, load_source
 from steadygpt.metrics import keep_rows_until
 from steadygpt.settings import AUTO, Count, build
@@ -144,6 +146,7 @@ class Run:
 
     def check(self, values: dict[str, Any], model: dict[str, Any], data: Dataset) -> None:
         """Refuse to go on with what has changed unasked, and say what a deliberate change does."""
+        self.vocabulary = hashlib.sha256(b"\0".join(data.tokenizer.pieces)).hexdigest()
         self.about = {
             "id": self.id,
             "settings": values | resuming.ONE_OFF,
@@ -202,8 +205,11 @@ class Run:
         code: Mapping[str, Any] = self.about["code"]
         provenance.copy_scripts(self.scripts, self.folder / "code" / code["copy"])
         record = {"id": self.id, "code": code, "data": self.about["data"], "given": self.about["given"]}
+        path = self.folder / "run.json"
+        started = read_json(path)["started"] if self.continues and path.exists() else datetime.now(UTC).isoformat()
+        record |= {"vocabulary": self.vocabulary, "steps": self.about["settings"]["max_iters"], "started": started}
         record |= provenance.describe_machine(device_name, self.world.size)
-        write_text(self.folder / "run.json", json.dumps(record, indent=1))
+        write_text(path, json.dumps(record, indent=1))
         config = self.about["settings"] | ({"max_iters": None} if self.about["settings"].get("epochs") else {})
         write_text(self.folder / "config.yaml", HEADER + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 

@@ -129,7 +129,8 @@ def combine(layers: Iterable[tuple[str, list[tuple[str, Any]]]], groups: Sequenc
 
 
 def convert(field: dataclasses.Field[Any], text: str | list[str] | None) -> Any:
-    kind, *bounds = typing.get_args(field.type) if typing.get_origin(field.type) is Annotated else [field.type]
+    annotation: Any = field.type
+    kind, *bounds = typing.get_args(annotation) if typing.get_origin(annotation) is Annotated else [annotation]
     if text is None:
         return AUTO
     if typing.get_origin(kind) is list:

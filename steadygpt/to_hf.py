@@ -21,7 +21,7 @@ def stock_config(ours: Any, tokenizer: Tokenizer) -> dict[str, Any]:
     config = {
         "vocab_size": ours.vocab_size,
         "tie_word_embeddings": ours.tie_embeddings and not ours.embed_norm,  # the norm is folded into one of the two
-        "bos_token_id": (tokenizer.bos or [tokenizer.eot])[0],
+        "bos_token_id": tokenizer.bos[0] if tokenizer.bos else tokenizer.eot,
         "eos_token_id": tokenizer.eot,
         "dtype": "float32",
     }

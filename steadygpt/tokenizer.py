@@ -96,7 +96,7 @@ class CharTokenizer(Tokenizer):
 
 class ByteTokenizer(Tokenizer):
     pieces = [bytes([i]) for i in range(256)] + [b""]
-    eot = 256
+    eot: int | None = 256
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
         return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Tiny Shakespeare for the benchmarks: the named dataset, which downloads, or the path of a copy.
+SHAKESPEARE ?= shakespeare_char
+
+.PHONY: quickstart install test bench gpu-check soak
+
+quickstart: install
+	$(BIN)/python train.py configs/quickstart.yaml
+	$(BIN)/python sample.py --out_dir=out/quickstart --start="def " --num_samples=3 --max_new_tokens=300
+
+install: .venv/installed
+
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2
+
+# CASES picks cases and passes flags: `make bench CASES="decode top_k"`.
+bench: .venv/installed-dev
+	$(BIN)/python -m bench $(CASES) --shakespeare=$(SHAKESPEARE)
+
+soak: install
+	$(BIN)/python -m bench.soak --kills=100
+
+# Uses the Python that is there and installs nothing, so that it works on a GPU machine with no network.
+gpu-check:
+	$(PYTHON) -m pytest -q -m cuda tests/test_cuda.py
+	$(PYTHON) -m bench gpu --device=cuda
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

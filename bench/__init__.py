@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m bench --help` lists the cases; docs/benchmarks.md gives the method."""

@@ -1,0 +1,86 @@
+"""Run steadygpt beside its peers, and print the results as a table and as JSON.
+
+python -m bench [CASE ...]
+
+The cases are shakespeare, step_small, step_mid, step_gpt2, baseline_step, decode, int8, long_decode, top_k,
+sample, int32, padding, prepare and save, all run by default; and gpu.
+"""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from bench import training
+from bench.cases import CASES
+from bench.harness import Options, Row, Timing, alternate
+from steadygpt.device import Device
+from steadygpt.errors import BadInput, notice, run_script
+from steadygpt.provenance import describe_machine
+from steadygpt.settings import build, combine, split_arguments
+
+
+def limits(device: Device, toy: bool) -> dict[str, float]:
+    """The machine's best matmul rate in its default precision, and its best rate of reading memory."""
+    size, length = (256, 1 << 20) if toy else (2048 if device.device == "cpu" else 8192, 1 << 30)
+    rivals = {
+        "matmul": partial(training.matmul, device.floats, size, device.device),
+        "memory": partial(training.memory_read, length, device.device),
+    }
+    t = alternate(rivals, 2 if toy else 20)
+    return {"flops": 2 * size**3 / min(t["matmul"].seconds), "bytes": length / min(t["memory"].seconds)}
+
+
+def cell(timing: Timing | None, tokens: float) -> str:
+    if timing is None:
+        return ""
+    scale, unit = (1, "s") if timing.median >= 1 else (1000, "ms")
+    spread = (max(timing.seconds) - min(timing.seconds)) / 2 / timing.median
+    text = f"{timing.median * scale:.3g} {unit}" + f" ±{spread:.0%}" * (len(timing.seconds) > 1)
+    return text + f", {tokens / timing.median:,.0f} tokens/s" * bool(tokens) + f", {timing.peak_gb:.2f} GB"
+
+
+def line(row: Row, peak: dict[str, float]) -> str:
+    ratio = row.peer.median / row.ours.median if row.peer else None
+    target = f"{row.target:.3g}×{'' if ratio >= row.target else ' (missed)'}" if row.target and ratio else ""
+    bounds = {"matmul": row.flops / peak["flops"], "memory": row.bytes / peak["bytes"]}
+    share = "".join(f"{least / row.ours.median:.0%} of {name}" for name, least in bounds.items() if least)
+    peer = f"{row.peer_name}: {cell(row.peer, row.tokens)}" if row.peer else row.peer_name
+    cells = [row.work, cell(row.ours, row.tokens), peer, f"{ratio:.2f}×" if ratio else "", target, share, row.note]
+    return f"| {' | '.join(cells)} |"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    names, flags = split_arguments(argv, [Options], __doc__)
+    options = build(Options, combine([("the command line", flags)], [Options]))
+    if unknown := set(names) - CASES.keys():
+        raise BadInput(f"There is no case {unknown.pop()}. The cases are: {', '.join(CASES)}.")
+    device = Device(options.device)
+    device.resolve()
+    machine = describe_machine(device.name(), 1)
+    machine["packages"] |= {"transformers": found.version for found in metadata.distributions(name="transformers")}  # noqa: B035
+    peak = limits(device, options.toy)
+    print(
+        f"{machine}\n{device.dtype} matmul: {peak['flops'] / 1e9:,.0f} GFLOP/s; memory: {peak['bytes'] / 1e9:.0f} GB/s\n"
+    )
+    print(
+        "| Work | steadygpt | Peer | Speed-up | Target | Share of the limit | Note |\n" + "|---" * 7 + "|", flush=True
+    )
+    results, path = [], Path(options.json)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for name in names or [name for name in CASES if name != "gpu"]:
+        with tempfile.TemporaryDirectory() as folder:
+            for row in CASES[name](options, Path(folder)):
+                print(line(row, peak), flush=True)
+                results.append(
+                    {"case": name, "speed_up": row.peer and row.peer.median / row.ours.median, **asdict(row)}
+                )
+        path.write_text(json.dumps({"machine": machine, "limits": peak, "rows": results}, indent=1))
+    notice(f"wrote {path}")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,331 @@
+"""The cases. Each takes the options and a scratch folder, and yields rows of the table."""
+
+import json
+import shutil
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import decoding, training
+from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command
+from model import GPT, GPTConfig
+from steadygpt.dataset import DataSettings, files_of
+from steadygpt.device import Device
+from steadygpt.errors import notice
+from steadygpt.estimates import flops_per_token
+from steadygpt.metrics import read_rows
+from steadygpt.preparation import cores
+from steadygpt.settings import build
+from steadygpt.vocabularies import named_tokenizer
+
+Rows = Iterator[Row]
+KEYS = ("n_layer", "n_head", "n_embd", "batch_size", "block_size", "vocab_size")
+SHAPES = {  # the shape, steps in one repetition, rounds, and the target
+    "small": (dict(zip(KEYS, (4, 4, 128, 12, 64, 65), strict=True)), 20, 7, 2.0),
+    "mid": (dict(zip(KEYS, (6, 6, 384, 8, 256, 65), strict=True)), 2, 7, 1.25),
+    "gpt2": (dict(zip(KEYS, (12, 12, 768, 2, 1024, 50304), strict=True)), 1, 5, 1.7),
+}
+CLASSIC = {"arch": "gpt2", "optimizer": "adamw", "device": "cpu"}
+GPT2_MATRICES = 123_568_128  # weights that one decoded token reads
+
+
+def step_flops(values: dict[str, Any]) -> float:
+    with torch.device("meta"):
+        model = GPT(build(GPTConfig, values))
+    rows = values["batch_size"] * values.get("gradient_accumulation_steps", 1)
+    return flops_per_token(model, model.config.block_size) * rows * model.config.block_size
+
+
+def shakespeare_file(o: Options) -> Path:
+
+    return files_of(o.shakespeare, DataSettings(), Counter())[0].absolute()
+
+
+def train_once(timing: Timing, folder: Path, *arguments: object) -> list[dict[str, Any]]:
+    """A cold run: its tokens are prepared, and its code compiled, within the time."""
+    run = folder / "run"
+    run_command(timing, "train.py", *arguments, f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu")
+    rows = read_rows(run / "metrics.jsonl")
+    shutil.rmtree(run)
+    return rows
+
+
+def shakespeare(o: Options, folder: Path) -> Rows:
+    """Whole processes to a validation loss, three seeds each."""
+    configs = ("shakespeare_char_baseline", "shakespeare_char_fast", "shakespeare_char")
+    timings, losses = [Timing() for _ in configs], [[], [], []]  # type: ignore[var-annotated]
+    for seed in (1, 2, 3):
+        for config, timing, found in zip(configs, timings, losses, strict=True):
+            rows = train_once(timing, folder, config, f"--dataset={shakespeare_file(o)}", f"--seed={seed}")
+            found.append(rows[-1]["val_loss"])
+    shown = [f"losses {', '.join(f'{x:.4f}' for x in found)} (mean {statistics.fmean(found):.4f})" for found in losses]
+    each = ", ".join(f"{slow / quick:.1f}×" for slow, quick in zip(timings[0].seconds, timings[1].seconds, strict=True))
+    yield Row("Shakespeare, baseline config", timings[0], note=shown[0])
+    yield Row("Shakespeare to 1.88", timings[1], "baseline config", timings[0], 15, note=f"{shown[1]}; by seed {each}")
+    yield Row("Shakespeare to 1.4697", timings[2], "baseline config", timings[0], 0.5, note=shown[2])
+
+
+def step(name: str, o: Options, folder: Path) -> Rows:
+    shape, steps, rounds, target = SHAPES[name]
+    peers = {
+        f"transformers {label} {attention}": partial(training.transformers_steps, shape, dtype, attention, steps)
+        for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
+        for attention in ("sdpa", "eager")
+    }
+    if name == "gpt2":  # there isn't memory for all at once, so the peer's settings hold a heat first
+        heat = {label: alternate({label: make}, 1)[label] for label, make in peers.items() if "fp32 eager" not in label}
+        peers = {label: peers[label] for label in [fastest(heat, "")[0]]}
+    ours = {
+        mode: partial(training.our_steps, shape | CLASSIC | {"compile": mode == "compiled"}, steps)
+        for mode in ("compiled", "eager")
+    }
+    timings = alternate(ours | peers, rounds, warm_ups=2)
+    flops, peer = step_flops(shape | CLASSIC), fastest(timings, "transformers")
+    others = "; ".join(
+        f"{label} {t.median * 1e3:.0f} ms" for label, t in timings.items() if label in peers and label != peer[0]
+    )
+    for mode in ours:
+        note = (
+            f"peak memory {timings[mode].peak_gb / (peer[1].peak_gb or 1):.2f}× the peer's"
+            if name == "gpt2"
+            else others
+        )
+        yield Row(
+            f"Step, {name}, {mode}", timings[mode], *peer, target if mode == "compiled" else None, flops, note=note
+        )
+
+
+def baseline_step(o: Options, folder: Path) -> Rows:
+    """The baseline isn't a straw man: its step against transformers' in fp32."""
+    shape = SHAPES["small"][0]
+    plain = shape | CLASSIC | {"bias": False, "exact_gelu": True, "dtype": "float32", "plain_path": True}
+    peer = partial(training.transformers_steps, shape, torch.float32, "sdpa", 20)
+    timings = alternate({"ours": partial(training.our_steps, plain, 20), "peer": peer}, 7)
+    yield Row("Step, baseline config", timings["ours"], "transformers fp32 sdpa", timings["peer"], 1 / 1.2)
+
+
+def int32(o: Options, folder: Path) -> Rows:
+    """Whether int32 indices make a step or decoding any faster."""
+    shape = {"size": "tiny", "batch_size": 32, "vocab_size": 65, "device": "cpu"}
+    kinds = ("int32", "int64")
+    t = alternate({kind: partial(training.our_steps, shape | {"index_dtype": kind}, 10) for kind in kinds}, 15)
+    yield Row("Step, tiny, int32 indices", t["int32"], "int64 indices", t["int64"])
+    t = alternate({kind: partial(decoding.ours, 1, {"index_dtype": kind, "device": "cpu"}) for kind in kinds}, 5)
+    yield Row("GPT-2 decoding, int32 indices", t["int32"], "int64 indices", t["int64"], tokens=decoding.NEW)
+
+
+def decode(o: Options, folder: Path) -> Rows:
+    """GPT-2 124M, 16 + 128 tokens."""
+    for rows in (1, 8):
+        rivals = {"ours": partial(decoding.ours, rows, {"device": "cpu"})}
+        rivals |= {
+            f"transformers {n}": partial(decoding.transformers, rows, d)
+            for n, d in (("fp32", torch.float32), ("bf16", torch.bfloat16))
+        }
+        t = alternate(rivals, 3)
+        read = 2 * GPT2_MATRICES * decoding.NEW
+        yield Row(
+            f"GPT-2 decoding, batch {rows}",
+            t["ours"],
+            *fastest(t, "transformers"),
+            2.5,
+            bytes=read,
+            tokens=rows * decoding.NEW,
+        )
+
+
+def int8(o: Options, folder: Path) -> Rows:
+    """The same with int8 weights, and what precision does to perplexity."""
+    rivals: dict[str, Any] = {"ours": partial(decoding.ours, 1, {"device": "cpu", "quantize": "int8"})}
+    if shutil.which("llama-bench"):
+        rivals["peer"] = partial(decoding.llama_cpp, folder)
+    t = alternate(rivals, 7)
+    command = [
+        "eval.py",
+        "--init_from=gpt2",
+        f"--dataset={shakespeare_file(o)}",
+        f"--data_dir={folder}",
+        "--limit=8",
+        "--device=cpu",
+    ]
+    exact, half, small = (
+        json.loads(run_command(Timing(), *command, flag))["perplexity"]
+        for flag in ("--dtype=float32", "--dtype=bfloat16", "--quantize=int8")
+    )
+    note = f"perplexity {exact:.2f} in fp32, {half / exact - 1:+.2%} in bf16, {small / exact - 1:+.2%} in int8"
+    peer = "llama.cpp Q8_0" if "peer" in t else "llama.cpp is not on PATH"
+    yield Row(
+        "GPT-2 decoding, int8",
+        t["ours"],
+        peer,
+        t.get("peer"),
+        1.25,
+        0,
+        GPT2_MATRICES * decoding.NEW,
+        decoding.NEW,
+        note,
+    )
+
+
+def long_decode(o: Options, folder: Path) -> Rows:
+    """Time a token stays flat past block_size."""
+    shape = {"size": "small", "vocab_size": 65}
+    t = alternate({str(n): partial(decoding.ours, 1, {"device": "cpu"}, shape, n * 256 - 16) for n in (1, 8)}, 5)
+    for n, timing in t.items():
+        timing.seconds = [seconds / (int(n) * 256 - 16) for seconds in timing.seconds]
+    yield Row("One token, over 8 × block_size", t["8"], "within block_size", t["1"])
+
+
+def top_k(o: Options, folder: Path) -> Rows:
+    """Top-50 draws from 32 × 50,257 logits."""
+    t = alternate(
+        {
+            "ours": partial(decoding.draws, "survivors", "cpu", 100),
+            "peer": partial(decoding.draws, "whole row", "cpu", 10),
+        },
+        9,
+    )
+    yield Row("Top-50 draw", t["ours"], "masking the whole row", t["peer"], 15, bytes=32 * 50257 * 4)
+
+
+def sample(o: Options, folder: Path) -> Rows:
+    """sample.py with its defaults on a model of the baseline config, whole process."""
+    run, ours, plain = folder / "run", Timing(), Timing()
+    data = [f"--dataset={shakespeare_file(o)}", f"--data_dir={folder}"]
+    run_command(
+        Timing(), "train.py", "shakespeare_char_baseline", *data, f"--out_dir={run}", "--stop_at=20", "--device=cpu"
+    )
+    for _ in range(3):
+        run_command(ours, "sample.py", f"--out_dir={run}", "--device=cpu")
+        run_command(plain, "-m", "bench.decoding", run)
+    yield Row("sample.py, defaults", ours, "one at a time, no cache", plain, 3)
+
+
+def padding(o: Options, folder: Path) -> Rows:
+    """Real tokens a second in each way of batching documents. Needs --names or --gsm8k."""
+    jobs = {
+        "names": (
+            o.names,
+            "--documents=line --n_layer=4 --n_embd=128 --block_size=32 --batch_size=64 --max_iters=50",
+            3,
+        ),
+        "gsm8k": (o.gsm8k, "--tokenizer=gpt2 --block_size=512 --batch_size=16 --max_iters=10", 1),
+    }
+    for name, (path, flags, rounds) in jobs.items():
+        if not path:
+            notice(f"padding: skipped {name}, for want of --{name}=FILE")
+            continue
+        timings = {mode: Timing() for mode in ("padded", "bucketed", "packed")}
+        wasted = {}
+        for mode in [*timings] * rounds:
+            process, quiet = (
+                Timing(),
+                ["--compile=false", "--eval_iters=1", "--final_eval_tokens=1", "--log_interval=1"],
+            )
+            rows = train_once(
+                process, folder, f"--dataset={Path(path).absolute()}", *flags.split(), f"--batching={mode}", *quiet
+            )
+            steps = [row for row in rows if "loss" in row]
+            tokens = [after["tokens"] - before["tokens"] for before, after in zip(steps, steps[1:], strict=False)]
+            seconds = sum(n / row["tokens_per_s"] for n, row in zip(tokens, steps[1:], strict=True))
+            positions = sum(n / (1 - row["pad_fraction"]) for n, row in zip(tokens, steps[1:], strict=True))
+            timings[mode].seconds.append(1000 * seconds / sum(tokens))
+            timings[mode].peak_gb, wasted[mode] = process.peak_gb, 1 - sum(tokens) / positions
+        for mode, timing in timings.items():
+            peer = ("", None) if mode == "padded" else ("padded", timings["padded"])
+            target = 2.5 if (name, mode) == ("names", "packed") else None
+            yield Row(
+                f"1,000 tokens of {name}, {mode}",
+                timing,
+                *peer,
+                target,
+                tokens=1000,
+                note=f"{wasted[mode]:.1%} padding",
+            )
+
+
+def tiktoken_alone(text: str, copies: int) -> Work:
+    encoding = named_tokenizer("gpt2").encoding  # type: ignore[attr-defined]
+    pieces = [text[i : i + (1 << 18)] for i in range(0, len(text), 1 << 18)] * 10
+
+    def work() -> float:
+        start = time.perf_counter()
+        for _ in range(copies // 10):
+            encoding.encode_ordinary_batch(pieces, num_threads=cores())
+        return time.perf_counter() - start
+
+    return work
+
+
+def prepare(o: Options, folder: Path) -> Rows:
+    """100 MB and 1 GB of text to GPT-2 tokens, whole process."""
+    text, path = shakespeare_file(o).read_text(), folder / "big.txt"
+    for label, copies, unit in (
+        ("100 MB", 90, text),
+        ("1 GB", 900, text),
+        ("1 GB as one line", 900, text.replace("\n", " ")),
+    ):
+        with path.open("w") as file:
+            file.writelines([unit] * copies)
+        ours = Timing()
+        run_command(ours, "data/prepare.py", f"--dataset={path}", "--tokenizer=gpt2", f"--data_dir={folder}")
+        shutil.rmtree(folder / "prepared")
+        peer = alternate({"peer": partial(tiktoken_alone, unit, copies)}, 1, warm_ups=0)["peer"]
+        yield Row(f"Preparing {label}", ours, "tiktoken's threads, in memory", peer, 0.8 if copies == 900 else None)
+
+
+def save(o: Options, folder: Path) -> Rows:
+    """The stall of one checkpoint at GPT-2 124M."""
+    t = alternate(
+        {"ours": partial(training.save_stall, folder, False), "peer": partial(training.save_stall, folder, True)},
+        5,
+        warm_ups=0,
+    )
+    note = f"the first, which allocates the copy, took {t['ours'].seconds[0]:.2f} s"
+    yield Row("Stall of one save", t["ours"], "torch.save", t["peer"], 3, bytes=2 * 12 * 124_475_904, note=note)
+
+
+def gpu(o: Options, folder: Path) -> Rows:
+    """GPT-2 124M training and decoding, and drawing on the device. Needs no network."""
+    shape = {"size": "tiny", "vocab_size": 4200} if o.toy else {"size": "gpt2", "vocab_size": 50257}
+    batch = (
+        {"batch_size": 2, "compile": False}
+        if o.toy
+        else {"batch_size": 32, "gradient_accumulation_steps": 16, "compile": True}
+    )
+    device = Device(o.device)
+    device.resolve()
+    for label, recipe in (("modern, Muon", {"n_head": 2 if o.toy else 6}), ("gpt2, AdamW", CLASSIC)):
+        values = shape | batch | recipe | {"device": o.device}
+        timing = alternate({"ours": partial(training.our_steps, values, 2)}, 3)["ours"]
+        flops, peak = step_flops(values), device.peak_flops()
+        tokens = (
+            values["batch_size"] * values.get("gradient_accumulation_steps", 1) * build(GPTConfig, values).block_size
+        )  # type: ignore[operator]
+        note = f"MFU {flops / timing.median / peak:.1%}; llm.c logs about 470,000 tokens/s on an H100" if peak else ""
+        yield Row(f"Step, {label}", timing, flops=flops, tokens=tokens, note=note)
+    for rows in (8,) if o.toy else (1, 8):
+        timing = alternate({"ours": partial(decoding.ours, rows, {"device": o.device}, shape | {"arch": "gpt2"})}, 3)[
+            "ours"
+        ]
+        yield Row(f"Decoding, batch {rows}", timing, tokens=rows * decoding.NEW)
+    t = alternate(
+        {how: partial(decoding.draws, how, o.device, 2 if o.toy else 100) for how in ("survivors", "round trip")}, 3
+    )
+    yield Row("Top-50 draw on the device", t["survivors"], "a round trip to the host", t["round trip"])
+
+
+CASES: dict[str, Any] = {
+    "shakespeare": shakespeare,
+    **{f"step_{name}": partial(step, name) for name in SHAPES},
+    **{
+        case.__name__: case
+        for case in (baseline_step, decode, int8, long_decode, top_k, sample, int32, padding, prepare, save, gpu)
+    },
+}

@@ -1,0 +1,124 @@
+"""Timing rivals side by side: each in a process of its own, taking turns."""
+
+import contextlib
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from steadygpt.errors import RunFailed
+from steadygpt.settings import HOME
+
+Work = Callable[[], Any]  # one timed repetition; if it returns a float, that is its own figure in seconds
+
+
+@dataclass
+class Options:
+    """Benchmarks"""
+
+    shakespeare: str = "shakespeare_char"  # Tiny Shakespeare: the named dataset, or the path of a copy
+    names: str = ""  # makemore's names.txt, for the padding case
+    gsm8k: str = ""  # GSM8K's test set as JSONL, for the padding case
+    device: str = "cpu"  # of the gpu case
+    toy: bool = False  # shrink the gpu case, to check that it runs
+    json: str = "out/bench.json"  # where the results are written
+
+
+@dataclass
+class Timing:
+    seconds: list[float] = field(default_factory=list)
+    peak_gb: float = 0.0
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+@dataclass
+class Row:
+    work: str
+    ours: Timing
+    peer_name: str = ""
+    peer: Timing | None = None
+    target: float | None = None  # for the peer's time over ours
+    flops: float = 0  # in one repetition of ours, if arithmetic bounds it
+    bytes: float = 0  # or if reading memory does
+    tokens: float = 0  # in one repetition
+    note: str = ""
+
+
+def peak_gb() -> float:
+    """This process's peak resident memory. getrusage would count the parent's as well."""
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    return 0.0
+
+
+def serve(pipe: Any, make: Callable[[], Work], warm_ups: int) -> None:
+    import torch
+
+    work = make()
+    for _ in range(warm_ups):
+        work()
+    pipe.send(None)
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    while pipe.recv():  # until it is terminated
+        wait()
+        start = time.perf_counter()
+        own = work()
+        wait()
+        seconds = own if isinstance(own, float) else time.perf_counter() - start
+        pipe.send((seconds, torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_initialized() else peak_gb()))
+
+
+def alternate(rivals: Mapping[str, Callable[[], Work]], rounds: int, warm_ups: int = 1) -> dict[str, Timing]:
+    """Each rival is a picklable function that sets up and returns its work."""
+    context, pipes, timings = multiprocessing.get_context("spawn"), {}, {name: Timing() for name in rivals}
+    with contextlib.ExitStack() as stack:
+        for name, make in rivals.items():
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(target=serve, args=(theirs, make, warm_ups))
+            process.start()
+            theirs.close()
+            stack.callback(process.join)
+            stack.callback(process.terminate)
+            pipes[name].recv()
+        for _ in range(rounds):
+            for name, pipe in pipes.items():
+                time.sleep(0.05)  # the last rival's threads spin for a moment before they sleep
+                pipe.send(True)
+                seconds, timings[name].peak_gb = pipe.recv()
+                timings[name].seconds.append(seconds)
+    return timings
+
+
+def fastest(timings: Mapping[str, Timing], prefix: str) -> tuple[str, Timing]:
+    return min(((name, t) for name, t in timings.items() if name.startswith(prefix)), key=lambda item: item[1].median)
+
+
+def run_command(timing: Timing, *arguments: object) -> str:
+    """Time a whole Python process, with a cold compiler cache. Returns what it printed."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        tempfile.TemporaryFile("w+") as out,
+        tempfile.TemporaryFile("w+") as err,
+    ):
+        start = time.perf_counter()
+        command, env = [sys.executable, *map(str, arguments)], os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+        process = subprocess.Popen(command, cwd=HOME, env=env, stdout=out, stderr=err)
+        _, status, usage = os.wait4(process.pid, 0)
+        timing.seconds.append(time.perf_counter() - start)
+        process.returncode = status
+        timing.peak_gb = max(timing.peak_gb, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
+        out.seek(0)
+        err.seek(0)
+        if status:
+            raise RunFailed(f"{' '.join(command)} failed:\n{err.read()[-2000:]}")
+        return out.read()

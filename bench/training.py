@@ -1,0 +1,106 @@
+"""One training step, ours and transformers', and the stall of one save."""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import train
+from bench.harness import Work
+from model import GPT
+from steadygpt.batching import Batch
+from steadygpt.checkpoints import MODEL, OPTIMIZER, Progress, model_tensors
+from steadygpt.distributed import World
+from steadygpt.optimizer import Optimizer
+from steadygpt.saving import Saver
+from steadygpt.settings import build
+
+
+def our_parts(values: dict[str, Any]) -> tuple[GPT, Optimizer, train.Settings]:
+    groups: list[Any] = [build(group, values) for group in train.GROUPS]
+    s = train.Settings(*groups)
+    s.device.resolve()
+    s.optimizer.resolve(s.model.n_embd, s.model.arch, pretrained=False, adapters=False)
+    model = GPT(s.model).to(s.device.where)
+    train.speed_up(model, s)
+    return model, Optimizer(model, s.optimizer, World(), s.device.floats, fused=not s.model.plain_path), s
+
+
+def our_steps(values: dict[str, Any], steps: int) -> Work:
+    """Returns the seconds of one step: train.py's own."""
+    model, optimizer, s = our_parts(values)
+    ids = torch.randint(s.model.vocab_size, (s.batch.batch_size, s.model.block_size + 1))
+    batch = Batch(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), None, 0, 0)
+    batches = [batch] * s.batch.gradient_accumulation_steps
+    step = partial(train.train_step, model, optimizer, batches, batch.inputs.numel() * len(batches), 1e-4, 0, s.device)
+    return partial(mean_seconds, lambda: step()[0], steps)
+
+
+def mean_seconds(step: Any, steps: int) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        loss = step()
+    loss.item()
+    return (time.perf_counter() - start) / steps
+
+
+def transformers_steps(shape: dict[str, Any], dtype: torch.dtype, attention: str, steps: int) -> Work:
+    from transformers import GPT2Config, GPT2LMHeadModel, logging
+
+    logging.set_verbosity_error()
+    config = GPT2Config(
+        **{key: shape[key] for key in ("n_layer", "n_head", "n_embd", "vocab_size")},
+        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+        n_positions=shape["block_size"],
+        activation_function="gelu_pytorch_tanh",  # one kernel, where its default takes eight
+        attn_implementation=attention,
+        use_cache=False,
+    )
+    model = GPT2LMHeadModel(config).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    ids = torch.randint(shape["vocab_size"], (shape["batch_size"], shape["block_size"]))
+
+    def step() -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            loss = model(ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return partial(mean_seconds, step, steps)
+
+
+def save_stall(folder: Path, blocking: bool) -> Work:
+    """How long training stands still for one checkpoint of GPT-2 124M with AdamW's state."""
+    model, optimizer, s = our_parts({"arch": "gpt2", "size": "gpt2", "vocab_size": 50257, "optimizer": "adamw"})
+    tensors = {MODEL: model_tensors(model), OPTIMIZER: optimizer.state}
+    s.save.keep_checkpoints = 1
+    saver, progress = Saver(folder, s.save, tensors, "{}", {"settings": {}}, writes=True), Progress()
+
+    def work() -> float:
+        progress.step += 1
+        start = time.perf_counter()
+        if blocking:
+            torch.save(tensors, folder / "ckpt.pt")
+        else:
+            saver.save(progress)
+        stall = time.perf_counter() - start
+        saver.wait()
+        if blocking:
+            (folder / "ckpt.pt").unlink()
+        return stall
+
+    return work
+
+
+def matmul(dtype: torch.dtype, size: int, device: str) -> Work:
+    a = torch.randn(size, size, device=device).to(dtype)
+    return lambda: a @ a
+
+
+def memory_read(size: int, device: str) -> Work:
+    return torch.ones(size // 4, device=device).sum

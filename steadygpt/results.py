@@ -1,0 +1,65 @@
+"""Finished runs, read back and grouped by all that shapes them but their seed."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from steadygpt.errors import BadInput, notice
+from steadygpt.files import fingerprint, read_json
+from steadygpt.metrics import read_rows
+from steadygpt.resuming import FREE
+
+BESIDE_THE_POINT = (FREE - {"batch_size", "gradient_accumulation_steps"}) | {"seed", "eval_iters"}
+
+
+@dataclass
+class Result:
+    folder: Path
+    seed: int
+    identity: dict[str, Any]  # its settings, its data's fingerprint and its code's hashes
+    given: set[str]  # the keys that its user set
+    evaluations: list[dict[str, Any]]
+
+    def curve(self, metric: str) -> list[float]:
+        return [math.inf if row[metric] is None else row[metric] for row in self.evaluations]
+
+
+def read_result(folder: Path) -> Result | None:
+    record = read_json(folder / "run.json")
+    try:
+        settings = yaml.safe_load((folder / "config.yaml").read_bytes())
+        evaluations = [row for row in read_rows(folder / "metrics.jsonl") if "val_loss" in row]
+    except (OSError, yaml.YAMLError) as error:
+        notice(f"warning: {folder} is left out: {error}")
+        return None
+    if not evaluations or evaluations[-1]["step"] < record["steps"] or evaluations[-1]["val_loss"] is None:
+        notice(f"warning: {folder} is left out: it hasn't finished, or has diverged.")
+        return None
+    identity = {key: value for key, value in settings.items() if key not in BESIDE_THE_POINT}
+    identity |= {"max_iters": record["steps"], "data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
+    identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
+    return Result(folder, settings["seed"], identity, set(record["given"]), evaluations)
+
+
+def read_groups(paths: list[str]) -> list[list[Result]]:
+    """In the order of the paths, and within a folder in the order in which the runs were started."""
+    folders: dict[Path, Path] = {}
+    for path in (Path(name).expanduser() for name in paths):
+        found = [file.parent for file in path.glob("**/run.json") if (file.parent / "config.yaml").exists()]
+        if not found:
+            raise BadInput(f"There is no run at or under {path}. Pass a run's out_dir, or a folder of them.")
+        for folder in sorted(found, key=lambda folder: (read_json(folder / "run.json")["started"], folder)):
+            folders.setdefault(folder.resolve(), folder)
+    results = [result for folder in folders.values() if (result := read_result(folder))]
+    if not results:
+        raise BadInput("None of these runs has finished. Run their commands again to finish them.")
+    groups: dict[str, dict[int, Result]] = {}
+    for result in results:
+        # The same tokens under another path are the same data.
+        group = groups.setdefault(fingerprint(result.identity | {"dataset": "", "val_dataset": ""}), {})
+        if group.setdefault(result.seed, result) is not result:  # a repeat would make the interval too narrow
+            notice(f"warning: {result.folder} is left out: it repeats {group[result.seed].folder}, seed and all.")
+    return [list(group.values()) for group in groups.values()]

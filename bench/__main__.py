@@ -40,7 +40,11 @@ def cell(timing: Timing | None, tokens: float) -> str:
     scale, unit = (1, "s") if timing.median >= 1 else (1000, "ms")
     spread = (max(timing.seconds) - min(timing.seconds)) / 2 / timing.median
     text = f"{timing.median * scale:.3g} {unit}" + f" ±{spread:.0%}" * (len(timing.seconds) > 1)
-    return text + f", {tokens / timing.median:,.0f} tokens/s" * bool(tokens) + f", {timing.peak_gb:.2f} GB"
+    return (
+        text
+        + f", {tokens / timing.median:,.0f} tokens/s" * bool(tokens)
+        + f", {timing.peak_gb:.2f} GB" * bool(timing.peak_gb)
+    )
 
 
 def line(row: Row, peak: dict[str, float]) -> str:
@@ -61,14 +65,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = Device(options.device)
     device.resolve()
     machine = describe_machine(device.name(), 1)
-    machine["packages"] |= {"transformers": found.version for found in metadata.distributions(name="transformers")}  # noqa: B035
+    for found in metadata.distributions(name="transformers"):
+        machine["packages"]["transformers"] = found.version
     peak = limits(device, options.toy)
-    print(
-        f"{machine}\n{device.dtype} matmul: {peak['flops'] / 1e9:,.0f} GFLOP/s; memory: {peak['bytes'] / 1e9:.0f} GB/s\n"
-    )
-    print(
-        "| Work | steadygpt | Peer | Speed-up | Target | Share of the limit | Note |\n" + "|---" * 7 + "|", flush=True
-    )
+    print(machine)
+    print(f"{device.dtype} matmul: {peak['flops'] / 1e9:,.0f} GFLOP/s; memory: {peak['bytes'] / 1e9:.0f} GB/s\n")
+    print("| Work | steadygpt | Peer | Speed-up | Target | Share of the limit | Note |\n" + "|---" * 7 + "|")
     results, path = [], Path(options.json)
     path.parent.mkdir(parents=True, exist_ok=True)
     for name in names or [name for name in CASES if name != "gpu"]:

@@ -1,5 +1,6 @@
 """The cases. Each takes the options and a scratch folder, and yields rows of the table."""
 
+import itertools
 import json
 import shutil
 import statistics
@@ -12,16 +13,19 @@ from typing import Any
 
 import torch
 
+import train
 from bench import decoding, training
 from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command
 from model import GPT, GPTConfig
-from steadygpt.dataset import DataSettings, files_of
-from steadygpt.device import Device
+from steadygpt import batching
+from steadygpt.dataset import DataSettings, files_of, open_dataset
+from steadygpt.device import Device, cpu_has_bf16
+from steadygpt.distributed import World
 from steadygpt.errors import notice
 from steadygpt.estimates import flops_per_token
 from steadygpt.metrics import read_rows
 from steadygpt.preparation import cores
-from steadygpt.settings import build
+from steadygpt.settings import build, parse
 from steadygpt.vocabularies import named_tokenizer
 
 Rows = Iterator[Row]
@@ -29,7 +33,7 @@ KEYS = ("n_layer", "n_head", "n_embd", "batch_size", "block_size", "vocab_size")
 SHAPES = {  # the shape, steps in one repetition, rounds, and the target
     "small": (dict(zip(KEYS, (4, 4, 128, 12, 64, 65), strict=True)), 20, 7, 2.0),
     "mid": (dict(zip(KEYS, (6, 6, 384, 8, 256, 65), strict=True)), 2, 7, 1.25),
-    "gpt2": (dict(zip(KEYS, (12, 12, 768, 2, 1024, 50304), strict=True)), 1, 5, 1.7),
+    "gpt2": (dict(zip(KEYS, (12, 12, 768, 2, 1024, 50304), strict=True)), 1, 3, 1.7),
 }
 CLASSIC = {"arch": "gpt2", "optimizer": "adamw", "device": "cpu"}
 GPT2_MATRICES = 123_568_128  # weights that one decoded token reads
@@ -43,7 +47,6 @@ def step_flops(values: dict[str, Any]) -> float:
 
 
 def shakespeare_file(o: Options) -> Path:
-
     return files_of(o.shakespeare, DataSettings(), Counter())[0].absolute()
 
 
@@ -77,28 +80,21 @@ def step(name: str, o: Options, folder: Path) -> Rows:
         f"transformers {label} {attention}": partial(training.transformers_steps, shape, dtype, attention, steps)
         for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16))
         for attention in ("sdpa", "eager")
+        if dtype == torch.float32 or cpu_has_bf16()  # emulated, its matmuls are several times slower
     }
-    if name == "gpt2":  # there isn't memory for all at once, so the peer's settings hold a heat first
-        heat = {label: alternate({label: make}, 1)[label] for label, make in peers.items() if "fp32 eager" not in label}
-        peers = {label: peers[label] for label in [fastest(heat, "")[0]]}
-    ours = {
-        mode: partial(training.our_steps, shape | CLASSIC | {"compile": mode == "compiled"}, steps)
-        for mode in ("compiled", "eager")
-    }
-    timings = alternate(ours | peers, rounds, warm_ups=2)
-    flops, peer = step_flops(shape | CLASSIC), fastest(timings, "transformers")
-    others = "; ".join(
-        f"{label} {t.median * 1e3:.0f} ms" for label, t in timings.items() if label in peers and label != peer[0]
-    )
-    for mode in ours:
+    if name == "gpt2":  # memory is short, so the slowest setting is out, and the rest hold a heat first
+        del peers["transformers fp32 eager"]
+        if len(peers) > 1:
+            winner, _ = fastest({label: alternate({label: make}, 1)[label] for label, make in peers.items()}, "")
+            peers = {winner: peers[winner]}
+    modes = {"compiled": shape | CLASSIC | {"compile": True}, "eager": shape | CLASSIC}
+    t = alternate({mode: partial(training.our_steps, values, steps) for mode, values in modes.items()} | peers, rounds)
+    label, peer = fastest(t, "transformers")
+    for mode, goal in (("compiled", target), ("eager", None)):
         note = (
-            f"peak memory {timings[mode].peak_gb / (peer[1].peak_gb or 1):.2f}× the peer's"
-            if name == "gpt2"
-            else others
+            f"peak memory {t[mode].peak_gb / peer.peak_gb:.2f}× the peer's" if name == "gpt2" and peer.peak_gb else ""
         )
-        yield Row(
-            f"Step, {name}, {mode}", timings[mode], *peer, target if mode == "compiled" else None, flops, note=note
-        )
+        yield Row(f"Step, {name}, {mode}", t[mode], label, peer, goal, step_flops(shape | CLASSIC), note=note)
 
 
 def baseline_step(o: Options, folder: Path) -> Rows:
@@ -122,22 +118,15 @@ def int32(o: Options, folder: Path) -> Rows:
 
 def decode(o: Options, folder: Path) -> Rows:
     """GPT-2 124M, 16 + 128 tokens."""
+    read = (2 if cpu_has_bf16() else 4) * GPT2_MATRICES * decoding.NEW
     for rows in (1, 8):
         rivals = {"ours": partial(decoding.ours, rows, {"device": "cpu"})}
-        rivals |= {
-            f"transformers {n}": partial(decoding.transformers, rows, d)
-            for n, d in (("fp32", torch.float32), ("bf16", torch.bfloat16))
-        }
+        rivals["transformers fp32"] = partial(decoding.transformers, rows, torch.float32)
+        if rows == 1 or cpu_has_bf16():  # emulated bf16 can win only where reading the weights is all the work
+            rivals["transformers bf16"] = partial(decoding.transformers, rows, torch.bfloat16)
         t = alternate(rivals, 3)
-        read = 2 * GPT2_MATRICES * decoding.NEW
-        yield Row(
-            f"GPT-2 decoding, batch {rows}",
-            t["ours"],
-            *fastest(t, "transformers"),
-            2.5,
-            bytes=read,
-            tokens=rows * decoding.NEW,
-        )
+        work, peer = f"GPT-2 decoding, batch {rows}", fastest(t, "transformers")
+        yield Row(work, t["ours"], *peer, 2.5, bytes=read, tokens=rows * decoding.NEW)
 
 
 def int8(o: Options, folder: Path) -> Rows:
@@ -146,31 +135,15 @@ def int8(o: Options, folder: Path) -> Rows:
     if shutil.which("llama-bench"):
         rivals["peer"] = partial(decoding.llama_cpp, folder)
     t = alternate(rivals, 7)
-    command = [
-        "eval.py",
-        "--init_from=gpt2",
-        f"--dataset={shakespeare_file(o)}",
-        f"--data_dir={folder}",
-        "--limit=8",
-        "--device=cpu",
-    ]
-    exact, half, small = (
-        json.loads(run_command(Timing(), *command, flag))["perplexity"]
-        for flag in ("--dtype=float32", "--dtype=bfloat16", "--quantize=int8")
-    )
-    note = f"perplexity {exact:.2f} in fp32, {half / exact - 1:+.2%} in bf16, {small / exact - 1:+.2%} in int8"
-    peer = "llama.cpp Q8_0" if "peer" in t else "llama.cpp is not on PATH"
-    yield Row(
-        "GPT-2 decoding, int8",
-        t["ours"],
-        peer,
-        t.get("peer"),
-        1.25,
-        0,
-        GPT2_MATRICES * decoding.NEW,
-        decoding.NEW,
-        note,
-    )
+    if "peer" in t:
+        t["peer"].peak_gb = 0  # that of the Python which starts llama.cpp says nothing
+    command = ["eval.py", "--init_from=gpt2", f"--dataset={shakespeare_file(o)}", f"--data_dir={folder}", "--limit=4"]
+    flags = {"fp32": ["--dtype=float32"], "int8": ["--quantize=int8"]}
+    flags |= {"bf16": ["--dtype=bfloat16"]} if cpu_has_bf16() else {}
+    found = {kind: json.loads(run_command(Timing(), *command, "--device=cpu", *flags[kind])) for kind in flags}
+    note = "perplexity " + ", ".join(f"{score['perplexity']:.2f} in {kind}" for kind, score in found.items())
+    peer, read = "llama.cpp Q8_0" if "peer" in t else "llama.cpp is not on PATH", GPT2_MATRICES * decoding.NEW
+    yield Row("GPT-2 decoding, int8", t["ours"], peer, t.get("peer"), 1.25, 0, read, decoding.NEW, note)
 
 
 def long_decode(o: Options, folder: Path) -> Rows:
@@ -207,47 +180,40 @@ def sample(o: Options, folder: Path) -> Rows:
     yield Row("sample.py, defaults", ours, "one at a time, no cache", plain, 3)
 
 
+def padding_share(folder: Path, mode: str, flags: list[str]) -> float:
+    """Over one whole pass of the training split."""
+    given = parse([*flags, f"--batching={mode}", f"--data_dir={folder}"], train.GROUPS, None)
+    data, s = open_dataset(build(DataSettings, given)), build(batching.BatchSettings, given)
+    rows = batching.Rows(data.train, mode, given["block_size"], data.tokenizer.vocab_size)
+    steps = itertools.islice(rows.training_steps(0, 1, s, World()), rows.per_pass(s.rows) // s.rows)
+    tokens, positions = map(sum, zip(*((batch.tokens, batch.inputs.numel()) for (batch,) in steps), strict=True))
+    return 1 - tokens / positions
+
+
 def padding(o: Options, folder: Path) -> Rows:
     """Real tokens a second in each way of batching documents. Needs --names or --gsm8k."""
     jobs = {
-        "names": (
-            o.names,
-            "--documents=line --n_layer=4 --n_embd=128 --block_size=32 --batch_size=64 --max_iters=50",
-            3,
-        ),
-        "gsm8k": (o.gsm8k, "--tokenizer=gpt2 --block_size=512 --batch_size=16 --max_iters=10", 1),
+        "names": (o.names, "--documents=line --n_layer=4 --n_embd=128 --block_size=32 --batch_size=64", 25, 3),
+        "gsm8k": (o.gsm8k, "--tokenizer=gpt2 --block_size=512 --batch_size=16", 6, 1),
     }
-    for name, (path, flags, rounds) in jobs.items():
+    quiet = ["--compile=false", "--eval_iters=1", "--final_eval_tokens=1", "--log_interval=1"]
+    for name, (path, shape, length, rounds) in jobs.items():
         if not path:
             notice(f"padding: skipped {name}, for want of --{name}=FILE")
             continue
+        flags = [f"--dataset={Path(path).absolute()}", f"--max_iters={length}", *shape.split(), *quiet]
         timings = {mode: Timing() for mode in ("padded", "bucketed", "packed")}
-        wasted = {}
         for mode in [*timings] * rounds:
-            process, quiet = (
-                Timing(),
-                ["--compile=false", "--eval_iters=1", "--final_eval_tokens=1", "--log_interval=1"],
-            )
-            rows = train_once(
-                process, folder, f"--dataset={Path(path).absolute()}", *flags.split(), f"--batching={mode}", *quiet
-            )
-            steps = [row for row in rows if "loss" in row]
-            tokens = [after["tokens"] - before["tokens"] for before, after in zip(steps, steps[1:], strict=False)]
-            seconds = sum(n / row["tokens_per_s"] for n, row in zip(tokens, steps[1:], strict=True))
-            positions = sum(n / (1 - row["pad_fraction"]) for n, row in zip(tokens, steps[1:], strict=True))
-            timings[mode].seconds.append(1000 * seconds / sum(tokens))
-            timings[mode].peak_gb, wasted[mode] = process.peak_gb, 1 - sum(tokens) / positions
+            process = Timing()
+            steps = [row for row in train_once(process, folder, *flags, f"--batching={mode}") if "loss" in row]
+            seconds = sum((b["tokens"] - a["tokens"]) / b["tokens_per_s"] for a, b in itertools.pairwise(steps))
+            timings[mode].seconds.append(1000 * seconds / (steps[-1]["tokens"] - steps[0]["tokens"]))
+            timings[mode].peak_gb = process.peak_gb
         for mode, timing in timings.items():
-            peer = ("", None) if mode == "padded" else ("padded", timings["padded"])
+            peer_name, peer = ("", None) if mode == "padded" else ("padded", timings["padded"])
             target = 2.5 if (name, mode) == ("names", "packed") else None
-            yield Row(
-                f"1,000 tokens of {name}, {mode}",
-                timing,
-                *peer,
-                target,
-                tokens=1000,
-                note=f"{wasted[mode]:.1%} padding",
-            )
+            note = f"{padding_share(folder, mode, flags):.1%} padding"
+            yield Row(f"1,000 tokens of {name}, {mode}", timing, peer_name, peer, target, tokens=1000, note=note)
 
 
 def tiktoken_alone(text: str, copies: int) -> Work:
@@ -294,20 +260,15 @@ def save(o: Options, folder: Path) -> Rows:
 def gpu(o: Options, folder: Path) -> Rows:
     """GPT-2 124M training and decoding, and drawing on the device. Needs no network."""
     shape = {"size": "tiny", "vocab_size": 4200} if o.toy else {"size": "gpt2", "vocab_size": 50257}
-    batch = (
-        {"batch_size": 2, "compile": False}
-        if o.toy
-        else {"batch_size": 32, "gradient_accumulation_steps": 16, "compile": True}
-    )
+    size, accumulation = (2, 1) if o.toy else (32, 16)
+    batch = {"batch_size": size, "gradient_accumulation_steps": accumulation, "compile": not o.toy}
     device = Device(o.device)
     device.resolve()
     for label, recipe in (("modern, Muon", {"n_head": 2 if o.toy else 6}), ("gpt2, AdamW", CLASSIC)):
         values = shape | batch | recipe | {"device": o.device}
         timing = alternate({"ours": partial(training.our_steps, values, 2)}, 3)["ours"]
         flops, peak = step_flops(values), device.peak_flops()
-        tokens = (
-            values["batch_size"] * values.get("gradient_accumulation_steps", 1) * build(GPTConfig, values).block_size
-        )  # type: ignore[operator]
+        tokens = size * accumulation * build(GPTConfig, values).block_size
         note = f"MFU {flops / timing.median / peak:.1%}; llm.c logs about 470,000 tokens/s on an H100" if peak else ""
         yield Row(f"Step, {label}", timing, flops=flops, tokens=tokens, note=note)
     for rows in (8,) if o.toy else (1, 8):

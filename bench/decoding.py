@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-import export
 import sample
-from bench.harness import Work
+from bench.harness import Timing, Work, run_command
 from model import GPT, GPTConfig
 from steadygpt.inference import InferenceSettings
 from steadygpt.loading import load_source
@@ -45,7 +44,7 @@ def transformers(rows: int, dtype: torch.dtype) -> Work:
 def llama_cpp(folder: Path) -> Work:
     """By its own benchmark, which leaves out sampling and loading."""
     full, small = folder / "gpt2.gguf", folder / "gpt2-q8.gguf"
-    export.main(["--init_from=gpt2", f"--to={full}"])
+    run_command(Timing(), "export.py", "--init_from=gpt2", f"--to={full}")
     subprocess.run(["llama-quantize", full, small, "Q8_0"], check=True, capture_output=True)
     command = f"-p 0 -n 0 -pg {len(PROMPT)},{NEW} -r 1 -t {torch.get_num_threads()} -o json".split()
 

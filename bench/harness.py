@@ -105,20 +105,13 @@ def fastest(timings: Mapping[str, Timing], prefix: str) -> tuple[str, Timing]:
 
 def run_command(timing: Timing, *arguments: object) -> str:
     """Time a whole Python process, with a cold compiler cache. Returns what it printed."""
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        tempfile.TemporaryFile("w+") as out,
-        tempfile.TemporaryFile("w+") as err,
-    ):
-        start = time.perf_counter()
-        command, env = [sys.executable, *map(str, arguments)], os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
-        process = subprocess.Popen(command, cwd=HOME, env=env, stdout=out, stderr=err)
-        _, status, usage = os.wait4(process.pid, 0)
-        timing.seconds.append(time.perf_counter() - start)
-        process.returncode = status
-        timing.peak_gb = max(timing.peak_gb, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
-        out.seek(0)
-        err.seek(0)
-        if status:
-            raise RunFailed(f"{' '.join(command)} failed:\n{err.read()[-2000:]}")
-        return out.read()
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, str(HOME / "bench/measure.py"), *map(str, arguments)]
+        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+        done = subprocess.run(command, cwd=HOME, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise RunFailed(f"{' '.join(command[2:])} failed:\n{done.stderr[-2000:]}")
+    seconds, gigabytes = map(float, done.stderr.split()[-2:])
+    timing.seconds.append(seconds)
+    timing.peak_gb = max(timing.peak_gb, gigabytes)
+    return done.stdout

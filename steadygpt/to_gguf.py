@@ -35,14 +35,20 @@ def splitter_name(file: dict[str, Any]) -> str:
 
 
 def add_tokenizer(writer: Any, tokenizer: Tokenizer, kinds: Any) -> None:
-    if tokenizer.spec["kind"] in ("char", "byte"):  # llama.cpp's RWKV tokenizer is a plain longest match on bytes
-        writer.add_tokenizer_model("rwkv")
-        names = ["".join(f"\\x{byte:02x}" for byte in piece) for piece in tokenizer.pieces]
+    if tokenizer.spec["kind"] == "char":  # SentencePiece's rule, with nothing to merge
+        if "▁" in tokenizer.spec["chars"]:
+            raise BadInput(
+                "GGUF reads this vocabulary's ▁ as a space. Use --format=hf, or train with another tokenizer."
+            )
+        writer.add_tokenizer_model("llama")
+        writer.add_add_space_prefix(False)
+        names = [piece.decode().replace(" ", "▁") for piece in tokenizer.pieces]
     else:
         file = tokenizer_file(tokenizer)
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(splitter_name(file))
-        writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in file["model"]["merges"]])
+        merges = [m if isinstance(m, str) else " ".join(m) for m in file["model"]["merges"]]
+        writer.add_token_merges(merges or ["never used"])  # llama.cpp wants one, and the byte tokenizer has none
         known = {i: name for name, i in file["model"]["vocab"].items()}
         known |= {token["id"]: token["content"] for token in file["added_tokens"]}
         names = [known.get(i, f"<|unused{i}|>") for i in range(tokenizer.vocab_size)]

@@ -1,0 +1,40 @@
+import contextlib
+import os
+
+# Before torch and wandb load. One thread each, since the tests run side by side.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_DOCKER="none")
+os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_META="true", WANDB_X_DISABLE_MACHINE_INFO="true")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
+
+import pytest
+from helpers import TINY, ok, prose
+
+with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=[*HealthCheck]
+    )
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "my.txt").write_text(prose(), encoding="utf-8")
+    return "--dataset=my.txt"
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished run, for tests that only read it."""
+    folder = tmp_path_factory.mktemp("trained")
+    (folder / "my.txt").write_text(prose(), encoding="utf-8")
+    data = [f"--dataset={folder}/my.txt", f"--data_dir={folder}"]
+    ok("train", *TINY, *data, f"--out_dir={folder}/run", "--max_iters=80")
+    return folder / "run"

@@ -1,0 +1,169 @@
+import contextlib
+import importlib
+import io
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from model import GPT, GPTConfig
+from steadygpt import checkpoints
+from steadygpt.errors import exit_status
+from steadygpt.files import fingerprint
+
+ROOT = Path(__file__).parent.parent
+SHAPE = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 32}
+DEFAULTS = SHAPE | {"batch_size": 4, "max_iters": 12, "log_interval": 1, "eval_interval": 4, "eval_iters": 2}
+DEFAULTS |= {"device": "cpu", "dtype": "float32", "final_eval_tokens": 512}
+TINY = [f"--{key}={value}" for key, value in DEFAULTS.items()]
+WORDS = ["the", "king", "and", "queen", "of", "café", "went", "to", "sea", "in", "a", "boat", "with", "42", "crêpes"]
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def prose(lines=400, seed=0):
+    """Sentences in which each word has two likely successors, so that there is something to learn."""
+    chance, text = random.Random(seed), ""
+    for _ in range(lines):
+        at = chance.randrange(len(WORDS))
+        text += " ".join(WORDS[(at := at + chance.choice([1, 1, 1, 4])) % 15] for _ in range(chance.randint(1, 9)))
+        text += ".\n"
+    return text
+
+
+def merged(arguments):
+    """A later flag replaces a TINY one with the same key."""
+    arguments = list(map(str, arguments))
+    keys = [argument.partition("=")[0] for argument in arguments]
+    return [a for i, a in enumerate(arguments) if a not in TINY or keys[i] not in keys[i + 1 :]]
+
+
+def call(script, *arguments):
+    """A script's main() in this process."""
+    main = importlib.import_module("data.prepare" if script == "prepare" else script).main
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        status = exit_status(lambda: main(merged(arguments)))
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def ok(script, *arguments):
+    result = call(script, *arguments)
+    assert result.status == 0, result.err
+    return result
+
+
+def refused(script, *arguments):
+    result = call(script, *arguments)
+    assert (result.status, result.out) == (2, ""), result
+    return result.err
+
+
+def start(*arguments, env=(), **options):
+    """Python in a process of its own. Its stderr goes to a file, at `.log`."""
+    log = Path(f"stderr-{time.monotonic_ns()}.log").absolute()
+    with log.open("w") as file:
+        command, environment = [sys.executable, *merged(arguments)], os.environ | {"PYTHONPATH": str(ROOT)} | dict(env)
+        process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=file, text=True, **options)
+    process.log = log
+    return process
+
+
+def finish(process, seconds=180):
+    try:
+        out, _ = process.communicate(timeout=seconds)
+    finally:
+        process.terminate()
+    return Result(process.returncode, out, process.log.read_text())
+
+
+def run(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def wait_for(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.terminate()
+            raise AssertionError(process.log.read_text())
+        time.sleep(0.01)
+
+
+def fork(**edits):
+    """A copy of the scripts with some text replaced, as `model=[(old, new)]`. Returns its folder."""
+    Path("fork").mkdir(exist_ok=True)
+    for path in ROOT.glob("*.py"):
+        code = path.read_text(encoding="utf-8")
+        for old, new in edits.get(path.stem, []):
+            assert code.count(old) == 1, old
+            code = code.replace(old, new)
+        Path("fork", path.name).write_text(code, encoding="utf-8")
+    return Path("fork")
+
+
+def rows(folder, having="loss"):
+    found = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    return [{k: v for k, v in row.items() if k not in ("elapsed", "tokens_per_s")} for row in found if having in row]
+
+
+def saved_steps(folder):
+    return sorted(checkpoints.folders(Path(folder)))
+
+
+def state(folder):
+    """The bytes of a run's last weights and optimizer state, hashed, and where it stands."""
+    last = checkpoints.find(Path(folder), "last", checkpoints.FILES[1:])
+    return last.manifest["files"], last.manifest["progress"] | {"elapsed": 0}
+
+
+def rewrite_checkpoint(folder, **progress):
+    """Make a run's last checkpoint, with its progress changed, the only one."""
+    last = checkpoints.find(Path(folder), "last", ())
+    manifest = {key: value for key, value in last.manifest.items() if key != "checksum"}
+    manifest["progress"] |= progress
+    (last.folder / "manifest.json").write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}))
+    for other in set(checkpoints.folders(Path(folder)).values()) - {last.folder}:
+        shutil.rmtree(other)
+    last.folder.rename(last.folder.with_name(f"step_{manifest['progress']['step']}"))
+
+
+def random_model(vocab_size=70, **config):
+    """Every weight is random: a fresh model's zeros would hide faults."""
+    torch.manual_seed(0)
+    model = GPT(GPTConfig(**SHAPE | config, vocab_size=vocab_size))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight) * 0.15)
+    return model.eval()
+
+
+def gradients(model, loss):
+    return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+@contextlib.contextmanager
+def serving(handler):
+    handler.log_message = lambda *_: None
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

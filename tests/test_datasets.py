@@ -1,0 +1,189 @@
+import hashlib
+import json
+import os
+import pickle
+import time
+import urllib.parse
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import ROOT, TINY, finish, ok, prose, refused, rows, run, serving, start, wait_for
+
+from steadygpt.dataset import DataSettings, open_dataset
+
+
+def text_of(data, side):
+    split = getattr(data, side)
+    return "".join("|" if i == data.tokenizer.eot else data.tokenizer.decode([i]) for i in split.read(0, split.length))
+
+
+def shard(ids, magic=20240520, dtype="<u2"):
+    return np.array([magic, 1, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes()
+
+
+def test_one_text_keeps_its_tail_for_validation(text):
+    data, cut = open_dataset(DataSettings("my.txt")), int(len(prose()) * 0.9)
+    assert (text_of(data, "train"), text_of(data, "val")) == (prose()[:cut], prose()[cut:])
+    assert (data.folder / "train.bin").stat().st_size == 2 * cut
+
+
+def test_tokens_are_reused_until_the_text_or_the_tokenizer_changes(text):
+    first = ok("prepare", text).json["folder"]
+    written = Path(first, "train.bin").stat().st_mtime_ns
+    assert ok("prepare", text).json["folder"] == first != ok("prepare", text, "--tokenizer=byte").json["folder"]
+    assert Path(first, "train.bin").stat().st_mtime_ns == written
+    before = os.stat("my.txt")
+    Path("my.txt").write_text(prose().replace("king", "gnik"), encoding="utf-8")
+    os.utime("my.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (
+        ok("prepare", text).json["folder"]
+        != first
+        == ok("prepare", f"--dataset={first}").json["folder"].removeprefix(os.getcwd() + "/")
+    )
+
+
+def test_documents_go_whole_and_identical_ones_to_one_side(text):
+    data = open_dataset(DataSettings("my.txt", documents="line"))
+    train, val = (text_of(data, side).strip("|").split("|") for side in ("train", "val"))
+    assert sorted(train + val) == sorted(prose().splitlines())
+    assert not set(train) & set(val) and 20 < len(val) < 80
+
+
+def test_too_few_documents_leave_the_tail():
+    Path("my.txt").write_text("0123456789\nabcdefghij\n")
+    data = open_dataset(DataSettings("my.txt", documents="line"))
+    assert (text_of(data, "train"), text_of(data, "val")) == ("|0123456789|abcdefgh|", "|ij|")
+
+
+def test_a_validation_set_of_its_own(text):
+    Path("val.txt").write_text("other words")
+    data = open_dataset(DataSettings("my.txt", val_dataset="val.txt"))
+    assert (text_of(data, "train"), text_of(data, "val")) == (prose(), "other words")
+
+
+def test_an_interrupted_preparation_leaves_nothing_that_looks_complete():
+    Path("my.txt").write_text(prose() * 1500, encoding="utf-8")
+    process = start(ROOT / "data/prepare.py", "--dataset=my.txt")
+    wait_for(lambda: list(Path().glob("data/prepared/*/train.bin")), process)
+    process.kill()
+    assert finish(process).status == -9 and not list(Path().glob("data/prepared/my*"))
+    counts = ok("prepare", "--dataset=my.txt").json
+    assert counts["train_tokens"] + counts["val_tokens"] == len(prose()) * 1500
+
+
+@pytest.mark.parametrize(("change", "said"), [({"version": 2}, "Upgrade"), ({"sizes": {"val.bin": 1}}, "damaged")])
+def test_newer_or_damaged_tokens_are_refused(text, change, said):
+    meta = Path(ok("prepare", text).json["folder"], "meta.json")
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | change))
+    assert said in refused("prepare", text)
+
+
+def test_a_nanogpt_folder_is_read_in_place_and_runs_no_code():
+    Path("data/poems").mkdir(parents=True)
+    for side, count in (("train", 500), ("val", 50)):
+        (np.arange(count) % 3).astype("<u2").tofile(f"data/poems/{side}.bin")
+    Path("data/poems/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 3, "itos": dict(enumerate("xyz"))}))
+    assert "xyzxyz" in ok("train", *TINY, "--dataset=poems").out
+    assert os.listdir("data") == ["poems"] and rows("out/poems", "val_loss")[-1]["val_loss"] < 0.3
+    Path("data/poems/meta.pkl").write_bytes(b"cos\nmkdir\n(S'ran'\ntR.")
+    assert "only plain data" in refused("prepare", "--dataset=poems") and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(("magic", "dtype"), [(20240520, "<u2"), (20240801, "<u4")])
+def test_llm_c_shards(magic, dtype):
+    for name, content in {"train_1": b"one ", "train_2": b"two", "val_0": b"three"}.items():
+        Path(f"web_{name}.bin").write_bytes(shard(list(content), magic, dtype))
+    data = open_dataset(DataSettings("web_*.bin", tokenizer="byte"))
+    assert (text_of(data, "train"), text_of(data, "val")) == ("one two", "three")
+    Path("web_val_0.bin").write_bytes(shard([1, 999], magic, dtype))
+    assert "token id 999" in refused("prepare", "--dataset=web_*.bin", "--tokenizer=byte")
+    os.truncate("web_val_0.bin", 1026)
+    assert "header states" in refused("prepare", "--dataset=web_*.bin", "--tokenizer=byte")
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = prose().encode()
+        if self.path == "/silent.txt":
+            return time.sleep(1)
+        self.send_response(404 if self.path == "/none.txt" else 200)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body[:100] if self.path == "/cut.txt" else body)
+
+
+def test_downloads(monkeypatch):
+    monkeypatch.setattr("steadygpt.sources.TIMEOUT", 0.5)
+    Path("data/mine").mkdir(parents=True)
+    with serving(Files) as url:
+        for name in ("silent", "none", "cut"):
+            assert "--dataset=PATH" in refused("prepare", f"--dataset={url}/{name}.txt")
+        Path("data/mine/dataset.yaml").write_text(f"source: {url}/a.txt\nsha256: 00")
+        assert "SHA-256" in refused("prepare", "--dataset=mine")
+        digest = hashlib.sha256(prose().encode()).hexdigest()
+        Path("data/mine/dataset.yaml").write_text(f"source: {url}/a é.txt\nsha256: {digest}\ntokenizer: byte")
+        first = ok("prepare", "--dataset=mine").json
+    assert first["vocab_size"] == 257 and ok("prepare", "--dataset=mine").json == first  # the server has gone
+
+
+def hub_with(repo, files):
+    """As much of the Hugging Face hub as a download needs."""
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path, commit = urllib.parse.unquote(self.path.partition("?")[0]), "a" * 40
+            assert repo in path
+            if "/resolve/" in path:
+                body = files[path.partition("/resolve/")[2].partition("/")[2]]
+            elif "/tree/" in path:
+                tree = [
+                    {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                    for name, data in files.items()
+                ]
+                body = json.dumps(tree).encode()
+            else:
+                body = json.dumps({"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]}).encode()
+            self.send_response(200)
+            for header in {
+                "Content-Length": len(body),
+                "ETag": hashlib.sha1(body).hexdigest(),
+                "X-Repo-Commit": commit,
+            }.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    return Hub
+
+
+@pytest.mark.parametrize(
+    ("name", "repo", "files"),
+    [
+        (
+            "tinystories",
+            "roneneldan/TinyStories",
+            ["data/train-00000-of-00004.parquet", "data/validation-00000.parquet"],
+        ),
+        ("openwebtext", "Skylion007/openwebtext", [f"plain_text/train-0000{i}-of-00080.parquet" for i in (0, 1)]),
+        ("fineweb", "HuggingFaceFW/fineweb", [f"sample/10BT/00{i}_00000.parquet" for i in (0, 1)]),
+        ("fineweb_gpt2", "kjj0/fineweb10B-gpt2", ["fineweb_train_000001.bin", "fineweb_val_000000.bin"]),
+    ],
+)
+def test_named_datasets_load_from_a_loopback_hub(name, repo, files):
+    pyarrow.parquet.write_table(pyarrow.table({"text": prose().splitlines(), "url": ["x"] * 400}), "a.parquet")
+    content = shard(list(prose().encode())) if name == "fineweb_gpt2" else Path("a.parquet").read_bytes()
+    with serving(hub_with(repo, dict.fromkeys(files, content) | {"README.md": b"not data"})) as url:
+        env = {"HF_ENDPOINT": url, "HF_HOME": "hf", "HF_HUB_CACHE": str(Path("hf").absolute()), "no_proxy": "127.0.0.1"}
+        result = run(ROOT / "data/prepare.py", f"--dataset={name}", "--tokenizer=byte", env=env)
+    assert result.status == 0, result.err
+    openings = 0 if name == "fineweb_gpt2" else 2  # an end-of-text token opens each side
+    assert result.json["train_tokens"] + result.json["val_tokens"] == pytest.approx(
+        2 * len(prose().encode()) + openings, abs=1
+    )
+    assert not list(Path("hf").rglob("README.md"))

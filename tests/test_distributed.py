@@ -1,0 +1,86 @@
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TINY, finish, fork, ok, rows, run, saved_steps, start, wait_for
+
+TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+# Each rank leaves its process id in a file.
+TELL = [("    world = World.from_environment()\n", "    world = World.from_environment()\n" + """\
+    Path(f"pid{world.rank}").write_text(str(__import__("os").getpid()))\n""")]  # fmt: skip
+
+
+def torchrun(processes, *flags, script=ROOT / "train.py"):
+    return start(*TORCHRUN, "--standalone", f"--nproc_per_node={processes}", script, *flags)
+
+
+def succeeds(process):
+    result = finish(process)
+    assert result.status == 0, result.err
+    return result
+
+
+def assert_same_curve(run, reference, tolerance):
+    for having, keys in (("loss", ("step", "tokens", "loss", "grad_norm")), ("val_loss", ("val_loss", "val_bpb"))):
+        for found, expected in zip(rows(run, having), rows(reference, having), strict=True):
+            assert [found[k] for k in keys] == pytest.approx([expected[k] for k in keys], abs=tolerance, rel=0)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_processes_follow_one(text, parallel):
+    flags = [*TINY, text, "--max_iters=20", "--optimizer=adamw", "--arch=gpt2", "--gradient_accumulation_steps=4"]
+    flags += ["--documents=line", "--batching=bucketed", "--activation_checkpointing=true"]
+    result = succeeds(torchrun(2, *flags, f"--parallel={parallel}", "--out_dir=two"))
+    assert result.out.count("finished") == result.err.count("blank documents") + 1 == 1
+    assert len(list(Path("data/prepared").glob("my-*"))) == 1
+    ok("train", *flags, "--out_dir=one")
+    assert_same_curve("two", "one", 1e-4)
+
+
+@pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-4), ("muon", 1e-3)])
+def test_a_run_moves_between_world_sizes(text, optimizer, tolerance):
+    flags = [*TINY, text, "--max_iters=20", f"--optimizer={optimizer}", "--documents=line", "--batch_size=6"]
+    flags += ["--n_layer=3"]  # so that Muon's matrices don't share out evenly
+    ok("train", *flags, "--out_dir=one")
+    succeeds(torchrun(2, *flags, "--stop_at=7"))
+    succeeds(torchrun(3 if optimizer == "muon" else 2, *flags, "--parallel=fsdp", "--stop_at=14"))
+    ok("train", *flags)
+    assert_same_curve("out/my", "one", tolerance)
+
+
+def test_a_batch_that_doesnt_divide_lists_values_that_do(text):
+    world = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "3", "RANK": "0"}
+    result = run(ROOT / "train.py", *TINY, text, env=world)
+    assert result.status == 2 and "gradient_accumulation_steps to 3, 6, 9" in result.err
+
+
+@pytest.mark.parametrize("target", ["launcher", "rank 1"])
+def test_a_signal_stops_all_at_one_step(text, target):
+    flags = [*TINY, text, "--max_iters=1000000", "--compile=false", "--eval_interval=1000000"]
+    job = torchrun(2, *flags, script=fork(train=TELL) / "train.py")
+    wait_for(lambda: "step 2/" in job.log.read_text(), job)
+    os.kill(*(job.pid, signal.SIGTERM) if target == "launcher" else (int(Path("pid1").read_text()), signal.SIGUSR1))
+    finish(job, 60)
+    assert saved_steps("out/my") == [rows("out/my")[-1]["step"]]
+
+
+def test_two_nodes_survive_the_kill_of_a_worker(text):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [*TORCHRUN, "--nnodes=2", "--nproc_per_node=1", "--max-restarts=3", "--rdzv-backend=c10d"]
+    launcher += [f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job", fork(train=TELL) / "train.py"]
+    flags = [*TINY, text, "--max_iters=100", "--optimizer=adamw"]
+    nodes = [start(*launcher, *flags, "--overwrite=true") for _ in range(2)]
+    try:
+        wait_for(lambda: saved_steps("out/my"), nodes[0])
+        os.kill(int(Path("pid1").read_text()), signal.SIGKILL)
+        said = "".join(succeeds(node).err for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert "continuing from" in said
+    ok("train", *flags, "--out_dir=one")
+    assert_same_curve("out/my", "one", 1e-4)

@@ -1,0 +1,197 @@
+"""Weights coming in, fine-tuning, and measuring."""
+
+import copy
+import json
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ok, prose, refused, rows, state
+from safetensors.torch import load_file
+from test_sampling import generated
+from torch.testing import assert_close
+
+from model import GPT
+from steadygpt.device import Device
+from steadygpt.inference import InferenceSettings
+from steadygpt.loading import load_source
+from steadygpt.to_hf import tokenizer_file
+from steadygpt.tokenizer import ByteTokenizer
+
+PASSAGE = (
+    "The ferry left the harbour at seven, and by noon we could no longer see the coast. My brother spent the "
+    "afternoon reading a book about lighthouses, while I counted the gulls that followed the boat. There were 12 "
+    "at first, then 5, and at last only one, which stayed with us until the sun went down behind the islands."
+)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@torch.no_grad()
+def test_hub_models_match_transformers(name):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    source = load_source(name.removeprefix("openai-community/"))
+    ours, theirs = source.build(GPT).eval(), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(name)(PASSAGE, return_tensors="pt").input_ids
+    assert source.tokenizer.encode_prompt(PASSAGE) == ids[0].tolist()
+    expected = theirs(ids)
+    assert_close(ours(ids), expected.logits, atol=1e-3, rtol=0)
+    assert torch.equal(ours(ids.int()), ours(ids))
+    greedy = theirs.generate(ids[:, :9], do_sample=False, max_new_tokens=50)[:, 9:].tolist()
+    settings = {"temperature": 0, "num_samples": 1, "max_new_tokens": 50}
+    assert generated(ours, ids[0, :9].tolist(), Device("cpu", "float32", "int32"), **settings) == greedy
+    # A head that is simply rounded puts GPT-2 at 0.015 or more.
+    exact = expected.logits[0].log_softmax(-1)
+    for settings in ({"dtype": "bfloat16"}, {"quantize": "int8"}):
+        log_p = InferenceSettings("cpu", **settings).prepare(copy.deepcopy(ours))(ids)[0].log_softmax(-1)
+        assert (exact.exp() * (exact - log_p)).sum(-1).mean() < (0.003 if "gpt2" in name else 0.01)  # KL, in nats
+
+
+def stock_folder(kind, shard="1GB", **options):
+    """A random model, as transformers itself saves it."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 32, "max_position_embeddings": 48}
+    shape |= {} if kind == "gpt2" else {"intermediate_size": 40, "num_key_value_heads": 2, "head_dim": 8}
+    config = AutoConfig.for_model(kind, vocab_size=257, eos_token_id=256, bos_token_id=256, **shape | options)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for weight in model.parameters():
+        weight.data.add_(torch.randn_like(weight) * 0.1)
+    model.save_pretrained("stock", max_shard_size=shard)
+    Path("stock/tokenizer.json").write_text(json.dumps(tokenizer_file(ByteTokenizer({"kind": "byte"}))))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("gpt2", {}), ("llama", {"tie_word_embeddings": True, "rope_theta": 99.0}), ("qwen3", {"shard": "20KB"})],
+)
+def test_a_local_folder_of_each_kind(kind, options):
+    theirs, ids = stock_folder(kind, **options), torch.randint(257, (2, 48))
+    assert Path("stock/model.safetensors.index.json").exists() == (kind == "qwen3")
+    assert_close(load_source("stock").build(GPT)(ids), theirs(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"hidden_act": "relu"}, "hidden_act=relu"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"layer_types": ["sliding_attention"]}, "sliding_window"),
+        ({"num_hidden_layers": 1}, "layers.1"),
+        ({"intermediate_size": 99}, "don't fit"),
+    ],
+)
+def test_what_the_model_cant_express_is_refused_by_name(change, said):
+    stock_folder("llama")
+    Path("stock/config.json").write_text(json.dumps(json.loads(Path("stock/config.json").read_text()) | change))
+    assert said in refused("sample", "--init_from=stock")
+
+
+def test_a_nanogpt_checkpoint():
+    theirs, ids = stock_folder("gpt2", activation_function="gelu"), torch.randint(257, (2, 48))
+    weights = {}
+    for name, weight in theirs.state_dict().items():
+        if name.endswith(".bias"):
+            weight.zero_()
+        else:
+            weights[f"_orig_mod.{name}"] = weight.T if ".c_" in name else weight
+    args = {"n_layer": 2, "n_head": 4, "n_embd": 32, "block_size": 48, "vocab_size": 257, "bias": False, "dropout": 0}
+    Path("data/poems").mkdir(parents=True)
+    Path("old").mkdir()
+    torch.save({"model": weights, "model_args": args, "config": {"dataset": "poems"}}, "old/ckpt.pt")
+    assert "meta.pkl" in refused("sample", "--init_from=old/ckpt.pt")
+    Path("data/poems/meta.pkl").write_bytes(pickle.dumps({"itos": {i: chr(i) for i in range(257)}}))
+    assert_close(load_source("old/ckpt.pt").build(GPT)(ids), theirs(ids).logits, atol=1e-4, rtol=0)
+    assert ok("sample", "--init_from=old", "--start=abc", "--max_new_tokens=3").out.startswith("abc")
+    Path("old/ckpt.pt").write_bytes(b"cos\nmkdir\n(S'ran'\ntR.")
+    assert "plain tensors" in refused("sample", "--init_from=old") and not Path("ran").exists()
+
+
+@pytest.mark.hub
+def test_a_nanogpt_checkpoint_with_a_padded_vocabulary():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    args = {"n_layer": 1, "n_head": 2, "n_embd": 16, "vocab_size": 50304}
+    theirs, ids = GPT2LMHeadModel(GPT2Config(**args, activation_function="gelu")).eval(), torch.tensor([[5, 50256]])
+    weights = {name: w.T if ".c_" in name and w.ndim == 2 else w for name, w in theirs.state_dict().items()}
+    torch.save({"model": weights, "model_args": args | {"block_size": 1024, "bias": True}}, "ckpt.pt")
+    assert_close(load_source("ckpt.pt").build(GPT)(ids), theirs(ids).logits[..., :50257])
+
+
+def test_fine_tuning_takes_gentle_defaults_the_models_tokenizer_and_a_shorter_block(text):
+    stock_folder("gpt2")
+    flags = ["--init_from=stock", "--block_size=16", "--batch_size=8", "--max_iters=20"]
+    ok("train", text, *flags)
+    losses = [row["val_loss"] for row in rows("out/my", "val_loss")]
+    assert losses[-1] < losses[0] and max(row["lr"] for row in rows("out/my")) <= 5e-5
+    assert load_source("out/my").tokenizer.vocab_size == 257
+    assert "already finished" in ok("train", text, *flags).out
+    by_character = ok("prepare", text).json["folder"]
+    assert "another tokenizer" in refused("train", f"--dataset={by_character}", "--init_from=stock", "--out_dir=new")
+    assert "only 48 positions" in refused("train", text, "--init_from=stock", "--block_size=64", "--out_dir=new")
+
+
+def test_lora_trains_adapters_alone_resumes_exactly_and_is_merged(text):
+    stock_folder("llama")
+    flags = [text, "--init_from=stock", "--lora_rank=4", "--max_iters=12", "--batch_size=4", "--learning_rate=0.01"]
+    flags += ["--dtype=float32", "--dropout=0.1"]
+    ok("train", *flags, "--out_dir=whole")
+    ok("train", *flags, "--stop_at=5")
+    ok("train", *flags)
+    assert state("out/my") == state("whole")
+    tuned, base = load_file("out/my/checkpoints/step_12/model.safetensors"), load_source("stock").weights
+    assert all(torch.equal(tuned[name], base[name]) for name in base)
+    first, *_, last = (row["val_loss"] for row in rows("out/my", "val_loss"))
+    ok("export", "--checkpoint=last", "--to=merged")
+    assert first - 0.1 > last == pytest.approx(ok("eval", "--init_from=merged", text).json["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("stride", [48, 7])
+def test_eval_equals_a_plain_sliding_window(stride):
+    theirs, ids = stock_folder("qwen3"), torch.tensor(list(PASSAGE.encode()))
+    Path("my.txt").write_text(PASSAGE)
+    losses = {}
+    for first in range(0, len(ids) - 1, stride):
+        window = ids[first : first + 49]
+        log_p = theirs(window[None, :-1]).logits[0].log_softmax(-1)
+        losses = {first + i: -log_p[i, target].item() for i, target in enumerate(window[1:])} | losses
+    loss = sum(losses.values()) / len(losses)
+    found = ok("eval", "--init_from=stock", "--dataset=my.txt", "--split=all", f"--stride={stride}").json
+    expected = {"loss": loss, "perplexity": math.exp(loss), "bpb": loss / math.log(2), "tokens": len(ids) - 1}
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_bits_per_byte_count_bytes_and_not_characters(trained):
+    found, val = ok("eval", f"--out_dir={trained}").json, prose()[int(len(prose()) * 0.9) + 1 :]
+    assert found["bpb"] == pytest.approx(found["loss"] * len(val) / len(val.encode()) / math.log(2))
+
+
+def test_tasks_equal_scoring_one_example_at_a_time(trained):
+    source = load_source(str(trained))
+    model, lines = source.build(GPT).eval(), [line[:-1] for line in prose(60, 5).splitlines() if " " in line]
+
+    def score(context, ending):
+        ids, n = torch.tensor(source.tokenizer.encode(f"{context} {ending}"))[-33:].long(), len(ending) + 1
+        log_p = model(ids[None, :-1])[0, -n:].log_softmax(-1)
+        return log_p.gather(1, ids[-n:, None]).sum().item(), torch.equal(log_p.argmax(-1), ids[-n:])
+
+    def task(name, records, *flags):
+        Path("task.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return ok("eval", f"--out_dir={trained}", f"--task={name}", "--task_file=task.jsonl", *flags).json
+
+    pairs = [line.rsplit(" ", 1) for line in lines]
+    log_p, right = zip(*(score(*pair) for pair in pairs[:30]), strict=True)
+    assert 0 < sum(right) < 30
+    expected = {"accuracy": sum(right) / 30, "perplexity": math.exp(-sum(log_p) / 30), "examples": 30}
+    assert task("lambada", [{"text": line} for line in lines], "--limit=30") == pytest.approx(expected, rel=1e-4)
+    found = task("choices", [{"ctx": ctx, "endings": ["a", word + " the queen"], "label": "1"} for ctx, word in pairs])
+    scores = [(score(ctx, "a")[0], score(ctx, word + " the queen")[0], len(word) + 10) for ctx, word in pairs]
+    assert found["accuracy"] == sum(b > a for a, b, _ in scores) / len(pairs)
+    assert found["accuracy_norm"] == sum(b / n > a for a, b, n in scores) / len(pairs) != found["accuracy"]
+    assert "line 1: not a lambada example" in refused("eval", "--task=lambada", "--task_file=task.jsonl")

@@ -1,0 +1,93 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import ROOT, TINY, ok, refused
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sample
+import train
+from steadygpt.settings import build, fields_of, parse
+
+
+def parsed(*argv, script=train):
+    return parse(argv, script.GROUPS, None)
+
+
+def test_values_mean_what_they_look_like():
+    found = parsed("--learning_rate=3e-4", "--dropout=0", "--compile=False", "--max_iters", "1e5", "--dry_run")
+    assert found == {"learning_rate": 0.0003, "dropout": 0.0, "compile": False, "max_iters": 100_000, "dry_run": True}
+    assert (type(found["dropout"]), type(found["max_iters"])) == (float, int)
+    Path("c.yaml").write_text("learning_rate: 6e-4\nseed: 010\nwandb_run_name: no\ncompile: off\n", encoding="utf-16")
+    assert parsed("c.yaml") == {"learning_rate": 0.0006, "seed": 10, "wandb_run_name": "no", "compile": False}
+
+
+@given(st.text() | st.sampled_from(["a=b", "123", "None", "auto", "--x", "__import__('os')"]))
+def test_text_stays_text(text):
+    assert parsed(f"--start={text}", script=sample) == {"start": text}
+
+
+def test_later_sources_win():
+    Path("a.yaml").write_text("seed: 1\nn_layer: 1\nn_head: 1\nmax_iters: 5")
+    Path("b.yaml").write_text("seed: 2\nn_layer: 2")
+    assert parsed("--seed=3", "a.yaml", "b.yaml", "--epochs=2") == {"seed": 3, "n_layer": 2, "n_head": 1, "epochs": 2}
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--learing_rate=1"], "Did you mean learning_rate?"),
+        (["--seed=1", "--seed=2"], "seed is set twice"),
+        (["twice.yaml"], "seed is set twice in twice.yaml"),
+        (["nested.yaml"], "line 1: settings are flat"),
+        (["none.yaml"], "quickstart"),
+        (["config.py"], "write YAML"),
+        (["--n_layer=two"], "n_layer must be a whole number >= 1, not 'two'"),
+        (["--n_layer=2.5"], "whole number"),
+        (["--dropout=1"], "< 1"),
+        (["--learning_rate=nan"], "must be a number"),
+        (["--optimizer=sgd"], "one of muon, adamw"),
+        (["--n_head=5"], "n_head=5 doesn't divide n_embd=128"),
+        (["--n_kv_head=3"], "must divide"),
+        (["--size=huge"], "gpt2-xl"),
+        (["--device=tpu"], "not on this machine"),
+        (["--tokenizer=words"], "bpe:N"),
+        (["--lora_rank=4"], "--init_from"),
+        (["--batching=packed"], "--documents=line"),
+        (["--block_size=100000"], "too short"),
+    ],
+)
+def test_bad_settings_exit_2_before_any_work(text, flags, said):
+    Path("twice.yaml").write_text("seed: 1\nseed: 2")
+    Path("nested.yaml").write_text("model:\n  n_layer: 2")
+    Path("config.py").write_text("seed = 1")
+    assert said in refused("train", text, *flags)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("content", "said"), [(None, "Nothing is at"), ("", "no text"), ("hi", "too short")])
+def test_bad_text(content, said):
+    if content is not None:
+        Path("my.txt").write_text(content)
+    assert said in refused("train", "--dataset=my.txt")
+
+
+def test_a_key_set_in_vain_gets_a_warning(text):
+    said = ok("train", *TINY, text, "--arch=gpt2", "--rope_theta=5", "--text_key=x", "--dry_run").err
+    assert "rope_theta has no effect" in said and "text_key has no effect" in said
+
+
+def test_help_lists_every_key(capsys):
+    with pytest.raises(SystemExit):
+        parsed("--help")
+    lines = {line.split("=")[0].strip(): line for line in capsys.readouterr().out.splitlines()}
+    assert all(len(lines[f"--{key}"].split()) > 1 for key in fields_of(train.GROUPS))
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_bundled_configs_are_valid_and_found_by_name(path):
+    found = parsed(path.stem)
+    assert found.keys() == yaml.safe_load(path.read_bytes()).keys()
+    for group in train.GROUPS:
+        build(group, found)

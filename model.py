@@ -123,13 +123,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, plain: bo
         from torch.nn.attention.flex_attention import flex_attention
 
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
-    if q.is_cpu and q.dtype == torch.bfloat16 and 1 < T == k.size(2) <= 512 and not plain:
-        # On short bf16 rows the formula written out is 2 to 7 times as fast as the CPU's fused kernel.
+    short_half = q.dtype == torch.bfloat16 and 1 < T <= 512
+    if plain or not q.is_cpu or k.size(2) != T or not (short_half or T >= 256):
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+    mask = q.new_ones(T, T, dtype=torch.bool).tril() if mask is None else mask
+    mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
+    if short_half:  # here the formula written out is 2 to 7 times as fast as the CPU's fused kernel
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) if grouped else x for x in (k, v))
-        mask = q.new_ones(T, T, dtype=torch.bool).tril() if mask is None else mask
-        scores = ((q * D**-0.5) @ k.mT).add_(torch.where(mask, 0.0, -math.inf).to(q.dtype))
-        return F.dropout(scores.softmax(-1), dropout) @ v
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+        return F.dropout(((q * D**-0.5) @ k.mT).add_(mask).softmax(-1), dropout) @ v
+    # That kernel computes most of what the mask hides, so each quarter of the queries gets only the keys up to its end.
+    strips = [(T * i // 4, T * (i + 1) // 4) for i in range(4)]
+    parts = [(q[:, :, a:b], k[:, :, :b], v[:, :, :b], mask[..., a:b, :b]) for a, b in strips]
+    return torch.cat([F.scaled_dot_product_attention(*part, dropout, enable_gqa=grouped) for part in parts], 2)
 
 
 class Attention(nn.Module):

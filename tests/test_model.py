@@ -82,11 +82,18 @@ def test_the_fast_path_gives_the_plain_paths_gradients(arch, half, tolerance):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_written_out_attention_equals_the_fused_kernel(packed):
+@pytest.mark.parametrize(
+    ("length", "dtype", "tolerance"),
+    [(24, torch.bfloat16, 0.02), (515, torch.bfloat16, 0.02), (259, torch.float32, 1e-5)],
+)
+def test_the_cpus_attention_equals_the_fused_kernel(packed, length, dtype, tolerance):
     torch.manual_seed(0)
-    q, k, v = (torch.randn(2, heads, 24, 16).bfloat16() for heads in (4, 2, 2))
-    mask = document_mask(torch.arange(48).view(2, 24) % 6, flex=False) if packed else None
-    assert_close(attend(q, k, v, mask, 0.0, plain=False), attend(q, k, v, mask, 0.0, plain=True), atol=0.03, rtol=0.02)
+    inputs = [torch.randn(2, heads, length, 16, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
+    mask = document_mask(torch.arange(length) % torch.tensor([[6], [100]]), flex=False) if packed else None
+    fast, plain = (attend(*inputs, mask, 0.0, plain) for plain in (False, True))
+    results = ((y, *torch.autograd.grad(y.square().sum(), inputs)) for y in (fast, plain))
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -2,8 +2,10 @@
 init_from: gpt2
 dataset: shakespeare_char  # the text; it is tokenized as the model expects
 
+# Sized for a few minutes on two cores. On a GPU, raise batch_size, and set --epochs=3.
 block_size: 256
-batch_size: 4
-max_iters: 60
+batch_size: 2
+max_iters: 40
 eval_interval: 20
-eval_iters: 4
+eval_iters: 8
+final_eval_tokens: 4096

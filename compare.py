@@ -127,7 +127,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if len({(group[0].identity["dataset"], group[0].identity["val_fraction"]) for group in groups}) > 1:
         print("\nThe groups name different data, so their validation texts may differ too.")
     if s.plot:
-        plot(groups, labels, metric, Path(s.plot).expanduser())
+        folders = [group[0].folder.parent.name for group in groups]  # a sweep each: its name says it shortest
+        plot(groups, folders if len(set(folders)) == len(groups) > 1 else labels, metric, Path(s.plot).expanduser())
 
 
 if __name__ == "__main__":

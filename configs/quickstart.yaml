@@ -2,7 +2,9 @@
 dataset: python_stdlib
 out_dir: out/quickstart
 
-size: tiny
+n_layer: 2
+n_head: 3
+n_embd: 96
 block_size: 128
 batching: stream
 max_iters: 900

@@ -2,15 +2,20 @@
 dataset: shakespeare_char
 out_dir: out/shakespeare_char_fast
 
-size: tiny
+n_layer: 2
+n_head: 2
+n_embd: 64
+mlp_width: 128
+block_size: 64
+rope_theta: 100
+
 batch_size: 24
-max_iters: 125
+max_iters: 225
 learning_rate: 0.05
-embedding_lr_scale: 4
-head_lr_scale: 0.2
+head_lr_scale: 0.4
 beta1: 0.5
 weight_decay: 0
 decay_fraction: 0.55
 
-eval_interval: 125
+eval_interval: 225
 eval_iters: 2

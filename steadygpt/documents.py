@@ -1,5 +1,6 @@
 """Files to a stream of spans: the text of each document, and which parts of it the loss counts."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -92,6 +93,8 @@ class Reader:
                     if isinstance(record, dict):
                         record = {plain(name): value for name, value in record.items()}
                         keys = keys or tuple(stated) or choose_fields(record)
+                        if not stated and usual_fields(tuple(record)) not in (None, keys):  # the first was a bad guide
+                            raise ValueError(f"earlier records were read from {keys[0]}. {field_advice(record)}")
                     if spans := self.spans_of(record, keys):
                         self.tally[f"records read from {' and '.join(keys) or 'bare values'}"] += 1
                         yield from spans
@@ -144,10 +147,14 @@ def unwrap(record: Any, headings: set[str]) -> Iterable[Any]:
     return record if isinstance(record, list) and not is_chat else [record]
 
 
+@functools.lru_cache
+def usual_fields(present: tuple[str, ...]) -> tuple[str, ...] | None:
+    return next((names for names in USUAL_FIELDS if set(names) <= set(present)), None)
+
+
 def choose_fields(record: dict[str, Any]) -> tuple[str, ...]:
-    for names in USUAL_FIELDS:
-        if all(name in record for name in names):
-            return names
+    if names := usual_fields(tuple(record)):
+        return names
     texts = [name for name, value in record.items() if isinstance(value, str) and re.search(r"[^\W\d]", value)]
     if len(record) == 1 or len(texts) == 1:
         return tuple(texts or record)

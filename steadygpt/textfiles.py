@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,6 +45,8 @@ def detect_encoding(path: Path, stated: str = "") -> str | None:
     if head.startswith(BINARY_STARTS):
         return None
     if b"\0" not in head or (stated and codecs.lookup(stated).name.startswith(("utf-16", "utf-32"))):
+        return stated or "utf-8"
+    if head.count(0) * 100 < len(head) and not re.search(rb"[\x01-\x08\x0e-\x19]", head):  # a few stray zeros
         return stated or "utf-8"
     # UTF-16 without a mark: the zeros of its spaces and Latin letters stand on one side of each pair.
     even, odd = head[::2].count(0), head[1::2].count(0)

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import itertools
 import json
 from pathlib import Path
 from unittest import mock
@@ -91,6 +92,10 @@ def test_every_format_gives_the_same_tokens():
         assert prepared(save(name, text, encoding, "\r\n"), *flags) == clean, name
 
 
+def test_a_stray_zero_doesnt_make_a_text_binary():
+    assert read(save("a.txt", "a\0\n" + prose())) == ["a\0\n" + prose()]
+
+
 def test_the_locale_changes_nothing():
     clean = prepared(save("é.txt", prose()))
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -119,6 +124,8 @@ def test_a_folder_skips_and_counts_what_isnt_text():
         ("a.txt", b"one\ntwo\ncaf\xe9\n", ["a.txt, line 3", "--encoding"]),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n{"text": "c"}', ["a.jsonl, line 3", "broken JSON"]),
         ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}', ["line 2", "no field text"]),
+        ("a.jsonl", b'{"id": 1}\n{"id": 2, "text": "b"}', ["line 2", "read from id", "--text_key"]),
+        ("a.jsonl", b'{"response": "a"}\n{"prompt": "b", "response": "c"}', ["line 2", "--prompt_key"]),
         ("a.jsonl", b'{"left": "a", "right": "b"}', ["left, right", "--text_key"]),
         ("a.jsonl", b'{"messages": [{"role": "pirate", "content": "a"}]}', ["line 1", "role of"]),
         ("a.json", b'[{"text": "a"},', ["never closed"]),
@@ -128,7 +135,7 @@ def test_a_folder_skips_and_counts_what_isnt_text():
         ("a.txt.gz", gzip.compress(b"some text " * 5000)[:-20], ["Can't read"]),
         ("a.pdf", b"%PDF-1.7", ["not text"]),
     ],
-    ids=range(11),
+    ids=itertools.count(),
 )
 def test_a_broken_file_is_named_with_its_line_and_the_fix(name, content, said):
     Path(name).write_bytes(content)

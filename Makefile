@@ -1,7 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Tiny Shakespeare for the benchmarks: the named dataset, which downloads, or the path of a copy.
-SHAKESPEARE ?= shakespeare_char
 
 .PHONY: quickstart install test bench gpu-check soak
 
@@ -17,9 +15,9 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
 
-# CASES picks cases and passes flags: `make bench CASES="decode top_k"`.
+# ARGS picks cases and passes flags: `make bench ARGS="shakespeare --shakespeare=input.txt"`.
 bench: .venv/installed-dev
-	$(BIN)/python -m bench $(CASES) --shakespeare=$(SHAKESPEARE)
+	$(BIN)/python -m bench $(ARGS)
 
 soak: install
 	$(BIN)/python -m bench.soak --kills=100

@@ -17,7 +17,8 @@ def memory_per_device(model: Any, settings: dict[str, Any], ranks: int) -> int:
     lasting = 4 * (sum(p.numel() for p in model.parameters()) + sum(p.numel() for p in learning.values()) + state)
     vocab, width = model.head.weight.shape
     half = 4 if settings["dtype"] == "float32" else 2
-    tokens = settings["batch_size"] * settings["block_size"]
+    share = settings["batch_size"] * settings["gradient_accumulation_steps"] // ranks
+    tokens = min(settings["batch_size"], share) * settings["block_size"]
     # A block keeps each matmul's input and output, and a few fp32 copies of the residual stream.
     block = half * sum(sum(p.shape) for p in model.blocks[0].parameters() if p.ndim == 2) + 24 * width
     depth = len(model.blocks)

@@ -190,7 +190,8 @@ def warn_unused(given: Mapping[str, Any], groups: Iterable[type], rules: Iterabl
 
 def describe(group: type) -> Iterator[tuple[str, str, str]]:
     """(key, default, meaning) for each setting."""
-    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(group), re.MULTILINE))
+    source = "".join(inspect.getsource(base) for base in reversed(group.__mro__[:-1]))
+    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
     for key, field in fields_of([group]).items():
         default = default_of(field)
         shown = "auto" if default is AUTO else "" if default == [] else str(default).lower()

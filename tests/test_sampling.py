@@ -124,12 +124,15 @@ def test_decoding_reads_no_value_on_the_host(settings):
     ("settings", "tolerance"),
     [({"dtype": "float32"}, 1e-5), ({"dtype": "bfloat16"}, 0.04), ({"quantize": "int8"}, 0.05)],
 )
-@pytest.mark.parametrize("rows", [1, 4])
-def test_a_model_prepared_for_decoding_gives_the_plain_logits(arch, settings, tolerance, rows, monkeypatch):
+@pytest.mark.parametrize(("rows", "older"), [(1, False), (1, True), (4, False), (4, True)])
+def test_a_model_prepared_for_decoding_gives_the_plain_logits(arch, settings, tolerance, rows, older, monkeypatch):
+    monkeypatch.setattr("steadygpt.linears.older_x86", lambda: older)
     monkeypatch.setattr("steadygpt.inference.SMALL", 0)
     plain, tokens = random_model(arch=arch), torch.randint(70, (rows, 24), generator=seeded())
-    fast = InferenceSettings("cpu", **settings).prepare(random_model(arch=arch))
+    device = InferenceSettings("cpu", **settings)
+    fast = device.prepare(random_model(arch=arch))
     assert (fast(tokens) - plain(tokens)).norm() < tolerance * plain(tokens).norm()
+    assert len(generated(fast, [1, 2], device, num_samples=rows, max_new_tokens=3)) == rows
 
 
 @given(st.text("aé€😀.", max_size=20), st.lists(st.text("aé€😀.", min_size=1, max_size=3), max_size=1))

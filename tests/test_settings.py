@@ -78,11 +78,12 @@ def test_a_key_set_in_vain_gets_a_warning(text):
     assert "rope_theta has no effect" in said and "text_key has no effect" in said
 
 
-def test_help_lists_every_key(capsys):
+@pytest.mark.parametrize("script", [train, sample])
+def test_help_gives_every_key_a_meaning(capsys, script):
     with pytest.raises(SystemExit):
-        parsed("--help")
+        parsed("--help", script=script)
     lines = {line.split("=")[0].strip(): line for line in capsys.readouterr().out.splitlines()}
-    assert all(len(lines[f"--{key}"].split()) > 1 for key in fields_of(train.GROUPS))
+    assert all(len(lines[f"--{key}"].split()) > 2 for key in fields_of(script.GROUPS))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)

@@ -1,0 +1,102 @@
+"""Linear layers for decoding, which is bound by reading the weights: each stores them as its kernel reads them best."""
+
+import platform
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from steadygpt.device import cpu_has_bf16
+
+FEW_ROWS = 32  # with more, a real matmul wins back the time spent widening int8 weights
+
+
+def quick_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int8: bool) -> nn.Module:
+    if int8 and older_x86():
+        return Int8Columns(weight, bias, dtype)
+    if int8 and weight.size(1) % 16 == 0:  # its kernel reads 16 weights at a time
+        return Int8Rows(weight, bias, dtype)
+    return Prepacked(weight, bias, dtype)
+
+
+def older_x86() -> bool:
+    return platform.machine() in ("x86_64", "AMD64") and not cpu_has_bf16()
+
+
+class Prepacked(nn.Module):
+    """On a CPU, laid out once, where a plain matmul does so on every call: about twice the speed on a few rows."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype, self.matrix, self.offsets = dtype, weight.data.to(dtype), None if bias is None else bias.to(dtype)
+        native = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bf16())
+        if weight.is_cpu and native and torch.backends.mkldnn.is_available():
+            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.matrix.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.matrix, self.offsets, "none", [], "")
+        return F.linear(x.to(self.dtype), self.matrix, self.offsets)
+
+
+class Int8Rows(nn.Module):
+    """A scale for each output, and torch's int8 matmul, which is fast on bf16 inputs alone."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype, self.offsets = dtype, None if bias is None else bias.to(dtype)
+        self.scales = (weight.abs().amax(1) / 127).clamp(min=1e-7).bfloat16()
+        self.matrix = (weight / self.scales[:, None]).round_().clamp_(-127, 127).to(torch.int8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.size(-1))
+        if len(rows) <= FEW_ROWS:
+            y = torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.matrix, self.scales).to(self.dtype)
+        else:
+            y = F.linear(rows.to(self.dtype), self.matrix.to(self.dtype)).mul_(self.scales)
+        return (y if self.offsets is None else y.add_(self.offsets)).view(*x.shape[:-1], -1)
+
+
+class Int8Columns(nn.Module):
+    """W x is a sum of W's columns, weighted by x, and that is what an embedding bag computes. Without native bf16
+    its 8-bit kernel is twice as fast as Int8Rows. Each column is cut into tiles, with a scale for each."""
+
+    TILE = 96  # outputs that fit in AVX2's registers
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype, self.offsets, (self.outputs, inputs) = dtype, None if bias is None else bias.data, weight.shape
+        tiles = F.pad(weight, (0, 0, 0, -self.outputs % self.TILE)).view(-1, self.TILE, inputs).mT
+        self.table = torch.ops.quantized.embedding_bag_byte_prepack(tiles.reshape(-1, self.TILE).contiguous())
+        self.index = torch.arange(len(self.table), dtype=torch.int32).view(-1, 1, inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(1, -1, x.size(-1)).float()
+        shape = tiles, count, inputs = len(self.index), *rows.shape[1:]
+        if count <= FEW_ROWS:  # a bag for each tile and row
+            index, weights = self.index.expand(shape).flatten(), rows.expand(shape).flatten()
+            bounds = torch.arange(0, len(index) + 1, inputs, dtype=torch.int32)
+            bags = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+            y = bags(self.table, index, bounds, per_sample_weights=weights, include_last_offset=True)
+        else:
+            y = rows @ torch.ops.quantized.embedding_bag_byte_unpack(self.table).view(tiles, inputs, -1)
+        y = y.view(tiles, count, -1).transpose(0, 1).reshape(*x.shape[:-1], -1)[..., : self.outputs]
+        return (y if self.offsets is None else y.add_(self.offsets)).to(self.dtype)
+
+
+class CentredHead(nn.Module):
+    """GPT-2's logits all lie near -100, where bf16 can't tell them apart, so what they share is computed in fp32.
+    In int8 so are the `loud` features: a few reach 200, and would magnify the weights' rounding as much."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, loud: Tensor | None) -> None:
+        super().__init__()
+        self.mean, self.loud = weight.mean(0), loud
+        rest = weight - self.mean
+        if loud is not None:
+            self.exact = rest[:, loud].T.contiguous()
+            rest[:, loud] = 0
+        self.rest = quick_linear(rest, bias, dtype, int8=loud is not None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.rest(x).float().add_((x * self.mean).sum(-1, keepdim=True))
+        return logits if self.loud is None else logits.add_(x[..., self.loud] @ self.exact)

@@ -69,7 +69,11 @@ def serve(pipe: Any, make: Callable[[], Work], warm_ups: int) -> None:
         work()
     pipe.send(None)
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    while pipe.recv():  # until it is terminated
+    while True:
+        try:
+            pipe.recv()
+        except EOFError:
+            return
         wait()
         start = time.perf_counter()
         own = work()
@@ -88,7 +92,7 @@ def alternate(rivals: Mapping[str, Callable[[], Work]], rounds: int, warm_ups: i
             process.start()
             theirs.close()
             stack.callback(process.join)
-            stack.callback(process.terminate)
+            stack.callback(pipes[name].close)
             pipes[name].recv()
         for _ in range(rounds):
             for name, pipe in pipes.items():

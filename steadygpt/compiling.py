@@ -21,9 +21,12 @@ def compiler() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """torch.compile, but after one failure, and one warning, every function runs eagerly."""
     import torch._dynamo
     import torch._functorch.config
+    import torch._inductor
 
     # Compile the backward pass with the forward, where a failure can still be caught.
     torch._functorch.config.force_non_lazy_backward_lowering = True
+    # GELU's tanh from one exp: a tenth of a small GPT-2 step on a CPU.
+    options: dict[str, Any] = {key: True for key in torch._inductor.list_options() if key == "cpp.use_decompose_tanh"}
     failed = False
 
     def compile_(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,7 +36,7 @@ def compiler() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
             nonlocal compiled, failed
             try:
                 if not failed:
-                    compiled = compiled or torch.compile(function)
+                    compiled = compiled or torch.compile(function, options=options)
                     return compiled(*args)
             except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
                 failed = True

@@ -1,5 +1,6 @@
 """Linear layers for decoding, which is bound by reading the weights: each stores them as its kernel reads them best."""
 
+import functools
 import platform
 
 import torch
@@ -65,23 +66,31 @@ class Int8Columns(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.offsets, (self.outputs, inputs) = dtype, None if bias is None else bias.data, weight.shape
+        self.dtype, self.offsets = dtype, None if bias is None else bias.data
+        self.outputs, inputs = weight.shape
         tiles = F.pad(weight, (0, 0, 0, -self.outputs % self.TILE)).view(-1, self.TILE, inputs).mT
         self.table = torch.ops.quantized.embedding_bag_byte_prepack(tiles.reshape(-1, self.TILE).contiguous())
-        self.index = torch.arange(len(self.table), dtype=torch.int32).view(-1, 1, inputs)
+        self.tiles = len(tiles)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(1, -1, x.size(-1)).float()
-        shape = tiles, count, inputs = len(self.index), *rows.shape[1:]
-        if count <= FEW_ROWS:  # a bag for each tile and row
-            index, weights = self.index.expand(shape).flatten(), rows.expand(shape).flatten()
-            bounds = torch.arange(0, len(index) + 1, inputs, dtype=torch.int32)
-            bags = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
-            y = bags(self.table, index, bounds, per_sample_weights=weights, include_last_offset=True)
+        *leading, inputs = x.shape
+        count, rows = x.numel() // inputs, x.float().reshape(1, -1, inputs)
+        if count <= FEW_ROWS:
+            weights = rows.expand(self.tiles, -1, -1).flatten()
+            embedding_bag = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+            y = embedding_bag(self.table, *bags(self.tiles, count, inputs), per_sample_weights=weights)
         else:
-            y = rows @ torch.ops.quantized.embedding_bag_byte_unpack(self.table).view(tiles, inputs, -1)
-        y = y.view(tiles, count, -1).transpose(0, 1).reshape(*x.shape[:-1], -1)[..., : self.outputs]
+            y = rows @ torch.ops.quantized.embedding_bag_byte_unpack(self.table).view(self.tiles, inputs, -1)
+        y = (y if count == 1 else y.view(self.tiles, count, -1).transpose(0, 1)).reshape(*leading, -1)
+        y = y if y.size(-1) == self.outputs else y[..., : self.outputs]
         return (y if self.offsets is None else y.add_(self.offsets)).to(self.dtype)
+
+
+@functools.lru_cache(16)
+def bags(tiles: int, count: int, inputs: int) -> tuple[Tensor, Tensor]:
+    """A bag for each tile and each of `count` rows: the table's lines in it, and where it starts."""
+    lines = torch.arange(tiles * inputs, dtype=torch.int32).view(tiles, 1, inputs).expand(-1, count, -1).flatten()
+    return lines, torch.arange(0, len(lines), inputs, dtype=torch.int32)
 
 
 class CentredHead(nn.Module):

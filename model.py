@@ -134,7 +134,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, plain: bo
     # That kernel computes most of what the mask hides, so each quarter of the queries gets only the keys up to its end.
     strips = [(T * i // 4, T * (i + 1) // 4) for i in range(4)]
     parts = [(q[:, :, a:b], k[:, :, :b], v[:, :, :b], mask[..., a:b, :b]) for a, b in strips]
-    return torch.cat([F.scaled_dot_product_attention(*part, dropout, enable_gqa=grouped) for part in parts], 2)
+    mixed = [F.scaled_dot_product_attention(*part, dropout, enable_gqa=grouped).transpose(1, 2) for part in parts]
+    return torch.cat(mixed, dim=1).transpose(1, 2)  # laid out as the caller flattens it
 
 
 class Attention(nn.Module):
@@ -201,7 +202,7 @@ class LeanLoss(torch.autograd.Function):
         loss, x_grads = x.new_zeros((), dtype=torch.float32), []
         weight_grad = torch.zeros_like(weight) if all(ctx.needs_input_grad[:2]) else None
         # A shift of all rows leaves the softmax alone, and keeps GPT-2's logits (near -100) precise in bf16.
-        centred = (weight - weight.mean(0)).type_as(x)
+        centred = weight if x.dtype == torch.float32 else (weight - weight.mean(0)).type_as(x)
         rows = 512 if x.is_cpu else 8192
         for x_part, target in zip(x.split(rows), targets[:, None].split(rows), strict=True):
             logits = x_part @ centred.T
@@ -212,7 +213,9 @@ class LeanLoss(torch.autograd.Function):
                 continue
             error = log_p.exp_().scatter_add_(1, target * counted, -counted.float()).type_as(x)  # p - onehot
             x_grads.append(error @ centred * counted)
-            if weight_grad is not None:
+            if weight_grad is not None and x.dtype == weight.dtype:
+                weight_grad.addmm_(error.T, x_part * counted)  # with no (V, C) temporary
+            elif weight_grad is not None:
                 weight_grad += error.T @ (x_part * counted)
         ctx.save_for_backward(torch.cat(x_grads) if x_grads else None, weight_grad)
         return loss

@@ -31,8 +31,8 @@ from steadygpt.vocabularies import named_tokenizer
 Rows = Iterator[Row]
 KEYS = ("n_layer", "n_head", "n_embd", "batch_size", "block_size", "vocab_size")
 SHAPES = {  # the shape, steps in one repetition, rounds, and the target
-    "small": (dict(zip(KEYS, (4, 4, 128, 12, 64, 65), strict=True)), 20, 7, 2.0),
-    "mid": (dict(zip(KEYS, (6, 6, 384, 8, 256, 65), strict=True)), 2, 7, 1.25),
+    "small": (dict(zip(KEYS, (4, 4, 128, 12, 64, 65), strict=True)), 4, 35, 2.0),
+    "mid": (dict(zip(KEYS, (6, 6, 384, 8, 256, 65), strict=True)), 1, 15, 1.25),
     "gpt2": (dict(zip(KEYS, (12, 12, 768, 2, 1024, 50304), strict=True)), 1, 3, 1.7),
 }
 CLASSIC = {"arch": "gpt2", "optimizer": "adamw", "device": "cpu"}
@@ -101,8 +101,8 @@ def baseline_step(o: Options, folder: Path) -> Rows:
     """The baseline isn't a straw man: its step against transformers' in fp32."""
     shape = SHAPES["small"][0]
     plain = shape | CLASSIC | {"bias": False, "exact_gelu": True, "dtype": "float32", "plain_path": True}
-    peer = partial(training.transformers_steps, shape, torch.float32, "sdpa", 20)
-    timings = alternate({"ours": partial(training.our_steps, plain, 20), "peer": peer}, 7)
+    peer = partial(training.transformers_steps, shape, torch.float32, "sdpa", 4)
+    timings = alternate({"ours": partial(training.our_steps, plain, 4), "peer": peer}, 35)
     yield Row("Step, baseline config", timings["ours"], "transformers fp32 sdpa", timings["peer"], 1 / 1.2)
 
 

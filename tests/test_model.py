@@ -96,6 +96,15 @@ def test_the_cpus_attention_equals_the_fused_kernel(packed, length, dtype, toler
         assert (found - expected).norm() < tolerance * expected.norm()
 
 
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_the_cpus_attention_for_one_token_equals_the_fused_kernel(kv_heads):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(3, 4, 1, 16).bfloat16(), torch.randn(2, 3, kv_heads, 40, 16).bfloat16()
+    mask = (torch.arange(40) < 29).view(1, 1, 1, 40)
+    found, expected = (attend(q, k, v, mask, 0.0, plain) for plain in (False, True))
+    assert found.shape == expected.shape and (found - expected).norm() < 0.02 * expected.norm()
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_masks_as_the_plain_mask_does():
     torch.manual_seed(0)

@@ -17,7 +17,7 @@ def compile_pays(device: torch.device, flops: float) -> bool:
     return flops > WORTH_COMPILING.get(device.type, float("inf"))
 
 
-def compiler() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def compiler(device: torch.device) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """torch.compile, but after one failure, and one warning, every function runs eagerly."""
     import torch._dynamo
     import torch._functorch.config
@@ -25,6 +25,8 @@ def compiler() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
     # Compile the backward pass with the forward, where a failure can still be caught.
     torch._functorch.config.force_non_lazy_backward_lowering = True
+    # Work norms, activations and casts out again there, and don't keep them: on a CPU that costs no time.
+    torch._functorch.config.aggressive_recomputation = device.type == "cpu"
     # GELU's tanh from one exp: a tenth of a small GPT-2 step on a CPU.
     options: dict[str, Any] = {key: True for key in torch._inductor.list_options() if key == "cpp.use_decompose_tanh"}
     failed = False
@@ -55,9 +57,9 @@ def in_training(module: nn.Module, method: str, wrap: Callable[[Callable[..., An
     setattr(module, method, lambda *args: wrapped(*args) if module.training else plain(*args))
 
 
-def compile_model(model: Any) -> None:
+def compile_model(model: Any, device: torch.device) -> None:
     """Block by block: they share one graph, so the cost doesn't grow with the depth."""
-    compile_ = compiler()
+    compile_ = compiler(device)
     for block in model.blocks:
         in_training(block, "forward", compile_)
     if hasattr(model, "loss") and len(model.head.weight) > 4096:  # a small softmax isn't worth the wait

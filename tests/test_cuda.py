@@ -64,7 +64,7 @@ def test_a_training_step_never_waits_for_the_host(dtype):
 
 def test_compiled_flex_attention_gives_the_plain_gradients():
     plain, fast = (random_model(4200, block_size=256, n_embd=128).cuda().train() for _ in range(2))
-    compiling.compile_model(fast)
+    compiling.compile_model(fast, torch.device("cuda"))
     fast.flex = True
     tokens, positions = torch.randint(4200, (2, 256)).cuda(), (torch.arange(256) % 100).repeat(2, 1).cuda()
     found, expected = (gradients(model, model(tokens, tokens, positions)) for model in (fast, plain))

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import threading
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -110,14 +111,21 @@ class TiktokenTokenizer(Tokenizer):
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
         self.pieces = [base64.b64decode(piece) for piece in spec["pieces"]]
-        self.eot = spec["eot"]
+        self.eot, self.local = spec["eot"], threading.local()
 
-    @cached_property
+    @property
     def encoding(self) -> Any:
+        """One for each thread: threads that share one fight over its regex's scratch space, at up to half the speed."""
+        if not hasattr(self.local, "encoding"):
+            self.local.encoding = self.new_encoding()
+        return self.local.encoding
+
+    def new_encoding(self) -> Any:
         import tiktoken
 
         ranks = {piece: i for i, piece in enumerate(self.pieces) if piece}
-        return tiktoken.Encoding("steadygpt", pat_str=self.spec["pattern"], mergeable_ranks=ranks, special_tokens={})
+        specials = self.specials  # unused, but with none tiktoken finds an empty one at every character, slowly
+        return tiktoken.Encoding("bpe", pat_str=self.spec["pattern"], mergeable_ranks=ranks, special_tokens=specials)
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
         try:

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from steadygpt.errors import RunFailed
 
 TIMEOUT = timedelta(minutes=20)  # a rank that is silent for this long ends the job
 
@@ -28,24 +32,53 @@ def whole(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
+def fresh_store(store: Any, rank: int, size: int) -> Any:
+    """torchrun's store outlives a restart, with the dead workers' addresses in it, and the nodes' counts of restarts
+    can differ. So rank 0 names an empty corner of it, and answers each rank under a key that only that one knows."""
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", name)
+        name = store.get(name).decode()
+        store.set(f"{name}/has/{rank}", "yes")
+        return dist.PrefixStore(name, store)
+    waiting, deadline = list(range(1, size)), time.monotonic() + TIMEOUT.total_seconds()
+    while waiting := [other for other in waiting if not store.check([f"{name}/has/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RunFailed(f"Ranks {waiting} never started. Look at their nodes' logs.")
+        for other in waiting:
+            store.set(store.get(f"asks/{other}").decode(), name)
+        time.sleep(0.01)
+    return dist.PrefixStore(name, store)
+
+
 @dataclass
 class World:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    restarted: bool = False  # a launcher is repeating the command after a failure
+    store: Any = None  # where the ranks find each other
     sharded: bool = False
     host_group: Any = None  # gloo, so that agreeing on a flag or a count never waits for a GPU
 
     @classmethod
     def from_environment(cls) -> "World":
-        if "MASTER_ADDR" not in os.environ:
-            return cls()
         get = os.environ.get
-        return cls(int(get("RANK", 0)), int(get("WORLD_SIZE", 1)), int(get("LOCAL_RANK", 0)))
+        world = cls(restarted=any(get(f"{by}_RESTART_COUNT", "0") != "0" for by in ("TORCHELASTIC", "SLURM")))
+        if "MASTER_ADDR" in os.environ:
+            world.rank, world.size = int(get("RANK", 0)), int(get("WORLD_SIZE", 1))
+            world.local_rank = int(get("LOCAL_RANK", 0))
+        if world.size > 1 and get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            lasting, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
+            world.store = fresh_store(lasting, world.rank, world.size)
+            if world.rank == 0:  # torchrun counts no restart on a node whose own workers didn't fail
+                world.store.set("restarted", str(lasting.add("attempts", 1) > 1 or world.restarted))
+            world.restarted = world.store.get("restarted") == b"True"
+        return world
 
     def connect(self, backend: str) -> None:
         if self.size > 1:
-            dist.init_process_group(backend, timeout=TIMEOUT)
+            dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
             self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def close(self) -> None:

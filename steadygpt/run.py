@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 import uuid
@@ -105,8 +104,7 @@ class Run:
     def look(self) -> None:
         settings, everything = self.settings, (MODEL, OPTIMIZER, TOKENIZER)
         # A launcher repeats the command after a failure, and that must not wipe the run a second time.
-        restarted = any(os.environ.get(f"{by}_RESTART_COUNT", "0") != "0" for by in ("TORCHELASTIC", "SLURM"))
-        self.overwrites = settings.overwrite and not restarted
+        self.overwrites = settings.overwrite and not self.world.restarted
         self.existed = bool(checkpoints.folders(self.folder)) or (self.folder / saving.SAVED).exists()
         self.continues = self.deliberate or (self.existed and not self.overwrites)
         origin = Path(settings.init_from).expanduser()

@@ -10,6 +10,11 @@ TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 # Each rank leaves its process id in a file.
 TELL = [("    world = World.from_environment()\n", "    world = World.from_environment()\n" + """\
     Path(f"pid{world.rank}").write_text(str(__import__("os").getpid()))\n""")]  # fmt: skip
+# The worst that a restart brings: a count of zero, and a late rank 0, whose old address is still in torchrun's store.
+AWKWARD = [
+    ("import json\n", "import json, os, time\nos.environ['TORCHELASTIC_RESTART_COUNT'] = '0'\n"),
+    ("        world.connect(", "        time.sleep(world.rank == 0)\n        world.connect("),
+]
 
 
 def torchrun(processes, *flags, script=ROOT / "train.py"):
@@ -71,7 +76,7 @@ def test_two_nodes_survive_the_kill_of_a_worker(text):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = [*TORCHRUN, "--nnodes=2", "--nproc_per_node=1", "--max-restarts=3", "--rdzv-backend=c10d"]
-    launcher += [f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job", fork(train=TELL) / "train.py"]
+    launcher += [f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job", fork(train=TELL + AWKWARD) / "train.py"]
     flags = [*TINY, text, "--max_iters=100", "--optimizer=adamw"]
     nodes = [start(*launcher, *flags, "--overwrite=true") for _ in range(2)]
     try:

@@ -115,6 +115,13 @@ def document_mask(positions: Tensor, flex: bool) -> Any:
     return ((index <= index[:, None]) & (index >= first[..., None]))[:, None]
 
 
+def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+    """One new token's attention as products and sums: in bf16 on a CPU, matmuls this thin are slow."""
+    scores = (q.unflatten(1, (k.size(1), -1)) * k[:, :, None]).sum(-1) * q.size(-1) ** -0.5  # (B, kv heads, group, S)
+    weights = torch.where(mask, scores, -math.inf).softmax(-1)
+    return (weights[..., None] * v[:, :, None]).sum(-2).view_as(q)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, plain: bool) -> Tensor:
     """softmax(q kᵀ / √D) v on (B, H, T, D), by the quickest kernel for the case."""
     T, D = q.shape[-2:]
@@ -123,11 +130,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, plain: bo
         from torch.nn.attention.flex_attention import flex_attention
 
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
-    short_half = q.dtype == torch.bfloat16 and T <= 512
-    if short_half and T == 1 and q.is_cpu and mask is not None and not plain:  # decoding: matmuls this thin are slow
-        scores = (q.unflatten(1, (k.size(1), -1)) * k[:, :, None]).sum(-1) * D**-0.5  # (B, kv heads, group, S)
-        weights = torch.where(mask, scores, -math.inf).softmax(-1)
-        return (weights[..., None] * v[:, :, None]).sum(-2).view_as(q)
+    if T == 1 < k.size(2) and q.is_cpu and q.dtype == torch.bfloat16 and not plain:
+        return attend_to_cache(q, k, v, mask)
+    short_half = q.dtype == torch.bfloat16 and 1 < T <= 512
     if plain or not q.is_cpu or k.size(2) != T or not (short_half or T >= 256):
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
     mask = q.new_ones(T, T, dtype=torch.bool).tril() if mask is None else mask

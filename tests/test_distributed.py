@@ -1,10 +1,9 @@
 import os
 import signal
-import socket
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, finish, fork, ok, rows, run, saved_steps, start, wait_for
+from helpers import ROOT, TINY, finish, fork, free_port, ok, rows, run, saved_steps, start, wait_for
 
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 # Each rank leaves its process id in a file.
@@ -72,9 +71,7 @@ def test_a_signal_stops_all_at_one_step(text, target):
 
 
 def test_two_nodes_survive_the_kill_of_a_worker(text):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     launcher = [*TORCHRUN, "--nnodes=2", "--nproc_per_node=1", "--max-restarts=3", "--rdzv-backend=c10d"]
     launcher += [f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job", fork(train=TELL + AWKWARD) / "train.py"]
     flags = [*TINY, text, "--max_iters=100", "--optimizer=adamw"]

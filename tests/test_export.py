@@ -1,11 +1,13 @@
+import contextlib
 import json
 import os
 import shutil
 import subprocess
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
-from helpers import TINY, fork, ok, refused, run
+from helpers import TINY, fork, free_port, ok, refused, run, wait_for
 from torch.testing import assert_close
 
 from model import GPT
@@ -44,16 +46,39 @@ def test_transformers_loads_an_export_and_it_comes_back(text, flags):
     assert back.tokenizer.encode_prompt(PROMPT) == ids[0].tolist()
 
 
-@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on PATH")
+def llama_cpp_completion(model, prompt, length):
+    """By its server on loopback: llama-completion can exit before it has printed all of its text."""
+    port = free_port()
+    options = f"--host 127.0.0.1 --port {port} -t 1 -np 1 -ctk f32 -ctv f32 -fa off"
+    body = json.dumps({"prompt": prompt, "n_predict": length, "temperature": 0}).encode()
+
+    def ask(method, path, body=None):
+        with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            connection.request(method, path, body)
+            return json.load(connection.getresponse())
+
+    def ready():
+        with contextlib.suppress(ConnectionError):
+            return ask("GET", "/health").get("status") == "ok"
+
+    with (
+        open("llama.log", "w") as log,
+        subprocess.Popen(["llama-server", "-m", model, *options.split()], stdout=log, stderr=log) as server,
+    ):
+        server.log = Path(log.name)
+        try:
+            wait_for(ready, server)
+            return ask("POST", "/completion", body)["content"]
+        finally:
+            server.kill()
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp on PATH")
 @pytest.mark.parametrize("flags", CASES)
 def test_llama_cpp_gives_the_same_greedy_text(text, flags):
     expected = train_and_sample(text, flags)["completion"]
     ok("export", "--format=gguf", "--to=my.gguf")
-    options = "-m my.gguf -n 30 -t 1 --temp 0 -no-cnv --no-display-prompt -ctk f32 -ctv f32 -fa off"
-    command = ["llama-completion", *options.split(), "-p", PROMPT]
-    result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=60)
-    assert result.returncode == 0, result.stderr
-    assert expected.strip() and result.stdout.replace(" [end of text]", "").rstrip() == expected.rstrip()
+    assert expected.strip() and llama_cpp_completion("my.gguf", PROMPT, 30) == expected
 
 
 def test_the_chat_template_travels():

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from steadygpt.errors import BadInput, run_script
-from steadygpt.extras import require
-from steadygpt.intervals import difference_interval, mean_interval
-from steadygpt.results import Result, read_groups
+from steadygpt.hub import require
+from steadygpt.runs.intervals import difference_interval, mean_interval
+from steadygpt.runs.results import Result, read_groups
 from steadygpt.settings import build, combine, split_arguments
 
 

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from model import GPT
-from steadygpt import tasks
-from steadygpt.batching import Rows
-from steadygpt.dataset import DataSettings, open_dataset
+from steadygpt.datasets.batching import Rows
+from steadygpt.datasets.opening import DataSettings, open_dataset
 from steadygpt.device import keep_freed_memory
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.evaluation import evaluate
-from steadygpt.inference import InferenceSettings
-from steadygpt.loading import Source, SourceSettings
+from steadygpt.fast.decoding import InferenceSettings
+from steadygpt.scoring import tasks
+from steadygpt.scoring.loss import evaluate
 from steadygpt.settings import AUTO, Count, build, fill, parse, warn_unused
+from steadygpt.weights.loading import Source, SourceSettings
 
 
 @dataclass

@@ -12,11 +12,11 @@ from typing import Literal
 from model import GPT
 from steadygpt.errors import BadInput, run_script
 from steadygpt.files import commit
-from steadygpt.loading import SourceSettings
 from steadygpt.settings import AUTO, build, fill, parse
-from steadygpt.to_gguf import write_gguf
-from steadygpt.to_hf import stock_model, write_folder
-from steadygpt.vocabularies import EXPORTED
+from steadygpt.text.vocabularies import EXPORTED
+from steadygpt.weights.loading import SourceSettings
+from steadygpt.weights.to_gguf import write_gguf
+from steadygpt.weights.to_hf import stock_model, write_folder
 
 
 @dataclass

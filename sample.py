@@ -22,11 +22,11 @@ from torch import Tensor
 from model import GPT
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.inference import InferenceSettings, cuda_graph
-from steadygpt.loading import SourceSettings
+from steadygpt.fast.decoding import InferenceSettings, cuda_graph
 from steadygpt.settings import AUTO, Count, Natural, NonNegative, build, parse, warn_unused
-from steadygpt.textfiles import open_text
-from steadygpt.tokenizer import Tokenizer
+from steadygpt.text.encodings import open_text
+from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.weights.loading import SourceSettings
 
 LOOK_EVERY = 8  # tokens between the host's looks at what was drawn
 RULE = "-" * 15

@@ -19,7 +19,7 @@ from bench.cases import CASES
 from bench.harness import Options, Row, Timing, alternate
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.provenance import describe_machine
+from steadygpt.runs.provenance import describe_machine
 from steadygpt.settings import build, combine, split_arguments
 
 

@@ -17,16 +17,16 @@ import train
 from bench import decoding, training
 from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command
 from model import GPT, GPTConfig
-from steadygpt import batching
-from steadygpt.dataset import DataSettings, files_of, open_dataset
+from steadygpt.datasets import batching
+from steadygpt.datasets.opening import DataSettings, files_of, open_dataset
+from steadygpt.datasets.preparation import cores
 from steadygpt.device import Device, cpu_has_bf16
 from steadygpt.distributed import World
 from steadygpt.errors import notice
-from steadygpt.estimates import flops_per_token
-from steadygpt.metrics import read_rows
-from steadygpt.preparation import cores
+from steadygpt.runs.metrics import read_rows
 from steadygpt.settings import build, parse
-from steadygpt.vocabularies import named_tokenizer
+from steadygpt.text.vocabularies import named_tokenizer
+from steadygpt.training.estimates import flops_per_token
 
 Rows = Iterator[Row]
 KEYS = ("n_layer", "n_head", "n_embd", "batch_size", "block_size", "vocab_size")

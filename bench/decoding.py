@@ -13,9 +13,9 @@ import torch
 import sample
 from bench.harness import Timing, Work, run_command
 from model import GPT, GPTConfig
-from steadygpt.inference import InferenceSettings
-from steadygpt.loading import load_source
-from steadygpt.tokenizer import ByteTokenizer
+from steadygpt.fast.decoding import InferenceSettings
+from steadygpt.text.tokenizer import ByteTokenizer
+from steadygpt.weights.loading import load_source
 
 PROMPT, NEW = list(range(1000, 1016)), 128
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadygpt import checkpoints
 from steadygpt.errors import RunFailed, run_script
-from steadygpt.metrics import read_rows
+from steadygpt.runs.metrics import read_rows
 from steadygpt.settings import HOME, Count, Natural, build, parse
+from steadygpt.weights import checkpoints
 
 FLAGS = "--n_embd=64 --block_size=32 --batch_size=8 --dropout=0.1 --log_interval=1 --eval_interval=7 --eval_iters=1"
 FLAGS += " --checkpoint_interval=2 --final_eval_tokens=1000 --device=cpu --compile=false"

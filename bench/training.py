@@ -10,12 +10,12 @@ import torch
 import train
 from bench.harness import Work
 from model import GPT
-from steadygpt.batching import Batch
-from steadygpt.checkpoints import MODEL, OPTIMIZER, Progress, model_tensors
+from steadygpt.datasets.batching import Batch
 from steadygpt.distributed import World
-from steadygpt.optimizer import Optimizer
-from steadygpt.saving import Saver
 from steadygpt.settings import build
+from steadygpt.training.update import Optimizer
+from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, Progress, model_tensors
+from steadygpt.weights.saving import Saver
 
 
 def our_parts(values: dict[str, Any]) -> tuple[GPT, Optimizer, train.Settings]:

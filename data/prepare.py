@@ -11,7 +11,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a clone needs no install
 
-from steadygpt.dataset import DataSettings, open_dataset
+from steadygpt.datasets.opening import DataSettings, open_dataset
 from steadygpt.errors import run_script
 from steadygpt.settings import build, parse, warn_unused
 

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import torch
 
 from model import GPT, GPTConfig
-from steadygpt import checkpoints
 from steadygpt.errors import exit_status
 from steadygpt.files import fingerprint
+from steadygpt.weights import checkpoints
 
 ROOT = Path(__file__).parent.parent
 SHAPE = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 32}

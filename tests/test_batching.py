@@ -12,11 +12,11 @@ from helpers import TINY, ok, prose
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt.batching import IGNORE, BatchSettings, Rows, prefetched, shuffled
-from steadygpt.dataset import DataSettings, open_dataset
+from steadygpt.datasets.batching import IGNORE, BatchSettings, Rows, prefetched, shuffled
+from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.datasets.packing import pack
+from steadygpt.datasets.token_files import DiskArray, Split
 from steadygpt.distributed import World
-from steadygpt.packing import pack
-from steadygpt.tokens import DiskArray, Split
 
 MODES = ["stream", "packed", "bucketed", "padded"]
 

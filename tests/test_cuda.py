@@ -9,11 +9,11 @@ from torch.testing import assert_close
 
 import train
 from sample import Sampling, draw, generate
-from steadygpt import compiling
-from steadygpt.batching import Batch
+from steadygpt.datasets.batching import Batch
 from steadygpt.device import Device
 from steadygpt.distributed import World
-from steadygpt.optimizer import Optimizer, OptimizerSettings
+from steadygpt.fast import compiling
+from steadygpt.training.update import Optimizer, OptimizerSettings
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 

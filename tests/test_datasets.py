@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 from helpers import ROOT, TINY, finish, ok, prose, refused, rows, run, serving, start, wait_for
 
-from steadygpt.dataset import DataSettings, open_dataset
+from steadygpt.datasets.opening import DataSettings, open_dataset
 
 
 def text_of(data, side):
@@ -117,7 +117,7 @@ class Files(BaseHTTPRequestHandler):
 
 
 def test_downloads(monkeypatch):
-    monkeypatch.setattr("steadygpt.sources.TIMEOUT", 0.5)
+    monkeypatch.setattr("steadygpt.text.sources.TIMEOUT", 0.5)
     Path("data/mine").mkdir(parents=True)
     with serving(Files) as url:
         for name in ("silent", "none", "cut"):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from compare import table, verdict
-from steadygpt.intervals import difference_interval, mean_interval
-from steadygpt.results import Result
+from steadygpt.runs.intervals import difference_interval, mean_interval
+from steadygpt.runs.results import Result
 
 LOSSES = st.lists(st.integers(1000, 3000).map(lambda n: n / 1000), min_size=2, max_size=12, unique=True)
 

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 from model import GPT
 from steadygpt.errors import BadInput
-from steadygpt.loading import load_source
-from steadygpt.to_gguf import splitter_name
+from steadygpt.weights.loading import load_source
+from steadygpt.weights.to_gguf import splitter_name
 
 PROMPT = "the king and café 42"
 CASES = [

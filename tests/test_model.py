@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from model import GPT, IGNORE, SIZES, GPTConfig, LeanLoss, attend, document_mask
-from steadygpt.to_hf import stock_model
-from steadygpt.tokenizer import ByteTokenizer
+from steadygpt.text.tokenizer import ByteTokenizer
+from steadygpt.weights.to_hf import stock_model
 
 DESIGNS = [
     {},

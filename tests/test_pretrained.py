@@ -15,10 +15,10 @@ from torch.testing import assert_close
 
 from model import GPT
 from steadygpt.device import Device
-from steadygpt.inference import InferenceSettings
-from steadygpt.loading import load_source
-from steadygpt.to_hf import tokenizer_file
-from steadygpt.tokenizer import ByteTokenizer
+from steadygpt.fast.decoding import InferenceSettings
+from steadygpt.text.tokenizer import ByteTokenizer
+from steadygpt.weights.loading import load_source
+from steadygpt.weights.to_hf import tokenizer_file
 
 PASSAGE = (
     "The ferry left the harbour at seven, and by noon we could no longer see the coast. My brother spent the "

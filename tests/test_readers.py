@@ -13,8 +13,8 @@ from helpers import ROOT, ok, prose, refused, run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt.documents import Reader
 from steadygpt.errors import BadInput
+from steadygpt.text.documents import Reader
 
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff") | st.sampled_from('\n\n ",;\t'))
 DOCUMENTS = st.lists(TEXTS.filter(str.strip), min_size=1, max_size=8)
@@ -48,7 +48,7 @@ def test_text_splits_as_a_plain_split_does_whatever_the_chunks(text, encoding, n
     paragraphs = [[]]
     for line in text.split("\n"):
         paragraphs[-1].append(line) if line.strip() else paragraphs.append([])
-    with mock.patch("steadygpt.documents.CHUNK", chunk):
+    with mock.patch("steadygpt.text.documents.CHUNK", chunk):
         assert read("a.txt.gz", documents="file") == [text] * bool(text.strip())
         assert read("a.txt.gz", documents="line") == [line for line in text.split("\n") if line.strip()]
         assert read("a.txt.gz", documents="paragraph") == ["\n".join(lines) for lines in paragraphs if lines]
@@ -58,7 +58,7 @@ def test_text_splits_as_a_plain_split_does_whatever_the_chunks(text, encoding, n
 def test_json_round_trips(documents, encoding, escaped, chunk):
     records = [{"id": i, "Text": text} for i, text in enumerate(documents)]
     lines = "\n\n".join(json.dumps(record, ensure_ascii=escaped) for record in records)
-    with mock.patch("steadygpt.records.CHUNK", chunk):
+    with mock.patch("steadygpt.text.records.CHUNK", chunk):
         assert read(save("a.jsonl", lines, encoding, "\r\n")) == documents
         for top in (records, documents, {"data": records}):
             assert read(save("a.JSON", json.dumps(top, indent=1, ensure_ascii=escaped), encoding)) == documents
@@ -145,7 +145,7 @@ def test_a_broken_file_is_named_with_its_line_and_the_fix(name, content, said):
 
 
 def test_a_record_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("steadygpt.records.MAX_RECORD", 1000)
+    monkeypatch.setattr("steadygpt.text.records.MAX_RECORD", 1000)
     for name, text in [("a.jsonl", json.dumps({"text": "a" * 5000})), ("a.csv", "id,text\n1," + "a" * 5000)]:
         with pytest.raises(BadInput, match="a record may hold"):
             read(save(name, text))

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sample import Completion, Sampling, draw, generate, penalize
 from steadygpt.device import Device
-from steadygpt.inference import InferenceSettings
-from steadygpt.tokenizer import ByteTokenizer
+from steadygpt.fast.decoding import InferenceSettings
+from steadygpt.text.tokenizer import ByteTokenizer
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 CPU = Device("cpu", "float32")
@@ -126,8 +126,8 @@ def test_decoding_reads_no_value_on_the_host(settings):
 )
 @pytest.mark.parametrize(("rows", "older"), [(1, False), (1, True), (4, False), (4, True)])
 def test_a_model_prepared_for_decoding_gives_the_plain_logits(arch, settings, tolerance, rows, older, monkeypatch):
-    monkeypatch.setattr("steadygpt.linears.older_x86", lambda: older)
-    monkeypatch.setattr("steadygpt.inference.SMALL", 0)
+    monkeypatch.setattr("steadygpt.fast.linears.older_x86", lambda: older)
+    monkeypatch.setattr("steadygpt.fast.decoding.SMALL", 0)
     plain, tokens = random_model(arch=arch), torch.randint(70, (rows, 24), generator=seeded())
     device = InferenceSettings("cpu", **settings)
     fast = device.prepare(random_model(arch=arch))

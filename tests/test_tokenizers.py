@@ -9,14 +9,14 @@ from helpers import ok, prose
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt.dataset import DataSettings, open_dataset
-from steadygpt.documents import Span
-from steadygpt.extras import hub_folder
-from steadygpt.loading import HUB_FILES
-from steadygpt.preparation import recut
-from steadygpt.to_hf import tokenizer_file
-from steadygpt.tokenizer import char_tokenizer, load_tokenizer
-from steadygpt.vocabularies import folder_tokenizer, named_tokenizer, train_bpe
+from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.datasets.preparation import recut
+from steadygpt.hub import hub_folder
+from steadygpt.text.documents import Span
+from steadygpt.text.tokenizer import char_tokenizer, load_tokenizer
+from steadygpt.text.vocabularies import folder_tokenizer, named_tokenizer, train_bpe
+from steadygpt.weights.loading import HUB_FILES
+from steadygpt.weights.to_hf import tokenizer_file
 
 PARTS = [
     "the",
@@ -110,9 +110,9 @@ def test_any_number_of_workers_writes_the_same_bytes(text, documents):
     found = set()
     for workers, chunk in [(1, 1 << 18), (2, 50), (7, 333)]:
         with (
-            mock.patch("steadygpt.preparation.cores", return_value=workers),
-            mock.patch("steadygpt.preparation.CHUNK", chunk),
-            mock.patch("steadygpt.documents.CHUNK", chunk),
+            mock.patch("steadygpt.datasets.preparation.cores", return_value=workers),
+            mock.patch("steadygpt.datasets.preparation.CHUNK", chunk),
+            mock.patch("steadygpt.text.documents.CHUNK", chunk),
         ):
             settings = DataSettings("my.txt", f"data{workers}", documents=documents)
             found.add(open_dataset(settings, tokenizer_of("bpe")).fingerprint)

@@ -17,11 +17,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import train
-from steadygpt.batching import Batch
+from steadygpt.datasets.batching import Batch
 from steadygpt.device import Device
 from steadygpt.distributed import World
-from steadygpt.optimizer import Optimizer, OptimizerSettings
-from steadygpt.schedule import Schedule
+from steadygpt.training.schedule import Schedule
+from steadygpt.training.update import Optimizer, OptimizerSettings
 
 
 def optimizer_for(model, dtype=torch.float32, fused=True, **settings):

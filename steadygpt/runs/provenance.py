@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from steadygpt import __version__
+from steadygpt.datasets.preparation import cores
 from steadygpt.files import fingerprint, write_text
-from steadygpt.preparation import cores
 
 WATCHED = ("model.py", "train.py")  # a change to these makes it another run
 

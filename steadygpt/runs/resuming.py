@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from steadygpt.checkpoints import Checkpoint
-from steadygpt.dataset import DataSettings
+from steadygpt.datasets.opening import DataSettings
 from steadygpt.errors import BadInput, notice
-from steadygpt.metrics import ReportSettings
-from steadygpt.saving import SaveSettings
-from steadygpt.schedule import Schedule
+from steadygpt.runs.metrics import ReportSettings
 from steadygpt.settings import RIVALS, build, fields_of
+from steadygpt.training.schedule import Schedule
+from steadygpt.weights.checkpoints import Checkpoint
+from steadygpt.weights.saving import SaveSettings
 
 # Orders for one command, and their values when not given. A run doesn't remember them.
 ONE_OFF = {"overwrite": False, "stop_at": None, "eval_only": False, "dry_run": False, "profile": False}

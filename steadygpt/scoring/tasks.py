@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from steadygpt.bars import Bar
 from steadygpt.device import Device
-from steadygpt.documents import unwrap
 from steadygpt.errors import BadInput
-from steadygpt.progress import Bar
-from steadygpt.records import plain, read_records
-from steadygpt.tokenizer import Tokenizer
+from steadygpt.text.documents import unwrap
+from steadygpt.text.records import plain, read_records
+from steadygpt.text.tokenizer import Tokenizer
 
 LAYOUTS = {
     "lambada": '{"text": "a passage of two words or more"}',

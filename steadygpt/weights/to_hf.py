@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from steadygpt.errors import BadInput
-from steadygpt.stock import is_transposed, layer_names, stock_logits
-from steadygpt.tokenizer import END_OF_TEXT, Tokenizer, spell
-from steadygpt.vocabularies import EXPORTED, gpt2_pattern
+from steadygpt.text.tokenizer import END_OF_TEXT, Tokenizer, spell
+from steadygpt.text.vocabularies import EXPORTED, gpt2_pattern
+from steadygpt.weights.hf_classes import is_transposed, layer_names, stock_logits
 
 EDITED = "The model no longer matches the stock class: {}. Export needs model.py's own design; sample.py still runs it."
 

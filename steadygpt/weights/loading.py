@@ -10,14 +10,15 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from steadygpt import checkpoints, importing
-from steadygpt.checkpoints import MANIFEST, MODEL, TOKENIZER, Checkpoint
 from steadygpt.errors import BadInput, notice
-from steadygpt.extras import hub_folder
 from steadygpt.files import MARKER
-from steadygpt.lora import merge_adapters
+from steadygpt.hub import hub_folder
 from steadygpt.settings import AUTO
-from steadygpt.tokenizer import Tokenizer
+from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.weights import checkpoints
+from steadygpt.weights import from_hf as importing
+from steadygpt.weights.adapters import merge_adapters
+from steadygpt.weights.checkpoints import MANIFEST, MODEL, TOKENIZER, Checkpoint
 
 HUB_FILES = [
     "config.json",

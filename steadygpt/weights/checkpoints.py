@@ -14,7 +14,7 @@ from torch import Tensor
 from steadygpt.distributed import World, is_sharded, local
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import fingerprint, sha256
-from steadygpt.tokenizer import Tokenizer, load_tokenizer
+from steadygpt.text.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT, FORMAT_VERSION = "steadygpt checkpoint", 1
 MANIFEST, MODEL, OPTIMIZER, TOKENIZER = FILES = (

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from steadygpt.errors import BadInput
-from steadygpt.extras import require
-from steadygpt.textfiles import CHUNK, MAX_RECORD, ending, open_text
+from steadygpt.hub import require
+from steadygpt.text.encodings import CHUNK, MAX_RECORD, ending, open_text
 
 Records = Iterator[tuple[int, Any]]
 JSONL, TABLES = (".jsonl", ".ndjson", ".jsonlines"), (".csv", ".tsv")

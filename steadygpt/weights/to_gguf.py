@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from steadygpt.errors import BadInput, notice
-from steadygpt.extras import require
-from steadygpt.stock import is_transposed
-from steadygpt.to_hf import chat_template, tokenizer_file
-from steadygpt.tokenizer import Tokenizer
+from steadygpt.hub import require
+from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.weights.hf_classes import is_transposed
+from steadygpt.weights.to_hf import chat_template, tokenizer_file
 
 # llama.cpp knows splitting rules by name alone. Here each is told by its steps in a tokenizer.json.
 QWEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

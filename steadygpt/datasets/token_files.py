@@ -15,7 +15,7 @@ import numpy as np
 
 from steadygpt.errors import BadInput
 from steadygpt.files import fingerprint, read_json
-from steadygpt.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
+from steadygpt.text.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
 SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32s that head an llm.c shard

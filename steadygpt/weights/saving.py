@@ -16,12 +16,21 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from steadygpt import checkpoints
-from steadygpt.checkpoints import FILES, FORMAT, FORMAT_VERSION, MANIFEST, TOKENIZER, Checkpoint, Damaged, Progress
 from steadygpt.distributed import whole
 from steadygpt.errors import RunFailed
 from steadygpt.files import commit, fingerprint, sha256, sync
 from steadygpt.settings import AUTO, Count, Natural, NonNegative
+from steadygpt.weights import checkpoints
+from steadygpt.weights.checkpoints import (
+    FILES,
+    FORMAT,
+    FORMAT_VERSION,
+    MANIFEST,
+    TOKENIZER,
+    Checkpoint,
+    Damaged,
+    Progress,
+)
 
 SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting afresh would lose work
 

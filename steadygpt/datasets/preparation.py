@@ -14,14 +14,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from steadygpt.documents import Reader, Span
+from steadygpt.bars import Bar
+from steadygpt.datasets.token_files import FORMAT_VERSION
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import fingerprint, sha256
-from steadygpt.progress import Bar
-from steadygpt.textfiles import CHUNK
-from steadygpt.tokenizer import TEMPLATE, HubTokenizer, Tokenizer, char_tokenizer
-from steadygpt.tokens import FORMAT_VERSION
-from steadygpt.vocabularies import named_tokenizer, train_bpe
+from steadygpt.text.documents import Reader, Span
+from steadygpt.text.encodings import CHUNK
+from steadygpt.text.tokenizer import TEMPLATE, HubTokenizer, Tokenizer, char_tokenizer
+from steadygpt.text.vocabularies import named_tokenizer, train_bpe
 
 SIDES = ("train", "val")
 MIN_DOCUMENTS = 20  # with fewer, a split by document is too coarse

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO
 
 from steadygpt.errors import BadInput
-from steadygpt.records import ENDINGS, plain, read_records
-from steadygpt.textfiles import CHUNK, MAX_RECORD, detect_encoding, ending, open_text
-from steadygpt.tokenizer import TEMPLATE
+from steadygpt.text.encodings import CHUNK, MAX_RECORD, detect_encoding, ending, open_text
+from steadygpt.text.records import ENDINGS, plain, read_records
+from steadygpt.text.tokenizer import TEMPLATE
 
 SEPARATORS = {"line": re.compile(r"\n"), "paragraph": re.compile(r"\n(?:[^\S\n]*\n)+")}
 USUAL_FIELDS = [  # in order of preference: a chat, a text, or a prompt and its response

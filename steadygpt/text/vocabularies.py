@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.errors import BadInput
-from steadygpt.extras import hub_folder, require
 from steadygpt.files import read_json, sha256
-from steadygpt.tokenizer import (
+from steadygpt.hub import hub_folder, require
+from steadygpt.text.tokenizer import (
     END_OF_TEXT,
     ByteTokenizer,
     HubTokenizer,

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from steadygpt.batching import IGNORE, Row, Rows
+from steadygpt.datasets.batching import IGNORE, Row, Rows
 from steadygpt.device import Device
 from steadygpt.distributed import World
-from steadygpt.tokenizer import Tokenizer
+from steadygpt.text.tokenizer import Tokenizer
 
 
 class Score(NamedTuple):

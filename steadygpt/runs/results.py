@@ -9,8 +9,8 @@ import yaml
 
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import fingerprint, read_json
-from steadygpt.metrics import read_rows
-from steadygpt.resuming import FREE
+from steadygpt.runs.metrics import read_rows
+from steadygpt.runs.resuming import FREE
 
 BESIDE_THE_POINT = (FREE - {"batch_size", "gradient_accumulation_steps"}) | {"seed", "eval_iters"}
 

@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional as F
 
+from steadygpt.datasets.token_files import nanogpt_tokenizer
 from steadygpt.errors import BadInput
 from steadygpt.files import read_json
-from steadygpt.stock import is_transposed, layer_names
-from steadygpt.tokenizer import Tokenizer
-from steadygpt.tokens import nanogpt_tokenizer
-from steadygpt.vocabularies import folder_tokenizer, named_tokenizer
+from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.text.vocabularies import folder_tokenizer, named_tokenizer
+from steadygpt.weights.hf_classes import is_transposed, layer_names
 
 Loaded = tuple[dict[str, Any], dict[str, Tensor], Tokenizer]
 # The values of each option that the model can express. An absent option is the first.

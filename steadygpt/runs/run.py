@@ -16,16 +16,18 @@ from typing import Any, Self
 import yaml
 from filelock import FileLock, Timeout
 
-from steadygpt import checkpoints, provenance, resuming, saving, sources
-from steadygpt.checkpoints import MODEL, OPTIMIZER, TOKENIZER, Checkpoint, Damaged, Progress
-from steadygpt.dataset import DataSettings, open_dataset
+from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.datasets.token_files import Dataset
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import MARKER, own_folder, read_json, write_text
-from steadygpt.loading import Source, load_source
-from steadygpt.metrics import keep_rows_until
+from steadygpt.runs import provenance, resuming
+from steadygpt.runs.metrics import keep_rows_until
 from steadygpt.settings import AUTO, Count, build
-from steadygpt.tokens import Dataset
+from steadygpt.text import sources
+from steadygpt.weights import checkpoints, saving
+from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, TOKENIZER, Checkpoint, Damaged, Progress
+from steadygpt.weights.loading import Source, load_source
 
 HEADER = "# Every setting of this run, resolved. train.py accepts this file as a config.\n"
 

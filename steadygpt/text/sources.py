@@ -14,8 +14,8 @@ from pathlib import Path
 import yaml
 
 from steadygpt.errors import BadInput, notice
-from steadygpt.extras import hub_folder
 from steadygpt.files import MARKER, commit, fingerprint, own_folder, sha256
+from steadygpt.hub import hub_folder
 from steadygpt.settings import HOME
 
 TIMEOUT = 30  # seconds of silence from a server

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from steadygpt import muon
 from steadygpt.distributed import World, is_sharded, local
 from steadygpt.errors import RunFailed, notice
 from steadygpt.settings import AUTO, Fraction, NonNegative, fill
+from steadygpt.training import orthogonal as muon
 
 MOMENTUM = 0.9
 MAX_SKIPS = 5  # non-finite steps in a row that end a run

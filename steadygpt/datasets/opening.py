@@ -8,16 +8,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from steadygpt import records, sources, tokens
-from steadygpt.documents import Reader
+from steadygpt.datasets import token_files as tokens
+from steadygpt.datasets.preparation import prepare
+from steadygpt.datasets.token_files import Dataset
 from steadygpt.errors import BadInput
 from steadygpt.files import commit, fingerprint, own_folder, sha256
-from steadygpt.preparation import prepare
 from steadygpt.settings import AUTO, combine, fill
-from steadygpt.textfiles import ending
-from steadygpt.tokenizer import Tokenizer
-from steadygpt.tokens import Dataset
-from steadygpt.vocabularies import check_name, named_tokenizer
+from steadygpt.text import records, sources
+from steadygpt.text.documents import Reader
+from steadygpt.text.encodings import ending
+from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.text.vocabularies import check_name, named_tokenizer
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key"
 HASHED_BYTES = 1 << 28  # sources up to this size are told apart by content; larger ones by size and time

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from steadygpt.errors import BadInput
-from steadygpt.extras import require
 from steadygpt.files import read_json
+from steadygpt.hub import require
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE = {"system": "### System\n{}\n\n", "user": "### User\n{}\n\n", "assistant": "### Assistant\n"}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from steadygpt.device import Device
 from steadygpt.errors import BadInput
-from steadygpt.linears import CentredHead, quick_linear
+from steadygpt.fast.linears import CentredHead, quick_linear
 from steadygpt.settings import AUTO, fill
 
 SMALL = 5_000_000  # parameters that fit in a CPU's cache, where half precision only adds casts

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from steadygpt.datasets.packing import Plan, document_bounds
+from steadygpt.datasets.token_files import Dataset, Split, check_ids
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput
-from steadygpt.packing import Plan, document_bounds
 from steadygpt.settings import AUTO, Count, fill
-from steadygpt.tokens import Dataset, Split, check_ids
 
 IGNORE = -1  # a target that the loss leaves out, as in model.py
 

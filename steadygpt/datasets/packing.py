@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from steadygpt.datasets.token_files import DiskArray
 from steadygpt.errors import notice
 from steadygpt.files import commit
-from steadygpt.tokens import DiskArray
 
 WINDOW = 1 << 16  # documents planned together: enough to fit well, and memory stays flat
 

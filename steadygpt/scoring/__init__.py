@@ -1,0 +1,1 @@
+"""Measuring a model: cross-entropy, bits per byte and tasks."""

@@ -1,0 +1,1 @@
+"""Sources, records, documents and tokenizers."""

@@ -1,0 +1,1 @@
+"""The guarded update, the optimizers, the schedule, and what a step costs."""

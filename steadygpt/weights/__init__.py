@@ -1,0 +1,1 @@
+"""Checkpoints, adapters, and weights from and to other formats."""

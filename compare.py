@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from steadygpt.errors import BadInput, run_script
-from steadygpt.hub import require
+from steadygpt.errors import BadInput, require, run_script
 from steadygpt.runs.intervals import difference_interval, mean_interval
 from steadygpt.runs.results import Result, read_groups
 from steadygpt.settings import build, combine, split_arguments
@@ -40,7 +39,9 @@ def differences(groups: list[list[Result]]) -> list[str]:
     keys = dict.fromkeys(key for identity in identities for key in identity)
     differing = [key for key in keys if len({repr(identity.get(key)) for identity in identities}) > 1]
     given = {key for group in groups for key in group[0].given}
-    chosen = [key for key in differing if key in given or key.endswith(".py") or key == "data"]
+    # A file that some runs lack counts only through the files that import it.
+    edited = {key for key in keys if key.endswith(".py") and len({i[key] for i in identities if key in i}) > 1}
+    chosen = [key for key in differing if key in given or key in edited or key == "data"]
     if len({repr([identity.get(key) for key in chosen]) for identity in identities}) < len(groups):
         chosen = differing
     # After the first, a group shows only where it departs from the first.

@@ -21,7 +21,9 @@ from steadygpt.fast.decoding import InferenceSettings
 from steadygpt.scoring import tasks
 from steadygpt.scoring.loss import evaluate
 from steadygpt.settings import AUTO, Count, build, fill, parse, warn_unused
-from steadygpt.weights.loading import Source, SourceSettings
+from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.weights.checkpoints import Checkpoint
+from steadygpt.weights.loading import LoadSettings
 
 
 @dataclass
@@ -37,22 +39,30 @@ class EvalSettings:
     limit: Count = AUTO  # only the first so many examples, or windows of a dataset; all
 
 
-GROUPS = [SourceSettings, EvalSettings, DataSettings, InferenceSettings]
+GROUPS = [LoadSettings, EvalSettings, DataSettings, InferenceSettings]
 
 
-def score_dataset(model: GPT, source: Source, s: EvalSettings, given: dict[str, Any], device: InferenceSettings) -> Any:
-    trained = source.checkpoint.manifest["settings"] if source.checkpoint and "dataset" not in given else {}
+def score_dataset(
+    model: GPT,
+    tokenizer: Tokenizer,
+    checkpoint: Checkpoint | None,
+    s: EvalSettings,
+    given: dict[str, Any],
+    device: InferenceSettings,
+) -> dict[str, float]:
+    trained = checkpoint.manifest["settings"] if checkpoint and "dataset" not in given else {}
     settings = build(DataSettings, trained | given)
-    data = open_dataset(settings, source.tokenizer, whole=s.split == "all")
+    data = open_dataset(settings, tokenizer, whole=s.split == "all")
     if data.val.length < 2:
         raise BadInput(
             f"The {s.split} split of {settings.dataset} has nothing to predict. Add text, or try --split=all."
         )
-    stream = data.val.ends is None or trained.get("batching") == "stream"
     slides = s.stride < s.block_size
-    rows = Rows(
-        data.val, "stream" if stream else "bucketed" if slides else "packed", s.block_size, model.config.vocab_size
-    )
+    if data.val.ends is None or trained.get("batching") == "stream":
+        batching = "stream"
+    else:
+        batching = "bucketed" if slides else "packed"
+    rows = Rows(data.val, batching, s.block_size, model.config.vocab_size)
     windows = itertools.islice(rows.sliding(s.stride) if slides else rows.spread(rows.count), s.limit)
     part = "all" if s.split == "all" else "the validation split (--split=all for everything)"
     notice(f"scoring {part} of {settings.dataset}")
@@ -69,18 +79,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     rules = [(s.task, f"split stride {data_keys}", "on a task"), (True, "tokenizer", "here: the model has its own")]
     warn_unused(given, GROUPS, rules)
     examples = tasks.read_examples(s.task, Path(s.task_file), given.get("encoding", ""), s.limit) if s.task else []
-    source = build(SourceSettings, given).load()
+    saved = build(LoadSettings, given).load()
+    model, tokenizer, checkpoint = saved.build(GPT), saved.tokenizer, saved.checkpoint
+    del saved  # the model has its own copy of the weights
     fill(device, dtype=AUTO if device.quantize else "float32")
-    model = device.prepare(source.build(GPT))
+    model = device.prepare(model)
     fill(s, block_size=min(model.config.block_size, 2048))
     fill(s, stride=s.block_size, batch_size=max(1, 2048 // s.block_size))
     if not s.stride <= s.block_size <= model.config.block_size:
         raise BadInput(f"Keep stride <= block_size <= {model.config.block_size}, which is this model's context.")
     keep_freed_memory()
     if s.task:
-        result = tasks.score(model, source.tokenizer, examples, s.block_size, s.batch_size * s.block_size, device)
+        result = tasks.score(model, tokenizer, examples, s.block_size, s.batch_size * s.block_size, device)
     else:
-        result = score_dataset(model, source, s, given, device)
+        result = score_dataset(model, tokenizer, checkpoint, s, given, device)
     print(json.dumps(result))
 
 

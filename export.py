@@ -14,7 +14,7 @@ from steadygpt.errors import BadInput, run_script
 from steadygpt.files import commit
 from steadygpt.settings import AUTO, build, fill, parse
 from steadygpt.text.vocabularies import EXPORTED
-from steadygpt.weights.loading import SourceSettings
+from steadygpt.weights.loading import LoadSettings
 from steadygpt.weights.to_gguf import write_gguf
 from steadygpt.weights.to_hf import stock_model, write_folder
 
@@ -28,7 +28,7 @@ class ExportSettings:
     overwrite: bool = False  # replace an earlier export at that path
 
 
-GROUPS = [SourceSettings, ExportSettings]
+GROUPS = [LoadSettings, ExportSettings]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -41,15 +41,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     if to.exists() and not (s.format == "hf" and to.is_dir() and not any(to.iterdir())):
         earlier_export = (to / EXPORTED).exists() if s.format == "hf" else to.is_file() and to.suffix.lower() == ".gguf"
         if not (earlier_export and s.overwrite):
-            raise BadInput(f"{to} exists. Choose another --to{', or add --overwrite=true' * earlier_export}.")
-    source = build(SourceSettings, given).load()
-    config, weights = stock_model(source.build(GPT), source.tokenizer)
+            advice = ", or add --overwrite=true" if earlier_export else ""
+            raise BadInput(f"{to} exists. Choose another --to{advice}.")
+    model, tokenizer = build(LoadSettings, given).build(GPT)
+    config, weights = stock_model(model, tokenizer)
     to.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=to.parent, prefix=".export") as temporary:
         if s.format == "gguf":
-            write_gguf(Path(temporary) / to.name, config, weights, source.tokenizer)
+            write_gguf(Path(temporary) / to.name, config, weights, tokenizer)
         else:
-            write_folder(Path(temporary), config, weights, source.tokenizer)
+            write_folder(Path(temporary), config, weights, tokenizer)
             to.mkdir(exist_ok=True)
         for file in sorted(Path(temporary).iterdir(), key=lambda path: path.name == "config.json"):  # that one last
             commit(file, to if s.format == "gguf" else to / file.name)

@@ -1,6 +1,7 @@
 """The whole model: its config, both architectures, the KV cache and the loss.
 
-Shapes: B rows, T positions, C width, H heads, D head width, V vocabulary, S cache slots.
+What is written here is what runs, in training, validation and sampling alike. steadygpt/fast/ only makes it quicker.
+Shapes: B rows, T positions, C width, H heads, D head width, V vocabulary, S keys (T, or the cache's slots).
 """
 
 import math
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 
 AUTO: Any = None  # a default that is worked out from the other settings
 Count = Annotated[int, ">= 1"]
+ADJUSTABLE = "adjustable"  # marks a setting that may change for weights that are already trained
 IGNORE = -1  # a target that the loss leaves out
 
 SIZES = {  # n_layer, n_head, n_embd, block_size
@@ -37,11 +39,11 @@ class GPTConfig:
     n_layer: Count = AUTO  # blocks; follows size
     n_head: Count = AUTO  # query heads; follows size
     n_embd: Count = AUTO  # width of the residual stream; follows size
-    block_size: Count = AUTO  # context length in tokens; follows size
+    block_size: Annotated[Count, ADJUSTABLE] = AUTO  # context length in tokens; follows size
     n_kv_head: Count = AUTO  # key and value heads; n_head (modern only)
     head_dim: Count = AUTO  # width of a head; n_embd / n_head (modern only)
     mlp_width: Count = AUTO  # hidden units; about 8/3 n_embd in modern, 4 n_embd in gpt2
-    dropout: Annotated[float, ">= 0", "< 1"] = 0.0  # share of activations dropped in training
+    dropout: Annotated[float, ">= 0", "< 1", ADJUSTABLE] = 0.0  # share of activations dropped in training
     bias: bool = AUTO  # biases: all layers in gpt2 (on), attention alone in modern (off)
     qk_norm: bool = True  # normalise queries and keys (modern only)
     embed_norm: bool = True  # normalise the embedding (modern only)
@@ -49,7 +51,7 @@ class GPTConfig:
     rope_theta: Annotated[float, "> 0"] = 10_000.0  # base of the rotary positions (modern only)
     norm_eps: Annotated[float, "> 0"] = 1e-5  # added to the variance in every norm
     exact_gelu: bool = False  # nanoGPT's erf GELU in place of OpenAI's tanh (gpt2 only)
-    plain_path: bool = False  # stock attention and loss, unfused AdamW: the reference for speed
+    plain_path: Annotated[bool, ADJUSTABLE] = False  # no fast attention, chunked loss or fused AdamW: the reference
     vocab_size: int = field(default=0, metadata={"setting": False})  # comes from the tokenizer
 
     def __post_init__(self) -> None:
@@ -65,7 +67,8 @@ class GPTConfig:
             fits = [n for n in range(1, 65) if self.n_embd % n == 0]
             raise ValueError(f"n_head={self.n_head} doesn't divide n_embd={self.n_embd}. Use one of {fits}.")
         if classic:
-            self.n_kv_head, self.head_dim, self.qk_norm, self.embed_norm = AUTO, AUTO, False, False
+            self.n_kv_head = self.head_dim = AUTO
+            self.qk_norm = self.embed_norm = False
         self.n_kv_head = self.n_kv_head or self.n_head
         self.head_dim = self.head_dim or self.n_embd // self.n_head
         self.mlp_width = self.mlp_width or (4 * self.n_embd if classic else 64 * math.ceil(self.n_embd / 24))
@@ -78,11 +81,22 @@ class GPTConfig:
 
 
 class Layout(NamedTuple):
-    """Where the tokens stand and what each may see. Every block gets the same one."""
+    """Where the tokens stand, and what each may see in one block."""
 
     positions: Tensor  # (B or 1, T)
     rotation: tuple[Tensor, Tensor] | None  # cos and sin, (B or 1, T, 1, D)
-    mask: Any  # None for plain causal attention, else booleans (B or 1, 1, T, S) or a flex BlockMask
+    mask: Tensor  # booleans (B or 1, 1, T, S)
+
+
+def add_loss(module: nn.Module, name: str, value: Tensor) -> None:
+    """Train on one more term, and log it under `name`. Call it from any module's forward, or from GPT.loss.
+    `value` is a cost for each token, (B, T), or one number for their mean. Validation leaves it out."""
+    if module.training:
+        vars(module).setdefault("added_losses", []).append((name, value))
+
+
+def take_added_losses(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [term for module in model.modules() for term in vars(module).pop("added_losses", [])]
 
 
 def make_norm(config: GPTConfig, width: int) -> nn.Module:
@@ -103,50 +117,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
 
 
-def document_mask(positions: Tensor, flex: bool) -> Any:
-    """In a packed row a token sees back to its own document's start, where the position was 0."""
-    B, T = positions.shape
-    index = torch.arange(T, device=positions.device)
-    first = index - positions  # (B, T)
-    if flex:  # a kernel that skips the masked blocks
-        from torch.nn.attention.flex_attention import create_block_mask
-
-        return create_block_mask(lambda b, h, q, k: (k <= q) & (k >= first[b, q]), B, None, T, T, index.device)
-    return ((index <= index[:, None]) & (index >= first[..., None]))[:, None]
-
-
-def attend_to_cache(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
-    """One new token's attention as products and sums: in bf16 on a CPU, matmuls this thin are slow."""
-    scores = (q.unflatten(1, (k.size(1), -1)) * k[:, :, None]).sum(-1) * q.size(-1) ** -0.5  # (B, kv heads, group, S)
-    weights = torch.where(mask, scores, -math.inf).softmax(-1)
-    return (weights[..., None] * v[:, :, None]).sum(-2).view_as(q)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, plain: bool) -> Tensor:
-    """softmax(q kᵀ / √D) v on (B, H, T, D), by the quickest kernel for the case."""
-    T, D = q.shape[-2:]
-    grouped = q.size(1) != k.size(1)
-    if mask is not None and not isinstance(mask, Tensor):
-        from torch.nn.attention.flex_attention import flex_attention
-
-        return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
-    if T == 1 < k.size(2) and q.is_cpu and q.dtype == torch.bfloat16 and not plain:
-        return attend_to_cache(q, k, v, mask)
-    short_half = q.dtype == torch.bfloat16 and 1 < T <= 512
-    if plain or not q.is_cpu or k.size(2) != T or not (short_half or T >= 256):
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
-    mask = q.new_ones(T, T, dtype=torch.bool).tril() if mask is None else mask
-    mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
-    if short_half:  # here the formula written out is 2 to 7 times as fast as the CPU's fused kernel
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) if grouped else x for x in (k, v))
-        return F.dropout(((q * D**-0.5) @ k.mT).add_(mask).softmax(-1), dropout) @ v
-    # That kernel computes most of what the mask hides, so each quarter of the queries gets only the keys up to its end.
-    strips = [(T * i // 4, T * (i + 1) // 4) for i in range(4)]
-    parts = [(q[:, :, a:b], k[:, :, :b], v[:, :, :b], mask[..., a:b, :b]) for a, b in strips]
-    mixed = [F.scaled_dot_product_attention(*part, dropout, enable_gqa=grouped).transpose(1, 2) for part in parts]
-    return torch.cat(mixed, dim=1).transpose(1, 2)  # laid out as the caller flattens it
-
-
 class Attention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -156,19 +126,25 @@ class Attention(nn.Module):
         self.q_norm = make_norm(config, config.head_dim) if config.qk_norm else nn.Identity()
         self.k_norm = make_norm(config, config.head_dim) if config.qk_norm else nn.Identity()
         self.out = nn.Linear(config.n_head * config.head_dim, config.n_embd, config.bias)
+        self.attend = F.scaled_dot_product_attention  # fast/ may put a quicker one here, with the same arguments
 
     def forward(self, x: Tensor, layout: Layout, cache: Tensor | None) -> Tensor:
         config = self.config
-        q, k, v = self.qkv(x).unflatten(-1, (-1, config.head_dim)).split(self.heads, dim=2)  # (B, T, H, D)
+        # 1. Queries, keys and values, each (B, T, H, D).
+        q, k, v = self.qkv(x).unflatten(-1, (-1, config.head_dim)).split(self.heads, dim=2)
+        # 2. Norms and rotary positions, in fp32.
         if layout.rotation:
             q = rotate(self.q_norm(q.float()), *layout.rotation).type_as(v)
             k = rotate(self.k_norm(k.float()), *layout.rotation).type_as(v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
-        if cache is not None:  # (2, B, H, S, D)
-            k = cache[0].index_copy_(2, layout.positions[0], k)
-            v = cache[1].index_copy_(2, layout.positions[0], v)
+        # 3. In decoding, the new keys and values join those in the cache, (2, B, H, S, D).
+        if cache is not None:
+            slots = layout.positions[:, None, :, None].expand_as(k)
+            k = cache[0].scatter_(2, slots, k)
+            v = cache[1].scatter_(2, slots, v)
+        # 4. softmax(q kᵀ / √D) v, over the keys that each query may see.
         dropout = config.dropout if self.training and config.arch == "gpt2" else 0.0
-        y = attend(q, k, v, layout.mask, dropout, config.plain_path)
+        y = self.attend(q, k, v, attn_mask=layout.mask, dropout_p=dropout, enable_gqa=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -202,39 +178,6 @@ class Block(nn.Module):
         return x + self.drop(self.mlp(self.mlp_norm(x)))
 
 
-class LeanLoss(torch.autograd.Function):
-    """Summed cross-entropy of x @ weightᵀ. Takes the gradients a few rows at a time, in the
-    forward pass, so that the (B·T, V) logits never exist all at once."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
-        loss, x_grads = x.new_zeros((), dtype=torch.float32), []
-        weight_grad = torch.zeros_like(weight) if all(ctx.needs_input_grad[:2]) else None
-        # A shift of all rows leaves the softmax alone, and keeps GPT-2's logits (near -100) precise in bf16.
-        centred = weight if x.dtype == torch.float32 else (weight - weight.mean(0)).type_as(x)
-        rows = 512 if x.is_cpu else 8192
-        for x_part, target in zip(x.split(rows), targets[:, None].split(rows), strict=True):
-            logits = x_part @ centred.T
-            logits[:, vocab_size:] = -math.inf
-            log_p, counted = logits.log_softmax(-1, dtype=torch.float32), target != IGNORE
-            loss -= (log_p.gather(1, target * counted) * counted).sum()
-            if not ctx.needs_input_grad[0]:
-                continue
-            error = log_p.exp_().scatter_add_(1, target * counted, -counted.float()).type_as(x)  # p - onehot
-            x_grads.append(error @ centred * counted)
-            if weight_grad is not None and x.dtype == weight.dtype:
-                weight_grad.addmm_(error.T, x_part * counted)  # with no (V, C) temporary
-            elif weight_grad is not None:
-                weight_grad += error.T @ (x_part * counted)
-        ctx.save_for_backward(torch.cat(x_grads) if x_grads else None, weight_grad)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x_grad, weight_grad = ctx.saved_tensors
-        return x_grad * grad, None if weight_grad is None else weight_grad * grad, None, None
-
-
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -246,15 +189,24 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.norm = make_norm(config, config.n_embd)
         self.head = nn.Linear(config.n_embd, padded, bias=False)
-        self.flex = False  # flex attention in training: switched on once the blocks are compiled for CUDA
+        self.loss_terms: dict[str, Tensor] = {}  # what add_loss added to the latest loss, for the log
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
+        self.initialize()
+
+    def initialize(self) -> None:
+        """Modern blocks start as the identity, and the first guess is uniform. GPT-2 starts from small noise."""
+        classic = self.config.arch == "gpt2"
         for name, weight in self.named_parameters():
             ends_branch = name.endswith(("attn.out.weight", "mlp.down.weight"))
-            if name.endswith(".bias") or (config.arch == "modern" and (ends_branch or name == "head.weight")):
-                nn.init.zeros_(weight)  # a modern block starts as the identity, and the first guess is uniform
-            elif weight.ndim == 2 and (config.arch == "gpt2" or weight is self.head.weight):  # or a tied table
-                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * config.n_layer if ends_branch else 1))
+            if name.endswith(".bias"):
+                nn.init.zeros_(weight)
+            elif classic and weight.ndim == 2:
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * self.config.n_layer) if ends_branch else 0.02)
+            elif ends_branch or name == "head.weight":
+                nn.init.zeros_(weight)
+            elif weight is self.head.weight:  # a tied table
+                nn.init.normal_(weight, std=0.02)
 
     @classmethod
     def from_weights(cls, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Self:
@@ -267,44 +219,63 @@ class GPT(nn.Module):
         shape = (self.config.n_layer, 2, rows, self.config.n_kv_head, slots, self.config.head_dim)
         return self.embed.weight.new_zeros(shape, dtype=dtype)
 
+    def visible(self, layer: int, query: Tensor, key: Tensor, start: Tensor) -> Tensor:
+        """Whether, in this layer, the token at place `query` may see the one at place `key`. Its own document
+        begins at place `start`. This one rule serves plain rows, packed rows and the cache."""
+        return (key <= query) & (key >= start)
+
     def features(self, tokens: Tensor, positions: Tensor | None = None, cache: Tensor | None = None) -> Tensor:
         """Token ids (B, T), int64 or int32, to what the head reads, (B, T, C).
 
-        With a cache, positions (1, T) are the slots that these tokens fill. Without one,
+        With a cache, positions (B or 1, T) are the slots that these tokens fill. Without one,
         positions (B, T) restart at each document of a packed row.
         """
-        config, mask = self.config, None
+        config = self.config
+        if self.training:  # a new pass forgets the last one's terms
+            take_added_losses(self)
+            self.loss_terms = {}
+        places = torch.arange(tokens.size(1), device=tokens.device)[None]
         if positions is None:
-            positions = torch.arange(tokens.size(1), device=tokens.device)[None]
-        elif cache is not None:
-            mask = torch.arange(cache.size(-2), device=tokens.device) <= positions[:, None, :, None]
+            positions = places
+        if cache is None:
+            query, key = places[:, None, :, None], places
         else:
-            mask = document_mask(positions, self.flex and self.training)
-        layout = Layout(positions, rotary_angles(positions, config) if self.position is None else None, mask)
+            query, key = positions[:, None, :, None], torch.arange(cache.size(-2), device=tokens.device)
+        start = query - positions[:, None, :, None]  # (B or 1, 1, T, 1)
+        rotation = rotary_angles(positions, config) if self.position is None else None
+
         x = self.embed(tokens).float()  # the residual stream stays fp32
         if self.position is not None:
             x = x + self.position(positions)
         if config.embed_norm:
             x = F.rms_norm(x, [config.n_embd], eps=config.norm_eps)
         x = self.drop(x)
-        for i, block in enumerate(self.blocks):
-            x = block(x, layout, None if cache is None else cache[i])
+        for layer, block in enumerate(self.blocks):
+            layout = Layout(positions, rotation, self.visible(layer, query, key, start))
+            x = block(x, layout, None if cache is None else cache[layer])
         return self.norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        """LeanLoss does this job itself: to train with a change made here, set plain_path or make it there too."""
+        """Features (..., C) to logits (..., V)."""
         return self.head(x)[..., : self.config.vocab_size]
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        """Cross-entropy in nats, summed over the targets that aren't IGNORE."""
-        x, targets, device = x.flatten(0, 1), targets.flatten(), x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        lean = self.config.vocab_size > 4096 and type(self.head) is nn.Linear and not self.config.plain_path
-        if lean and dtype != torch.float16:  # fp16 gradients need the loss scale, which comes too late for it
-            return LeanLoss.apply(x.to(dtype), self.head.weight, targets, self.config.vocab_size)
-        return F.cross_entropy(self.logits(x).float(), targets, ignore_index=IGNORE, reduction="sum")
+        """Cross-entropy in nats, summed over the targets that aren't IGNORE. Only training calls this."""
+        logits = self.logits(x).float()  # (B, T, V)
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="sum")
+
+    def added_loss(self, targets: Tensor) -> Tensor | float:
+        """The terms that add_loss was given since the last call, summed over the same targets."""
+        total: Tensor | float = 0.0
+        for name, value in take_added_losses(self):
+            term = torch.where(targets != IGNORE, value.float().expand_as(targets), 0).sum()
+            self.loss_terms[name] = self.loss_terms.get(name, 0) + term.detach()
+            total = total + term
+        return total
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
         """Logits (B, T, V); or with int64 targets (B, T), the summed loss."""
         x = self.features(tokens, positions)
-        return self.logits(x) if targets is None else self.loss(x, targets)
+        if targets is None:
+            return self.logits(x)
+        return self.loss(x, targets) + self.added_loss(targets)

@@ -4,7 +4,9 @@ python sample.py [--out_dir=RUN | --init_from=gpt2] [--start=TEXT | --start=FILE
 """
 
 if __name__ == "__main__":
-    __import__("gc").disable()  # a third of torch's import time is garbage collection; run_script turns it back on
+    import gc
+
+    gc.disable()  # a third of torch's import time is garbage collection; run_script turns it back on
 
 import codecs
 import functools
@@ -22,11 +24,11 @@ from torch import Tensor
 from model import GPT
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.fast.decoding import InferenceSettings, cuda_graph
+from steadygpt.fast.decoding import InferenceSettings, cuda_graph, uses_cache
 from steadygpt.settings import AUTO, Count, Natural, NonNegative, build, parse, warn_unused
 from steadygpt.text.encodings import open_text
 from steadygpt.text.tokenizer import Tokenizer
-from steadygpt.weights.loading import SourceSettings
+from steadygpt.weights.loading import LoadSettings
 
 LOOK_EVERY = 8  # tokens between the host's looks at what was drawn
 RULE = "-" * 15
@@ -45,8 +47,12 @@ class Sampling:
     min_p: Annotated[float, ">= 0", "<= 1"] = 0.0  # and at least this share of the likeliest token's
     repetition_penalty: Annotated[float, "> 0", "<= 100"] = 1.0  # above 1, discourages tokens already in the text
     stop: list[str] = field(default_factory=list)  # a sample ends before this text; may be repeated
-    seed: Natural = 1337  # of the draws
+    seed: Natural | None = 1337  # of the draws; none draws afresh each time
     json: bool = False  # print one JSON object a sample
+
+    def __post_init__(self) -> None:
+        if "" in self.stop:
+            raise ValueError("An empty stop would end every sample at once. Give it some text, or leave it out.")
 
 
 def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
@@ -54,7 +60,7 @@ def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     return logits.scatter(1, seen, torch.where(scores > 0, scores / penalty, scores * penalty))
 
 
-def draw(logits: Tensor, s: Sampling, generator: torch.Generator) -> Tensor:
+def draw(logits: Tensor, s: Sampling, generator: torch.Generator | None) -> Tensor:
     """One token for each row of logits (B, V), as (B, 1), without leaving the device."""
     if s.temperature == 0:
         return logits.argmax(-1, keepdim=True)
@@ -73,38 +79,91 @@ def draw(logits: Tensor, s: Sampling, generator: torch.Generator) -> Tensor:
 
 
 def next_logits(model: GPT, cache: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
-    """Put tokens (B, T) into the cache's slots (1, T), and return the logits (B, V) that follow the last."""
+    """Put tokens (B, T) into the cache's slots (B or 1, T), and return the logits (B, V) that follow the last."""
     return model.logits(model.features(tokens, slots, cache)[:, -1])
 
 
-@torch.inference_mode()
-def generate(model: GPT, prompt: list[int], s: Sampling, device: Device) -> Iterator[Tensor]:
-    """Yield the next token of every sample, (B, 1), again and again. Nothing here waits for the device."""
-    block, length = model.config.block_size, len(prompt) + s.max_new_tokens
-    tokens = torch.zeros(s.num_samples, length, dtype=device.indices, device=device.where)
-    tokens[:, : len(prompt)] = torch.tensor(prompt)
-    cache = model.new_cache(s.num_samples, min(block, length), device.floats)
-    slots = torch.arange(cache.size(-2), device=device.where)[None]
-    generator = torch.Generator(device.where).manual_seed(s.seed)
-    # A CUDA graph has fixed shapes, so it reads the whole cache and masks what is not yet filled.
-    replay = cuda_graph(functools.partial(next_logits, model, cache)) if tokens.is_cuda else None
-    first = cached = max(0, len(prompt) - block)  # the cache holds tokens[first:cached]
-    for end in range(len(prompt), length):
-        if end - first > block:  # full: keep the later half of the context, and fill again
-            first = cached = end - max(1, block // 2)
-        new, places = tokens[:, cached:end], slots[:, cached - first : end - first]
-        visible = cache[..., : end - first, :]
-        if end == len(prompt):  # the samples share their prompt, so it is read once
-            logits = next_logits(model, visible[:, :, :1], new[:1], places).expand(s.num_samples, -1)
-            visible[:, :, 1:] = visible[:, :, :1]
-        elif replay and end - cached == 1:
-            logits = replay(new, places)
+def prefill(model: GPT, cache: Tensor | None, context: Tensor) -> Tensor:
+    """Read whole contexts (B, T) into the cache, and return the logits (B, V) that follow."""
+    if cache is None:
+        return model(context)[:, -1]
+    slots = torch.arange(context.size(1), device=context.device)[None]
+    return next_logits(model, cache[..., : context.size(1), :], context, slots)
+
+
+class Decoder:
+    """Rows of tokens that grow together, and what the cache holds of each."""
+
+    def __init__(self, model: GPT, prompts: list[list[int]], max_new_tokens: int, device: Device) -> None:
+        self.model, self.block = model, model.config.block_size
+        self.end = max(map(len, prompts))  # the column that is drawn next
+        # The prompts end in one column. The filler before a short one is its first token, and is never read.
+        rows = [prompt[:1] * (self.end - len(prompt)) + prompt + [0] * max_new_tokens for prompt in prompts]
+        self.tokens = torch.tensor(rows, dtype=device.indices, device=device.where)
+        # Neighbours with one prompt form a group, which sees the last `lengths[group]` tokens.
+        edges = itertools.accumulate((len(list(same)) for _, same in itertools.groupby(prompts)), initial=0)
+        self.groups = [slice(first, last) for first, last in itertools.pairwise(edges)]
+        self.lengths = [min(len(prompts[rows.start]), self.block) for rows in self.groups]
+        self.slots = torch.zeros(len(prompts), 1, dtype=torch.int64, device=device.where)  # of each row's last token
+        self.cache, self.replay = None, None
+        if uses_cache(model):
+            self.cache = model.new_cache(len(prompts), min(self.block, self.tokens.size(1)), device.floats)
+            if self.tokens.is_cuda:  # a graph has fixed shapes, so it reads the whole cache
+                self.replay = cuda_graph(functools.partial(next_logits, model, self.cache))
+
+    def read(self, rows: slice, length: int) -> Tensor:
+        cache = None if self.cache is None else self.cache[:, :, rows]
+        self.slots[rows] = length - 1
+        return prefill(self.model, cache, self.tokens[rows, self.end - length : self.end])
+
+    def read_prompts(self) -> Tensor:
+        """The logits (B, V) that follow the prompts. A group's first row is read for all of it."""
+        logits = []
+        for rows, length in zip(self.groups, self.lengths, strict=True):
+            first, others = slice(rows.start, rows.start + 1), slice(rows.start + 1, rows.stop)
+            logits.append(self.read(first, length).expand(rows.stop - rows.start, -1))
+            self.slots[others] = length - 1
+            if self.cache is not None:
+                self.cache[:, :, others] = self.cache[:, :, first]
+        return torch.cat(logits)
+
+    def append(self, tokens: Tensor) -> None:
+        self.tokens[:, self.end : self.end + 1] = tokens
+        self.end += 1
+
+    def read_newest(self) -> Tensor:
+        """The logits (B, V) that follow the appended tokens. A full context keeps its later half, and is read again."""
+        full = [length == self.block for length in self.lengths]
+        self.lengths = [max(1, self.block // 2) if n == self.block else n + 1 for n in self.lengths]
+        if self.cache is None or all(full):
+            return torch.cat([self.read(*group) for group in zip(self.groups, self.lengths, strict=True)])
+        self.slots.add_(1).remainder_(self.block)  # what a full row computes here is replaced below
+        newest = self.tokens[:, self.end - 1 : self.end]
+        if self.replay:
+            logits = self.replay(newest, self.slots)
         else:
-            logits = next_logits(model, visible, new, places)
+            logits = next_logits(self.model, self.cache[..., : max(self.lengths), :], newest, self.slots)
+        for rows, length in itertools.compress(zip(self.groups, self.lengths, strict=True), full):
+            logits[rows] = self.read(rows, length)
+        return logits
+
+
+@torch.inference_mode()
+def generate_each(model: GPT, prompts: list[list[int]], s: Sampling, device: Device) -> Iterator[Tensor]:
+    """Yield the next token after every prompt, (B, 1), again and again. Nothing here waits for the device."""
+    decoder = Decoder(model, prompts, s.max_new_tokens, device)
+    generator = None if s.seed is None else torch.Generator(device.where).manual_seed(s.seed)
+    for step in range(s.max_new_tokens):
+        logits = decoder.read_newest() if step else decoder.read_prompts()
         if s.repetition_penalty != 1:
-            logits = penalize(logits.float(), tokens[:, :end].long(), s.repetition_penalty)
-        tokens[:, end : end + 1], cached = draw(logits, s, generator), end
-        yield tokens[:, end : end + 1]
+            logits = penalize(logits.float(), decoder.tokens[:, : decoder.end].long(), s.repetition_penalty)
+        tokens = draw(logits, s, generator).to(device.indices)
+        decoder.append(tokens)
+        yield tokens
+
+
+def generate(model: GPT, prompt: list[int], s: Sampling, device: Device) -> Iterator[Tensor]:
+    return generate_each(model, [prompt] * s.num_samples, s, device)
 
 
 class Completion:
@@ -137,12 +196,12 @@ class Completion:
         return max(0, len(self.text) - (0 if self.finish else max(map(len, self.stops), default=1) - 1))
 
 
-def complete(
-    model: GPT, tokenizer: Tokenizer, prompt: list[int], s: Sampling, device: Device
+def complete_each(
+    model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], s: Sampling, device: Device
 ) -> Iterator[list[Completion]]:
-    """Yield all the samples every few tokens, and for the last time when all have finished."""
-    samples = [Completion(tokenizer, s.stop) for _ in range(s.num_samples)]
-    columns = generate(model, prompt, s, device)
+    """Yield a sample for each prompt every few tokens, and for the last time when all have finished."""
+    samples = [Completion(tokenizer, s.stop) for _ in prompts]
+    columns = generate_each(model, prompts, s, device)
     while not all(sample.finish for sample in samples) and (few := list(itertools.islice(columns, LOOK_EVERY))):
         for sample, tokens in zip(samples, torch.cat(few, dim=1).tolist(), strict=True):
             for token in tokens:
@@ -153,10 +212,21 @@ def complete(
     yield samples
 
 
+def complete(
+    model: GPT, tokenizer: Tokenizer, prompt: list[int], s: Sampling, device: Device
+) -> Iterator[list[Completion]]:
+    return complete_each(model, tokenizer, [prompt] * s.num_samples, s, device)
+
+
 def read_prompt(start: str | None, tokenizer: Tokenizer) -> tuple[str, list[int]]:
     if start and start.startswith("FILE:"):
         with open_text(Path(start[5:]).expanduser()) as file:
             start = file.read()
+    return encode_start(start, tokenizer)
+
+
+def encode_start(start: str | None, tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """The prompt and its ids. A model needs at least one."""
     if start is None and (tokenizer.documents or tokenizer.template):
         start = ""
     elif start is None or not (start or tokenizer.encode_prompt("")):
@@ -168,11 +238,15 @@ def read_prompt(start: str | None, tokenizer: Tokenizer) -> tuple[str, list[int]
     return start, tokenizer.encode_prompt(start)
 
 
-def print_samples(model: GPT, tokenizer: Tokenizer, s: Sampling, device: Device) -> None:
-    text, prompt = read_prompt(s.start, tokenizer)
+def warn_if_too_long(prompt: list[int], model: GPT) -> None:
     if len(prompt) > model.config.block_size:
         notice(f"warning: the model sees only the last {model.config.block_size} of the prompt's {len(prompt)} tokens.")
-    lead = text + "\n" * bool(text and tokenizer.template)
+
+
+def print_samples(model: GPT, tokenizer: Tokenizer, s: Sampling, device: Device) -> None:
+    text, prompt = read_prompt(s.start, tokenizer)
+    warn_if_too_long(prompt, model)
+    lead = text + "\n" if text and tokenizer.template else text
     if s.num_samples == 1 and not s.json:  # stream
         shown = 0
         print(lead, end="")
@@ -187,20 +261,19 @@ def print_samples(model: GPT, tokenizer: Tokenizer, s: Sampling, device: Device)
         print(json.dumps(record) if s.json else f"{lead}{sample.text}\n{RULE}")
 
 
-GROUPS = [SourceSettings, Sampling, InferenceSettings]
+GROUPS = [LoadSettings, Sampling, InferenceSettings]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = parse(argv, GROUPS, __doc__)
     s, device = build(Sampling, given), build(InferenceSettings, given)
-    if "" in s.stop:
-        raise BadInput("An empty stop would end every sample at once. Give it some text, or leave it out.")
     warn_unused(given, GROUPS, [(s.temperature == 0, "top_k top_p min_p seed", "at temperature=0")])
     build(InferenceSettings, given).resolve()  # an absent device is named before a large model is read
-    source = build(SourceSettings, given).load()
-    model = device.prepare(source.build(GPT))
-    notice(f"device {device.device}, dtype {device.dtype}" + ", int8 weights" * bool(device.quantize))
-    print_samples(model, source.tokenizer, s, device)
+    model, tokenizer = build(LoadSettings, given).build(GPT)
+    model = device.prepare_to_decode(model)
+    weights = ", int8 weights" if device.quantize else ""
+    notice(f"device {device.device}, dtype {device.dtype}{weights}")
+    print_samples(model, tokenizer, s, device)
 
 
 if __name__ == "__main__":

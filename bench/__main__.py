@@ -39,12 +39,14 @@ def cell(timing: Timing | None, tokens: float) -> str:
         return ""
     scale, unit = (1, "s") if timing.median >= 1 else (1000, "ms")
     spread = (max(timing.seconds) - min(timing.seconds)) / 2 / timing.median
-    text = f"{timing.median * scale:.3g} {unit}" + f" ±{spread:.0%}" * (len(timing.seconds) > 1)
-    return (
-        text
-        + f", {tokens / timing.median:,.0f} tokens/s" * bool(tokens)
-        + f", {timing.peak_gb:.2f} GB" * bool(timing.peak_gb)
-    )
+    text = f"{timing.median * scale:.3g} {unit}"
+    if len(timing.seconds) > 1:
+        text += f" ±{spread:.0%}"
+    if tokens:
+        text += f", {tokens / timing.median:,.0f} tokens/s"
+    if timing.peak_gb:
+        text += f", {timing.peak_gb:.2f} GB"
+    return text
 
 
 def line(row: Row, peak: dict[str, float]) -> str:

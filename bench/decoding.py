@@ -15,7 +15,7 @@ from bench.harness import Timing, Work, run_command
 from model import GPT, GPTConfig
 from steadygpt.fast.decoding import InferenceSettings
 from steadygpt.text.tokenizer import ByteTokenizer
-from steadygpt.weights.loading import load_source
+from steadygpt.weights.loading import load_saved
 
 PROMPT, NEW = list(range(1000, 1016)), 128
 
@@ -23,7 +23,7 @@ PROMPT, NEW = list(range(1000, 1016)), 128
 def ours(rows: int, settings: dict[str, Any], shape: dict[str, Any] | None = None, new: int = NEW) -> Work:
     """GPT-2 itself, or random weights of some shape."""
     device = InferenceSettings(**settings)
-    model = device.prepare(GPT(GPTConfig(**shape)) if shape else load_source("gpt2").build(GPT))
+    model = device.prepare_to_decode(GPT(GPTConfig(**shape)) if shape else load_saved("gpt2").build(GPT))
     tokenizer = ByteTokenizer({})  # with no end-of-text token, so that every sample runs its full length
     tokenizer.pieces, tokenizer.eot = [b"x"] * model.config.vocab_size, None
     s = sample.Sampling(num_samples=rows, max_new_tokens=new)
@@ -80,7 +80,7 @@ def draws(how: str, device: str, count: int) -> Work:
 @torch.inference_mode()
 def sample_plainly(run: str) -> None:
     """sample.py's defaults, one sample at a time, with the whole context read again for every token."""
-    source, s, generator = load_source(run), sample.Sampling(), torch.Generator()
+    source, s, generator = load_saved(run), sample.Sampling(), torch.Generator()
     model = source.build(GPT).eval()
     for _ in range(s.num_samples):
         tokens = torch.tensor([source.tokenizer.encode_prompt("\n")])

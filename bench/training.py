@@ -9,32 +9,34 @@ import torch
 
 import train
 from bench.harness import Work
-from model import GPT
-from steadygpt.datasets.batching import Batch
+from model import GPT, GPTConfig
+from steadygpt.datasets.batching import Batch, Step
 from steadygpt.distributed import World
+from steadygpt.fast.training import speed_up
+from steadygpt.runs.planning import Settings
 from steadygpt.settings import build
-from steadygpt.training.update import Optimizer
-from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, Progress, model_tensors
+from steadygpt.training.update import GuardedUpdate
+from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, Progress
 from steadygpt.weights.saving import Saver
 
 
-def our_parts(values: dict[str, Any]) -> tuple[GPT, Optimizer, train.Settings]:
-    groups: list[Any] = [build(group, values) for group in train.GROUPS]
-    s = train.Settings(*groups)
+def our_parts(values: dict[str, Any]) -> tuple[GPT, GuardedUpdate, Settings[train.Recipe]]:
+    s = Settings.build(train.GROUPS, values)
     s.device.resolve()
-    s.optimizer.resolve(s.model.n_embd, s.model.arch, pretrained=False, adapters=False)
-    model = GPT(s.model).to(s.device.where)
-    train.speed_up(model, s)
-    return model, Optimizer(model, s.optimizer, World(), s.device.floats, fused=not s.model.plain_path), s
+    s.recipe.resolve(s.model.n_embd, s.model.arch, pretrained=False, adapters=False)
+    model = GPT(build(GPTConfig, values))
+    speed_up(model, s.device, compiled=bool(s.train.compile), recomputed=False, pretrained=False)
+    model.to(s.device.where)
+    return model, GuardedUpdate(model, train.make_optimizers(model, s, World()), s.recipe, World(), s.device.floats), s
 
 
 def our_steps(values: dict[str, Any], steps: int) -> Work:
     """Returns the seconds of one step: train.py's own."""
-    model, optimizer, s = our_parts(values)
+    model, update, s = our_parts(values)
     ids = torch.randint(s.model.vocab_size, (s.batch.batch_size, s.model.block_size + 1))
-    batch = Batch(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), None, 0, 0)
-    batches = [batch] * s.batch.gradient_accumulation_steps
-    step = partial(train.train_step, model, optimizer, batches, batch.inputs.numel() * len(batches), 1e-4, 0, s.device)
+    inputs, targets = ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
+    batches = [Batch(inputs, targets, None, inputs.numel(), targets.numel())] * s.batch.gradient_accumulation_steps
+    step = partial(train.train_step, model, model, update, Step.of(batches, 0, World()), 1e-4, s.device)
     return partial(mean_seconds, lambda: step()[0], steps)
 
 
@@ -76,8 +78,8 @@ def transformers_steps(shape: dict[str, Any], dtype: torch.dtype, attention: str
 
 def save_stall(folder: Path, blocking: bool) -> Work:
     """How long training stands still for one checkpoint of GPT-2 124M with AdamW's state."""
-    model, optimizer, s = our_parts({"arch": "gpt2", "size": "gpt2", "vocab_size": 50257, "optimizer": "adamw"})
-    tensors = {MODEL: model_tensors(model), OPTIMIZER: optimizer.state}
+    model, update, s = our_parts({"arch": "gpt2", "size": "gpt2", "vocab_size": 50257, "optimizer": "adamw"})
+    tensors = {MODEL: model.state_dict(keep_vars=True), OPTIMIZER: update.state_dict()}
     s.save.keep_checkpoints = 1
     saver, progress = Saver(folder, s.save, tensors, "{}", {"settings": {}}, writes=True), Progress()
 

@@ -1,3 +1,24 @@
-"""Plumbing for the steadygpt scripts. All of it is internal: the commands and their keys are the public interface."""
+"""steadygpt's Python API is `load`, what it returns, and `BadInput`: see docs/api.md. All else here is internal."""
 
-__version__ = "0.1.0"
+import sys
+from typing import TYPE_CHECKING, Any
+
+from steadygpt.errors import BadInput
+from steadygpt.old_names import OldNames
+
+if TYPE_CHECKING:
+    from steadygpt.api import LanguageModel, load
+
+__version__ = "0.2.0"
+__all__ = ["BadInput", "LanguageModel", "load"]
+
+sys.meta_path.append(OldNames())
+
+
+def __getattr__(name: str) -> Any:
+    """The API imports torch, so it is imported at its first use."""
+    if name not in __all__:
+        raise AttributeError(f"module 'steadygpt' has no attribute {name!r}")
+    from steadygpt import api
+
+    return getattr(api, name)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from steadygpt.errors import BadInput
-from steadygpt.settings import AUTO, fill
+from steadygpt.settings import AUTO, Follows, Free, fill
 
 # Dense half-precision TFLOP/s, from the makers' data sheets. The first match counts.
 PEAKS = {
@@ -29,16 +29,20 @@ PEAKS = {
 class Device:
     """Device"""
 
-    device: str = AUTO  # cpu, mps, cuda or cuda:N; the fastest one present
-    dtype: Literal["float32", "bfloat16", "float16"] = AUTO  # bfloat16 where native, float16 on older GPUs
-    index_dtype: Literal["int64", "int32"] = "int64"  # of the ids fed to the embedding; results are identical
+    device: Free[Follows[str]] = AUTO  # cpu, mps, cuda or cuda:N; the fastest one present
+    dtype: Follows[Literal["float32", "bfloat16", "float16"]] = AUTO  # bfloat16 where native, float16 on older GPUs
+    index_dtype: Free[Literal["int64", "int32"]] = "int64"  # of the ids fed to the embedding; results are identical
 
     def resolve(self, local_rank: int | None = None) -> None:
         """`local_rank` picks the GPU of one process among several."""
         gpus, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
         fill(self, device="cuda" if gpus else "mps" if mps and local_rank is None else "cpu")
         self.device = self.device.strip().lower()
-        present = ["cpu", *["mps"] * mps, *["cuda"] * bool(gpus), *(f"cuda:{i}" for i in range(gpus))]
+        present = ["cpu"]
+        if mps:
+            present.append("mps")
+        if gpus:
+            present += ["cuda", *(f"cuda:{i}" for i in range(gpus))]
         if self.device not in present:
             raise BadInput(f"device={self.device} is not on this machine. Use one of: {', '.join(present)}.")
         if self.where.type == "cuda":

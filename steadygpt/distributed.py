@@ -1,19 +1,21 @@
 """The processes that torchrun started: who they are, how they agree, and how they share a model."""
 
 import contextlib
+import math
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from steadygpt.errors import RunFailed
+from steadygpt.protocol import Model
 
 TIMEOUT = timedelta(minutes=20)  # a rank that is silent for this long ends the job
 
@@ -102,25 +104,57 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def parallelize(self, model: Any, parallel: str, device: torch.device) -> nn.Module:
-        """Move the model to its device. Returns the module to call in training."""
-        if self.size == 1:
-            return model.to(device)
-        if parallel == "ddp":
-            return nn.parallel.DistributedDataParallel(model.to(device), gradient_as_bucket_view=True)
+    def sum_by_name(self, tensors: Mapping[str, Tensor]) -> dict[str, float]:
+        """The ranks needn't all have the same names."""
+        numbers = {name: tensor.item() for name, tensor in tensors.items()}
+        gathered: list[Any] = [numbers] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, numbers, self.host_group)
+        names = dict.fromkeys(name for part in gathered for name in part)
+        return {name: sum(part.get(name, 0.0) for part in gathered) for name in names}
+
+    @torch.no_grad()
+    def fill(self, tensor: Tensor, value: Tensor) -> Tensor:
+        """Copy a whole value into a tensor, or this rank's rows of it into a shard."""
+        if is_sharded(tensor):
+            height = math.ceil(len(value) / self.size)
+            value = value[self.rank * height : (self.rank + 1) * height]
+        local(tensor).copy_(value)
+        return tensor
+
+    def place(self, model: Model, parallel: str, device: torch.device) -> None:
+        """Move the model to its device, or under FSDP this rank's share of it."""
+        if self.size == 1 or parallel == "ddp":
+            model.to(device)
+            return
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(device.type, (self.size,))
-        for module in [*model.blocks, model]:  # the root group holds embed and head, which may be tied
-            fully_shard(module, mesh=mesh)
+        for block in model.blocks:
+            fully_shard(block, mesh=mesh)
+        root = fully_shard(cast(nn.Module, model), mesh=mesh)  # holds embed and head, which may be tied
+        if hasattr(root, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it
+            root.set_reduce_scatter_unused_params(True)
         self.sharded = True
-        return model
 
-    @contextlib.contextmanager
-    def gradient_sync(self, model: Any, sync: bool) -> Iterator[None]:
+    def parallelize(self, model: Model, parallel: str, device: torch.device) -> nn.Module:
+        """Place the model, and return the module to call in training."""
+        self.place(model, parallel, device)
+        if self.size == 1 or self.sharded:
+            return cast(nn.Module, model)
+        # A step may leave parameters unused, such as an expert that no token chose.
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=True)
+
+    def reshard(self, model: Model) -> None:
+        """After a pass with no backward, FSDP leaves the root's weights gathered."""
+        if hasattr(model, "reshard"):
+            model.reshard()
+
+    def gradient_sync(self, parallel: Any, sync: bool) -> contextlib.AbstractContextManager[Any]:
         """Gradients cross between ranks only in a step's last micro-batch."""
         if self.sharded:
-            model.set_requires_gradient_sync(sync)
-        with model.no_sync() if self.size > 1 and not (self.sharded or sync) else contextlib.nullcontext():
-            yield
+            parallel.set_requires_gradient_sync(sync)
+        elif self.size > 1 and not sync:
+            return parallel.no_sync()
+        return contextlib.nullcontext()

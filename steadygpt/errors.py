@@ -1,10 +1,11 @@
 """How a script talks to stderr, and how it ends."""
 
 import gc
+import importlib
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class BadInput(Exception):
@@ -20,6 +21,15 @@ def notice(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         erase_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
         print(erase_bar + message, file=sys.stderr, flush=True)
+
+
+def require(module: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        wanted = '"tokenizers<1"' if package == "tokenizers" else package
+        raise BadInput(f"{purpose} needs the {package} package. Run: pip install {wanted}") from None
 
 
 def exit_status(main: Callable[[], int | None]) -> int:

@@ -32,9 +32,10 @@ def sync(path: Path) -> None:
 
 
 def commit(temporary: Path, final: Path) -> None:
-    """Give a finished file, or a flat folder of them, its real name."""
-    for path in [*(temporary.iterdir() if temporary.is_dir() else []), temporary]:
+    """Give a finished file, or a folder of them, its real name."""
+    for path in temporary.rglob("*"):
         sync(path)
+    sync(temporary)
     temporary.replace(final)
     sync(final.parent)
 

@@ -1,20 +1,10 @@
-"""Optional packages, and the model hub: each imported only when used, and failing with advice."""
+"""Downloading from the Hugging Face hub, and failing with advice."""
 
-import importlib
 import sys
 from pathlib import Path
 from typing import Any
 
 from steadygpt.errors import BadInput
-
-
-def require(module: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        package = module.partition(".")[0]
-        wanted = '"tokenizers<1"' if package == "tokenizers" else package
-        raise BadInput(f"{purpose} needs the {package} package. Run: pip install {wanted}") from None
 
 
 def hub_folder(repo: str, patterns: list[str] | None, repo_type: str, advice: str) -> Path:

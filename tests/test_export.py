@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from model import GPT
 from steadygpt.errors import BadInput
-from steadygpt.weights.loading import load_source
+from steadygpt.weights.loading import load_saved
 from steadygpt.weights.to_gguf import splitter_name
 
 PROMPT = "the king and café 42"
@@ -36,11 +36,11 @@ def test_transformers_loads_an_export_and_it_comes_back(text, flags):
 
     train_and_sample(text, flags)
     ok("export", "--format=hf", "--to=hf")
-    source, tokenizer = load_source("out/my"), AutoTokenizer.from_pretrained("hf")
+    source, tokenizer = load_saved("out/my"), AutoTokenizer.from_pretrained("hf")
     ids = tokenizer(PROMPT, return_tensors="pt").input_ids
     assert ids[0].tolist() == source.tokenizer.encode_prompt(PROMPT)
     assert tokenizer.decode(ids[0], skip_special_tokens=True) == PROMPT
-    expected, back = source.build(GPT).eval()(ids), load_source("hf")
+    expected, back = source.build(GPT).eval()(ids), load_saved("hf")
     assert_close(AutoModelForCausalLM.from_pretrained("hf")(ids).logits, expected, atol=1e-4, rtol=0)
     assert_close(back.build(GPT).eval()(ids), expected, atol=1e-4, rtol=0)
     assert back.tokenizer.encode_prompt(PROMPT) == ids[0].tolist()
@@ -89,7 +89,7 @@ def test_the_chat_template_travels():
     ok("export", "--to=hf")
     chat = [{"role": "user", "content": "say é"}]
     ids = AutoTokenizer.from_pretrained("hf").apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert ids == load_source("out/qa").tokenizer.encode_prompt("say é")
+    assert ids == load_saved("out/qa").tokenizer.encode_prompt("say é")
 
 
 def test_a_tokenizer_that_gguf_cant_express_is_named():

@@ -17,7 +17,7 @@ from model import GPT
 from steadygpt.device import Device
 from steadygpt.fast.decoding import InferenceSettings
 from steadygpt.text.tokenizer import ByteTokenizer
-from steadygpt.weights.loading import load_source
+from steadygpt.weights.loading import load_saved
 from steadygpt.weights.to_hf import tokenizer_file
 
 PASSAGE = (
@@ -33,7 +33,7 @@ PASSAGE = (
 def test_hub_models_match_transformers(name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    source = load_source(name.removeprefix("openai-community/"))
+    source = load_saved(name.removeprefix("openai-community/"))
     ours, theirs = source.build(GPT).eval(), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = AutoTokenizer.from_pretrained(name)(PASSAGE, return_tensors="pt").input_ids
     assert source.tokenizer.encode_prompt(PASSAGE) == ids[0].tolist()
@@ -73,7 +73,7 @@ def stock_folder(kind, shard="1GB", **options):
 def test_a_local_folder_of_each_kind(kind, options):
     theirs, ids = stock_folder(kind, **options), torch.randint(257, (2, 48))
     assert Path("stock/model.safetensors.index.json").exists() == (kind == "qwen3")
-    assert_close(load_source("stock").build(GPT)(ids), theirs(ids).logits, atol=1e-4, rtol=0)
+    assert_close(load_saved("stock").build(GPT)(ids), theirs(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_nanogpt_checkpoint():
     torch.save({"model": weights, "model_args": args, "config": {"dataset": "poems"}}, "old/ckpt.pt")
     assert "meta.pkl" in refused("sample", "--init_from=old/ckpt.pt")
     Path("data/poems/meta.pkl").write_bytes(pickle.dumps({"itos": {i: chr(i) for i in range(257)}}))
-    assert_close(load_source("old/ckpt.pt").build(GPT)(ids), theirs(ids).logits, atol=1e-4, rtol=0)
+    assert_close(load_saved("old/ckpt.pt").build(GPT)(ids), theirs(ids).logits, atol=1e-4, rtol=0)
     assert ok("sample", "--init_from=old", "--start=abc", "--max_new_tokens=3").out.startswith("abc")
     Path("old/ckpt.pt").write_bytes(b"cos\nmkdir\n(S'ran'\ntR.")
     assert "plain tensors" in refused("sample", "--init_from=old") and not Path("ran").exists()
@@ -122,7 +122,7 @@ def test_a_nanogpt_checkpoint_with_a_padded_vocabulary():
     theirs, ids = GPT2LMHeadModel(GPT2Config(**args, activation_function="gelu")).eval(), torch.tensor([[5, 50256]])
     weights = {name: w.T if ".c_" in name and w.ndim == 2 else w for name, w in theirs.state_dict().items()}
     torch.save({"model": weights, "model_args": args | {"block_size": 1024, "bias": True}}, "ckpt.pt")
-    assert_close(load_source("ckpt.pt").build(GPT)(ids), theirs(ids).logits[..., :50257])
+    assert_close(load_saved("ckpt.pt").build(GPT)(ids), theirs(ids).logits[..., :50257])
 
 
 def test_fine_tuning_takes_gentle_defaults_the_models_tokenizer_and_a_shorter_block(text):
@@ -131,7 +131,7 @@ def test_fine_tuning_takes_gentle_defaults_the_models_tokenizer_and_a_shorter_bl
     ok("train", text, *flags)
     losses = [row["val_loss"] for row in rows("out/my", "val_loss")]
     assert losses[-1] < losses[0] and max(row["lr"] for row in rows("out/my")) <= 5e-5
-    assert load_source("out/my").tokenizer.vocab_size == 257
+    assert load_saved("out/my").tokenizer.vocab_size == 257
     assert "already finished" in ok("train", text, *flags).out
     by_character = ok("prepare", text).json["folder"]
     assert "another tokenizer" in refused("train", f"--dataset={by_character}", "--init_from=stock", "--out_dir=new")
@@ -146,7 +146,7 @@ def test_lora_trains_adapters_alone_resumes_exactly_and_is_merged(text):
     ok("train", *flags, "--stop_at=5")
     ok("train", *flags)
     assert state("out/my") == state("whole")
-    tuned, base = load_file("out/my/checkpoints/step_12/model.safetensors"), load_source("stock").weights
+    tuned, base = load_file("out/my/checkpoints/step_12/model.safetensors"), load_saved("stock").weights
     assert all(torch.equal(tuned[name], base[name]) for name in base)
     first, *_, last = (row["val_loss"] for row in rows("out/my", "val_loss"))
     ok("export", "--checkpoint=last", "--to=merged")
@@ -174,7 +174,7 @@ def test_bits_per_byte_count_bytes_and_not_characters(trained):
 
 
 def test_tasks_equal_scoring_one_example_at_a_time(trained):
-    source = load_source(str(trained))
+    source = load_saved(str(trained))
     model, lines = source.build(GPT).eval(), [line[:-1] for line in prose(60, 5).splitlines() if " " in line]
 
     def score(context, ending):

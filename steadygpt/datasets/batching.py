@@ -17,18 +17,17 @@ from steadygpt.datasets.packing import Plan, document_bounds
 from steadygpt.datasets.token_files import Dataset, Split, check_ids
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput
-from steadygpt.settings import AUTO, Count, fill
-
-IGNORE = -1  # a target that the loss leaves out, as in model.py
+from steadygpt.protocol import IGNORE
+from steadygpt.settings import AUTO, Count, Follows, Free, fill
 
 
 @dataclass
 class BatchSettings:
     """Batches"""
 
-    batch_size: Count = AUTO  # rows in one forward pass; about 2,048 tokens' worth, and at least 4
-    gradient_accumulation_steps: Count = 1  # batches in one step, over all processes
-    batching: Literal["stream", "packed", "bucketed", "padded"] = AUTO  # packed for documents, else stream
+    batch_size: Free[Count] = AUTO  # rows in one forward pass; about 2,048 tokens' worth, and at least 4
+    gradient_accumulation_steps: Free[Count] = 1  # batches in one step, over all processes
+    batching: Follows[Literal["stream", "packed", "bucketed", "padded"]] = AUTO  # packed for documents, else stream
 
     def resolve(self, data: Dataset, block_size: int, ranks: int) -> None:
         fill(self, batch_size=max(4, 2048 // block_size), batching="stream" if data.train.ends is None else "packed")
@@ -69,6 +68,25 @@ class Batch(NamedTuple):
 
         positions = None if self.positions is None else move(self.positions)
         return move(self.inputs.to(index_dtype)), move(self.targets), positions
+
+
+class Step(NamedTuple):
+    """What one update learns from. The batches are this rank's, and the counts are of all ranks."""
+
+    batches: list[Batch]
+    tokens: int  # inputs that aren't padding
+    targets: int  # that the loss counts
+    positions: int  # inputs, padding and all
+    seed: int  # of its dropout
+
+    @classmethod
+    def of(cls, batches: list[Batch], seed: int, world: World) -> "Step":
+        tokens, targets, positions = world.sum(
+            sum(batch.tokens for batch in batches),
+            sum(batch.counted for batch in batches),
+            sum(batch.inputs.numel() for batch in batches),
+        )
+        return cls(batches, tokens, targets, positions, seed)
 
 
 def mix(*numbers: int) -> int:
@@ -131,10 +149,11 @@ class Rows:
         """At most `limit` rows, evenly spaced and always the same. All of them cover each target once."""
         limit = min(limit, self.count)
         for row in (i * self.count // limit for i in range(limit)):
-            start = row * self.block_size
-            yield (
-                [(start, min(self.block_size, self.split.length - 1 - start))] if self.plan is None else self.plan[row]
-            )
+            if self.plan is not None:
+                yield self.plan[row]
+            else:
+                start = row * self.block_size
+                yield [(start, min(self.block_size, self.split.length - 1 - start))]
 
     def sliding(self, stride: int) -> Iterator[Row]:
         """Overlapping windows within each document, or over the whole text, that score each target once."""
@@ -142,7 +161,8 @@ class Rows:
         for bounds in [np.array([0, self.split.length - 1])] if ends is None else document_bounds(ends):
             for first, last in itertools.pairwise(bounds.tolist()):
                 for start in range(first, max(last - self.block_size + stride, first + 1), stride):
-                    yield [(start, min(self.block_size, last - start), (self.block_size - stride) * (start > first))]
+                    scored_before = self.block_size - stride if start > first else 0
+                    yield [(start, min(self.block_size, last - start), scored_before)]
 
     def batches(self, rows: Iterable[Row], batch_size: int) -> Iterator[Batch]:
         rows = iter(rows)
@@ -152,11 +172,8 @@ class Rows:
     def assemble(self, rows: list[Row]) -> Batch:
         split, lengths = self.split, [sum(piece[1] for piece in row) for row in rows]
         shape = len(rows), self.block_size if self.batching in ("packed", "padded") else max(1, *lengths)
-        inputs, targets, positions = (
-            np.zeros(shape, np.int64),
-            np.full(shape, IGNORE, np.int64),
-            np.zeros(shape, np.int64),
-        )
+        inputs, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        targets = np.full(shape, IGNORE, np.int64)
         for i, row in enumerate(rows):
             at = 0
             for start, length, *ignored in row:

@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from steadygpt.datasets import token_files as tokens
+from steadygpt.datasets import token_files
 from steadygpt.datasets.preparation import prepare
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.errors import BadInput
 from steadygpt.files import commit, fingerprint, own_folder, sha256
-from steadygpt.settings import AUTO, combine, fill
+from steadygpt.settings import AUTO, Fixed, Free, combine, fill
 from steadygpt.text import records, sources
 from steadygpt.text.documents import Reader
 from steadygpt.text.encodings import ending
@@ -29,8 +29,8 @@ class DataSettings:
     """Data"""
 
     dataset: str = ""  # a name under data/, or a file, folder, glob, URL or hf://datasets/OWNER/NAME/FILES
-    data_dir: str = "data"  # holds named datasets, and prepared tokens under prepared/
-    tokenizer: str = AUTO  # char, byte, bpe:N, or a tiktoken encoding such as gpt2; char, or the model's own
+    data_dir: Free[str] = "data"  # holds named datasets, and prepared tokens under prepared/
+    tokenizer: Fixed[str] = AUTO  # char, byte, bpe:N, or a tiktoken encoding such as gpt2; char, or the model's own
     val_fraction: Annotated[float, "> 0", "< 1"] = AUTO  # share of the data held out; 0.1
     val_dataset: str = ""  # validation data of its own, in place of val_fraction
     encoding: str = ""  # of text files that aren't UTF-8 and have no byte-order mark, such as cp1252
@@ -68,19 +68,19 @@ def open_dataset(
         if not getattr(settings, key) and not (key == "tokenizer" and model_tokenizer):
             setattr(settings, key, value)
     fill(settings, val_fraction=0.1)
-    if tokens.is_prepared(Path(settings.dataset)) and not whole:
-        data = tokens.open_prepared(Path(settings.dataset))
+    if token_files.is_prepared(Path(settings.dataset)) and not whole:
+        data = token_files.open_prepared(Path(settings.dataset))
         data.unused = [(True, f"tokenizer val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
     else:
         tally: Counter[str] = Counter()
         files, val_files = (files_of(name, settings, tally) for name in (settings.dataset, settings.val_dataset))
         fraction, val_files = (1.0, []) if whole else (settings.val_fraction, val_files)
-        if ready := tokens.token_files(files):
+        if ready := token_files.among(files):
             data = open_ready(settings, ready, val_files, fraction, model_tokenizer)
             data.unused = [(True, TEXT_KEYS, "on ready-made tokens")]
         else:
             fill(settings, tokenizer=AUTO if model_tokenizer else "char")
-            data = open_text(
+            data = open_tokenized(
                 settings, files, val_files, fraction, model_tokenizer or settings.tokenizer, tally, scratch
             )
             are_records = [ending(path) in records.ENDINGS for path in files + val_files]
@@ -110,24 +110,24 @@ def files_of(name: str, settings: DataSettings, tally: Counter[str]) -> list[Pat
 def open_ready(
     settings: DataSettings, files: list[Path], val_files: list[Path], fraction: float, model_tokenizer: Tokenizer | None
 ) -> Dataset:
-    folder, val_tokens = files[0].parent, tokens.token_files(val_files)
-    if tokens.is_prepared(folder):
+    folder, val_tokens = files[0].parent, token_files.among(val_files)
+    if token_files.is_prepared(folder):
         raise BadInput(f"{folder} is prepared and split already. Pass that folder as it is, or the text itself.")
     if val_files and not val_tokens:
         raise BadInput("dataset holds ready-made tokens, so val_dataset must too. Pass its .bin files.")
     if (folder / "meta.pkl").is_file():
-        tokenizer = tokens.nanogpt_tokenizer(folder / "meta.pkl")
-    elif tokens.shard_type(files[0]) == "<u4" and model_tokenizer and model_tokenizer.vocab_size > 1 << 16:
+        tokenizer = token_files.nanogpt_tokenizer(folder / "meta.pkl")
+    elif token_files.shard_type(files[0]) == "<u4" and model_tokenizer and model_tokenizer.vocab_size > 1 << 16:
         tokenizer = model_tokenizer  # the shards don't say which large vocabulary made them
     elif (settings.tokenizer or "").startswith(("char", "bpe:")):
         raise BadInput(f"{folder} has no meta.pkl to say what its ids mean. Add it, or name a tiktoken --tokenizer.")
     else:
         fill(settings, tokenizer="gpt2")
         tokenizer = named_tokenizer(settings.tokenizer)
-    return tokens.open_in_place(files, val_tokens, fraction, tokenizer)
+    return token_files.open_in_place(files, val_tokens, fraction, tokenizer)
 
 
-def open_text(
+def open_tokenized(
     settings: DataSettings,
     files: list[Path],
     val_files: list[Path],
@@ -149,7 +149,7 @@ def open_text(
         for group in (files, val_files)
     ]
     key = [
-        tokens.FORMAT_VERSION,
+        token_files.FORMAT_VERSION,
         stamps,
         options,
         fraction,
@@ -172,4 +172,4 @@ def open_text(
                     commit(temporary, folder)
             finally:
                 shutil.rmtree(temporary, ignore_errors=True)
-    return tokens.open_prepared(folder)
+    return token_files.open_prepared(folder)

@@ -83,7 +83,8 @@ class Corpus:
             elif seen < self.cut <= seen + len(span.text):
                 head, tail = span.text[: self.cut - seen], span.text[self.cut - seen :]
                 yield 0, Span(head, "document", span.scored)
-                yield from [(1, span._replace(text=tail))] if tail else []
+                if tail:
+                    yield 1, span._replace(text=tail)
             elif span.text or seen != self.cut:
                 yield int(seen >= self.cut), span
             seen += len(span.text)
@@ -124,7 +125,11 @@ class Writer:
     """Appends to one side's files."""
 
     def __init__(self, folder: Path, side: str, tokenizer: Tokenizer, stack: contextlib.ExitStack) -> None:
-        kinds = ["bin"] + ["ends"] * tokenizer.documents + ["scored"] * bool(tokenizer.template)
+        kinds = ["bin"]
+        if tokenizer.documents:
+            kinds.append("ends")
+        if tokenizer.template:
+            kinds.append("scored")
         self.files = {kind: stack.enter_context((folder / f"{side}.{kind}").open("wb")) for kind in kinds}
         self.tokenizer, self.dtype, self.count = tokenizer, "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", 0
         if tokenizer.documents:

@@ -118,7 +118,7 @@ def nanogpt_tokenizer(meta: Path) -> Tokenizer:
     return char_tokenizer(text, eot=False)
 
 
-def token_files(files: list[Path]) -> list[Path]:
+def among(files: list[Path]) -> list[Path]:
     """The files that hold ready-made tokens, if this is such a dataset."""
     bins = [path for path in files if path.suffix.lower() == ".bin"]
     return [path for path in bins if path.name in ("train.bin", "val.bin") or shard_type(path)]

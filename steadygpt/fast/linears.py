@@ -13,6 +13,7 @@ FEW_ROWS = 32  # with more, a real matmul wins back the time spent widening int8
 
 
 def quick_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int8: bool) -> nn.Module:
+    """There are two int8 kernels, since torch's int8 matmul is quick only where bf16 is native."""
     if int8 and older_x86():
         return Int8Columns(weight, bias, dtype)
     if int8 and weight.size(1) % 16 == 0:  # its kernel reads 16 weights at a time
@@ -27,11 +28,12 @@ def older_x86() -> bool:
 class Prepacked(nn.Module):
     """On a CPU, laid out once, where a plain matmul does so on every call: about twice the speed on a few rows."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, pack: bool = True) -> None:
         super().__init__()
-        self.dtype, self.matrix, self.offsets = dtype, weight.data.to(dtype), None if bias is None else bias.to(dtype)
+        self.dtype, self.matrix = dtype, weight.data.to(dtype)
+        self.offsets = None if bias is None else bias.to(dtype)
         native = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bf16())
-        if weight.is_cpu and native and torch.backends.mkldnn.is_available():
+        if pack and weight.is_cpu and native and torch.backends.mkldnn.is_available():
             self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 8)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.errors import notice
-from steadygpt.settings import AUTO, Count
+from steadygpt.settings import AUTO, Count, Follows, Free
 
 
 @dataclass
 class ReportSettings:
     """Reporting"""
 
-    eval_interval: Count = AUTO  # steps between evaluations; a twentieth of max_iters, from 10 to 250
+    eval_interval: Free[Follows[Count]] = AUTO  # steps between evaluations; a twentieth of max_iters, from 10 to 250
     eval_iters: Count = 10  # batches in an evaluation
-    final_eval_tokens: Count = 1 << 20  # the last evaluation covers the whole split, up to this many positions
-    log_interval: Count = 10  # steps between training rows
-    wandb_log: bool = False  # also log to Weights & Biases
-    wandb_project: str = "steadygpt"  # its project
-    wandb_run_name: str = ""  # its name for the run; the name of out_dir
+    final_eval_tokens: Free[Count] = 1 << 20  # the last evaluation covers the whole split, up to this many positions
+    log_interval: Free[Count] = 10  # steps between training rows
+    wandb_log: Free[bool] = False  # also log to Weights & Biases
+    wandb_project: Free[str] = "steadygpt"  # its project
+    wandb_run_name: Free[str] = ""  # its name for the run; the name of out_dir
 
 
 def parse_row(line: bytes) -> dict[str, Any] | None:
@@ -84,10 +84,9 @@ class Metrics:
     def log(self, **row: float) -> None:
         """JSON has no NaN, so a value that isn't finite is written as null."""
         if self.path:
+            finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(
-                    json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}) + "\n"
-                )
+                file.write(json.dumps(finite) + "\n")
         if self.wandb:
             with self.guard():
                 self.wandb.log(row)

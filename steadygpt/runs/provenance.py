@@ -1,8 +1,10 @@
 """What made a run: its code, its packages and its hardware."""
 
+import ast
 import contextlib
 import hashlib
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,33 +12,90 @@ from typing import Any
 
 import torch
 
-from steadygpt import __version__
+import steadygpt
 from steadygpt.datasets.preparation import cores
-from steadygpt.files import fingerprint, write_text
+from steadygpt.files import commit, fingerprint
+from steadygpt.settings import HOME
 
-WATCHED = ("model.py", "train.py")  # a change to these makes it another run
-
-
-def describe_code(folder: Path) -> dict[str, Any]:
-    """Hashes of the scripts in `folder`, whatever their line endings, and the commit if it is a clone."""
-    hashes = {
-        name: hashlib.sha256((folder / name).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:12] for name in WATCHED
-    }
-    commit = None
-    if (folder / ".git").exists():
-        command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        try:
-            commit = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip() or None
-        except (OSError, subprocess.TimeoutExpired):
-            commit = None
-    return {"steadygpt": __version__, "commit": commit, "hashes": hashes, "copy": fingerprint(hashes)[:12]}
+PACKAGE = Path(steadygpt.__file__).parent
+SCRIPTS = ("model", "train", "sample", "eval", "export")
+# Code that only uses a trained model. A change to any other file makes it another run.
+AFTER_TRAINING = {"sample.py", "eval.py", "export.py"} | {
+    f"steadygpt/{name}.py"
+    for name in (
+        *("__init__", "__main__", "api", "old_names"),
+        *("fast/decoding", "fast/linears", "runs/intervals", "runs/results", "scoring/likelihoods", "scoring/tasks"),
+        *("weights/hf_classes", "weights/to_gguf", "weights/to_hf"),
+    )
+}
 
 
-def copy_scripts(folder: Path, destination: Path) -> None:
-    destination.mkdir(parents=True, exist_ok=True)
-    for name in (*WATCHED, "sample.py", "eval.py", "export.py"):
-        if (folder / name).exists() and not (destination / name).exists():
-            write_text(destination / name, (folder / name).read_text(encoding="utf-8"))
+class Code:
+    """The scripts in a folder, the modules beside them that they import, and this package, as they are at the start."""
+
+    def __init__(self, scripts: Path) -> None:
+        self.scripts = scripts
+        paths = {path.relative_to(scripts): path for path in local_modules(scripts)}
+        for path in sorted([*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")]):
+            if path.parent != HOME:  # in a wheel the scripts lie inside the package
+                paths["steadygpt" / path.relative_to(PACKAGE)] = path
+        for path in sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("data/*/dataset.yaml")]):
+            paths[path.relative_to(HOME)] = path
+        self.files = {name.as_posix(): path.read_bytes().replace(b"\r\n", b"\n") for name, path in paths.items()}
+        self.hashes = {name: hashlib.sha256(content).hexdigest()[:12] for name, content in self.files.items()}
+        self.name = fingerprint(self.hashes)[:12]
+
+    def describe(self) -> dict[str, Any]:
+        shaping = [name for name in self.files if name.endswith(".py") and name not in AFTER_TRAINING]
+        return {
+            "steadygpt": steadygpt.__version__,
+            "commit": commit_of(self.scripts),
+            "hashes": {name: self.hashes[name] for name in shaping},
+            "copy": self.name,
+        }
+
+    def copy_into(self, folder: Path) -> None:
+        """The copy runs by itself: a script imports the package that lies beside it."""
+        if (folder / self.name).exists():
+            return
+        temporary = folder / f".{self.name}.tmp"
+        shutil.rmtree(temporary, ignore_errors=True)
+        for name, content in self.files.items():
+            (temporary / name).parent.mkdir(parents=True, exist_ok=True)
+            (temporary / name).write_bytes(content)
+        commit(temporary, folder / self.name)
+
+
+def local_modules(folder: Path) -> list[Path]:
+    """The scripts, and whatever they import from their folder, directly or not, besides this package."""
+    found: list[Path] = []
+    names = list(SCRIPTS)
+    for name in names:  # which grows on the way
+        for path in [*folder.glob(f"{name}.py"), *sorted((folder / name).rglob("*.py"))]:
+            found.append(path)
+            names += sorted(imported_names(path) - {"steadygpt", *names})
+    return found
+
+
+def imported_names(path: Path) -> set[str]:
+    modules = []
+    with contextlib.suppress(SyntaxError):  # a half-written file that this run doesn't import
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                modules.append(node.module)
+    return {module.partition(".")[0] for module in modules}
+
+
+def commit_of(folder: Path) -> str | None:
+    if not (folder / ".git").exists():
+        return None
+    command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip() or None
+    except (OSError, subprocess.TimeoutExpired):
+        return None
 
 
 def describe_machine(device: str, processes: int) -> dict[str, Any]:

@@ -10,9 +10,8 @@ import yaml
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import fingerprint, read_json
 from steadygpt.runs.metrics import read_rows
-from steadygpt.runs.resuming import FREE
-
-BESIDE_THE_POINT = (FREE - {"batch_size", "gradient_accumulation_steps"}) | {"seed", "eval_iters"}
+from steadygpt.runs.planning import SHARED_GROUPS
+from steadygpt.settings import marked
 
 
 @dataclass
@@ -38,7 +37,9 @@ def read_result(folder: Path) -> Result | None:
     if not evaluations or evaluations[-1]["step"] < record["steps"] or evaluations[-1]["val_loss"] is None:
         notice(f"warning: {folder} is left out: it hasn't finished, or has diverged.")
         return None
-    identity = {key: value for key, value in settings.items() if key not in BESIDE_THE_POINT}
+    free = set(record.get("free") or marked(SHARED_GROUPS, "free"))  # the first release didn't record them
+    beside_the_point = (free - {"batch_size", "gradient_accumulation_steps"}) | {"seed", "eval_iters"}
+    identity = {key: value for key, value in settings.items() if key not in beside_the_point}
     identity |= {"max_iters": record["steps"], "data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
     identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
     return Result(folder, settings["seed"], identity, set(record["given"]), evaluations)

@@ -1,223 +1,175 @@
-"""A run's folder: whether a command starts it, continues it, branches into it, or must leave it alone."""
+"""A training run: all that the loop needs besides the model, settled before the first step."""
 
 import contextlib
-import dataclasses
-import hashlib
 import json
-import shutil
+import math
 import tempfile
-import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic
 
-import yaml
-from filelock import FileLock, Timeout
+from torch import nn
 
-from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.datasets.batching import Rows, Step, mix, prefetched, validation_rows
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import MARKER, own_folder, read_json, write_text
-from steadygpt.runs import provenance, resuming
-from steadygpt.runs.metrics import keep_rows_until
-from steadygpt.settings import AUTO, Count, build
-from steadygpt.text import sources
-from steadygpt.weights import checkpoints, saving
-from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, TOKENIZER, Checkpoint, Damaged, Progress
-from steadygpt.weights.loading import Source, load_source
-
-HEADER = "# Every setting of this run, resolved. train.py accepts this file as a config.\n"
-
-
-@dataclass
-class RunSettings:
-    """Run"""
-
-    out_dir: str = AUTO  # the run's folder; out/ and the dataset's name
-    init_from: str = "scratch"  # scratch, resume, gpt2, a hub name, a model's folder, another run or a ckpt.pt
-    checkpoint: str = AUTO  # with init_from=RUN: best or last takes its weights, a step branches its whole state
-    overwrite: bool = False  # replace the run that is in out_dir
-    stop_at: Count = AUTO  # save and stop at this step; the schedule is unchanged
-    eval_only: bool = False  # evaluate, print the result and write nothing
-    dry_run: bool = False  # print the run's size, compute and memory, and write nothing
-    profile: bool = False  # write a profiler trace of a few steps to out_dir/trace.json
+from steadygpt.protocol import M, Model
+from steadygpt.runs import planning
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.origin import Mode, Origin, RunSettings, choose_folder
+from steadygpt.runs.planning import R, Settings
+from steadygpt.runs.provenance import Code
+from steadygpt.scoring.loss import Score, evaluate
+from steadygpt.settings import build
+from steadygpt.weights.checkpoints import Checkpoint, Progress
+from steadygpt.weights.saving import Saver
+from steadygpt.weights.state import State
 
 
-class Run:
-    """Reads out_dir without changing it, until start()."""
+@dataclass(frozen=True)
+class Run(Generic[R]):
+    mode: Mode
+    settings: Settings[R]
+    world: World
+    folder: RunFolder
+    data: Dataset
+    rows: Rows  # of the training split
+    pretrained: bool  # its first weights were another model's
+    checkpoint: Checkpoint | None  # that it goes on from
+    progress: Progress
+    size: dict[str, Any]  # parameters, compute and memory, on paper
+    code: Code
+    record: dict[str, Any]  # what every checkpoint says of the run
 
-    def __init__(self, given: dict[str, Any], world: World, scripts: Path) -> None:
-        self.given, self.world, self.scripts = given, world, scripts
-        self.settings = settings = build(RunSettings, given)
-        self.deliberate = settings.init_from == "resume"
-        self.read_only = settings.dry_run or settings.eval_only
-        if self.deliberate and (settings.overwrite or settings.checkpoint not in (AUTO, "last")):
-            raise BadInput(
-                "init_from=resume continues from the last checkpoint, so it takes no overwrite or checkpoint. "
-                "To go back, branch: --init_from=RUN --checkpoint=STEP --out_dir=NEW."
-            )
-        self.folder = self.choose_folder()
-        self.lock = FileLock(self.folder / ".lock")
-        self.stack = contextlib.ExitStack()
-        self.state: Checkpoint | None = None  # the whole state to go on from
-        self.source: Source | None = None  # or just weights to start from
-        self.branches = (settings.checkpoint or "").isdecimal() and settings.init_from != "scratch"
+    @property
+    def finished(self) -> bool:
+        return self.progress.step >= self.settings.schedule.max_iters
 
-    def choose_folder(self) -> Path:
-        if self.settings.out_dir:
-            return Path(self.settings.out_dir).expanduser()
-        if self.deliberate and "dataset" not in self.given:
-            return checkpoints.latest_run()
-        if (self.settings.checkpoint or "").isdecimal():
-            raise BadInput("A branch needs a folder of its own. Add --out_dir=NEW.")
-        return Path("out") / sources.short_name(self.given.get("dataset", ""))
+    @property
+    def should_stop(self) -> bool:
+        return self.finished or self.progress.step >= (self.settings.run.stop_at or math.inf)
 
-    def __enter__(self) -> Self:
-        if (self.folder / MARKER).exists():
-            self.take_lock()
-        elif not checkpoints.folders(self.folder):  # else a copy of a run that left the hidden files behind
-            for name in ("config.yaml", "metrics.jsonl", "run.json"):
-                if (self.folder / name).exists():
-                    raise BadInput(f"{self.folder} holds a {name} that isn't steadygpt's. Choose another --out_dir.")
-        try:
-            self.look()
-        except BaseException:
-            self.lock.release()
-            raise
-        return self
+    def describe(self) -> str:
+        s = self.settings
+        return (
+            f"{self.size['parameters']:,} parameters, {s.schedule.max_iters:,} steps, {self.size['passes']:.2f} passes "
+            f"over {self.data.train.length:,} tokens\ndevice {s.device.device}, dtype {s.device.dtype}, "
+            f"compile {str(s.train.compile).lower()}, batching {s.batch.batching}, processes {self.world.size}"
+        )
 
-    def __exit__(self, *exception: object) -> None:
-        self.lock.release(force=True)
-        self.stack.close()
+    def place(self, model: M) -> M:
+        """Move a model to the device, sharded under FSDP."""
+        self.world.place(model, self.settings.train.parallel, self.settings.device.where)
+        return model
 
-    def take_lock(self) -> None:
-        """The operating system holds it, so it ends with the process, however that ends."""
-        if self.world.rank == 0 and not self.read_only and not self.lock.is_locked:
-            try:
-                self.lock.acquire(timeout=0)
-            except Timeout:
-                raise BadInput(
-                    f"Another trainer is using {self.folder}. Stop it, or choose another --out_dir."
-                ) from None
+    def parallelize(self, model: Model) -> nn.Module:
+        """Place the model, and return the module to call in training."""
+        return self.world.parallelize(model, self.settings.train.parallel, self.settings.device.where)
 
-    def look(self) -> None:
-        settings, everything = self.settings, (MODEL, OPTIMIZER, TOKENIZER)
-        # A launcher repeats the command after a failure, and that must not wipe the run a second time.
-        self.overwrites = settings.overwrite and not self.world.restarted
-        self.existed = bool(checkpoints.folders(self.folder)) or (self.folder / saving.SAVED).exists()
-        self.continues = self.deliberate or (self.existed and not self.overwrites)
-        origin = Path(settings.init_from).expanduser()
-        if origin.exists() and origin.resolve().is_relative_to((self.folder / "checkpoints").resolve()):
-            origin = self.folder
-        if origin.exists() and origin.resolve() == self.folder.resolve() and not self.read_only:
-            raise BadInput("init_from names this run's own folder. Use --init_from=resume, or a new --out_dir.")
-        if self.continues:
-            self.state = checkpoints.find(self.folder, "last", everything)
-        elif self.branches:
-            self.state = checkpoints.find(origin, settings.checkpoint, everything)
-        elif settings.init_from != "scratch":
-            self.source = load_source(settings.init_from, settings.checkpoint or "best")
-        manifest = self.state.manifest if self.state else {}
-        self.pretrained = manifest.get("pretrained", self.source is not None)
-        self.id = manifest["id"] if self.continues else uuid.uuid4().hex[:12]
-        self.progress = dataclasses.replace(self.state.progress) if self.state else Progress()
-        self.values, self.pinned = dict(self.given), set(self.given)
-        if self.state:
-            self.values, self.pinned = resuming.inherit(manifest, self.given, self.deliberate or self.branches)
-        elif self.source:
-            self.values = resuming.adopt(self.source.config, self.given, settings.init_from)
-        self.values["out_dir"] = str(self.folder)
+    @contextlib.contextmanager
+    def saving(self, state: State) -> Iterator[Saver]:
+        """Restore the state if the run goes on from a checkpoint, and start writing to the folder."""
+        s, tokenizer = self.settings, self.data.tokenizer
+        if self.checkpoint:
+            self.checkpoint.restore_all(state, self.world)
+            notice(f"continuing from {self.checkpoint.folder}")
+        saver = Saver(self.folder.path, s.save, state, tokenizer.to_json(), self.record, self.folder.writes)
+        self.folder.rewind(self.mode, self.checkpoint)
+        self.folder.write_records(self.mode, self.record, self.code, tokenizer, s.device.name())
+        with contextlib.closing(saver):
+            yield saver
 
-    def open_data(self, settings: DataSettings) -> Dataset:
-        tokenizer = self.state.tokenizer() if self.state else self.source.tokenizer if self.source else None
-        scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory())) if self.settings.dry_run else None
-        data = open_dataset(settings, tokenizer if self.pretrained else None, scratch=scratch)
-        if tokenizer and not data.tokenizer.same_vocabulary(tokenizer):  # new text, for weights that know the old ids
-            with contextlib.suppress(*[] if self.deliberate or self.branches else [BadInput]):  # check() names it
-                data = open_dataset(settings, tokenizer, scratch=scratch)
-        return data
+    def steps(self) -> Iterator[Step]:
+        """From where the run stands, without end."""
+        s = self.settings
+        batches = self.rows.training_steps(self.progress.rows, s.train.seed, s.batch, self.world)
+        if s.device.where.type == "cuda":
+            batches = prefetched(batches)
+        for number, own in enumerate(batches, start=self.progress.step):
+            yield Step.of(own, mix(s.train.seed, number), self.world)
 
-    def changed_by_user(self) -> dict[str, Any]:
-        """The keys that were set. A run's own config.yaml sets them all, and so says nothing."""
-        return {} if self.given.keys() >= resuming.FOLLOWING else self.given
+    def score(self, model: Model, final: bool = False) -> Score:
+        """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
+        s = self.settings
+        rows = validation_rows(self.data, s.batch.batching, s.model.block_size)
+        count = max(1, s.report.final_eval_tokens // s.model.block_size) if final else self.progress.eval_rows
+        return evaluate(model, rows, rows.spread(count), s.batch.batch_size, self.data.tokenizer, s.device, self.world)
 
-    def check(self, values: dict[str, Any], model: dict[str, Any], data: Dataset) -> None:
-        """Refuse to go on with what has changed unasked, and say what a deliberate change does."""
-        self.vocabulary = hashlib.sha256(b"\0".join(data.tokenizer.pieces)).hexdigest()
-        self.about = {
-            "id": self.id,
-            "settings": values | resuming.ONE_OFF,
-            "given": sorted(self.pinned - resuming.ONE_OFF.keys()),
-            "model": model,
-            "pretrained": self.pretrained,
-            "data": data.fingerprint,
-            "code": provenance.describe_code(self.scripts),
-        }
-        if self.state:
-            deliberate = self.deliberate or not self.continues or self.read_only
-            if resuming.review(self.state, self.about, self.given, deliberate) or not self.continues:
-                self.progress.best_step = self.progress.best_loss = None
-                self.progress.eval_rows *= not resuming.VALIDATION & self.given.keys()
-        elif (self.folder / "metrics.jsonl").exists() and not (self.overwrites or self.read_only):
-            before = (
-                yaml.safe_load((self.folder / "config.yaml").read_bytes())
-                if (self.folder / "config.yaml").exists()
-                else {}
-            )
-            if b'"loss"' in (self.folder / "metrics.jsonl").read_bytes():
-                resuming.refuse(self.folder, resuming.changed_settings(before or {}, values, self.given))
-            notice(f"{self.folder} stopped before its first checkpoint, so it starts again from step 0.")
+    def summary(self, already: bool = False) -> str:
+        return summarize(self.folder.path, self.progress, self.finished, already)
 
-    def start(self, device_name: str) -> None:
-        """Make the folder agree with the step that training starts from. All ranks have read it by now."""
-        step = self.progress.step
-        latest, earliest = self.world.max(step, -step)
-        if latest != -earliest:
-            raise BadInput(f"The processes found different checkpoints in {self.folder}. Put it on a shared disk.")
-        if self.world.rank:
-            return
-        own_folder(self.folder, "out_dir")
-        self.take_lock()
-        if checkpoints.folders(self.folder) and not self.existed:
-            raise BadInput(f"Another trainer has just written to {self.folder}. Choose another --out_dir.")
-        for leftover in (self.folder / "checkpoints").glob(".step_*.tmp"):
-            notice(f"removing {leftover}, which an interrupted save left")
-            shutil.rmtree(leftover)
-        for saved_step, folder in checkpoints.folders(self.folder).items():
-            if not self.continues or saved_step > step:
-                try:
-                    saving.remove(Checkpoint(folder, () if self.overwrites else checkpoints.FILES[1:]).folder)
-                except Damaged:
-                    saving.set_aside(folder)
-        metrics = self.folder / "metrics.jsonl"
-        if not self.continues:
-            (self.folder / saving.SAVED).unlink(missing_ok=True)
-            metrics.unlink(missing_ok=True)
-            if self.state and (history := self.state.folder.parent.parent / metrics.name).exists():
-                shutil.copyfile(history, metrics)
-        keep_rows_until(metrics, step)
-        self.write_records(device_name)
 
-    def write_records(self, device_name: str) -> None:
-        code: Mapping[str, Any] = self.about["code"]
-        provenance.copy_scripts(self.scripts, self.folder / "code" / code["copy"])
-        record = {"id": self.id, "code": code, "data": self.about["data"], "given": self.about["given"]}
-        path = self.folder / "run.json"
-        started = read_json(path)["started"] if self.continues and path.exists() else datetime.now(UTC).isoformat()
-        record |= {"vocabulary": self.vocabulary, "steps": self.about["settings"]["max_iters"], "started": started}
-        record |= provenance.describe_machine(device_name, self.world.size)
-        write_text(path, json.dumps(record, indent=1))
-        config = self.about["settings"] | ({"max_iters": None} if self.about["settings"].get("epochs") else {})
-        write_text(self.folder / "config.yaml", HEADER + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+def summarize(folder: Path, progress: Progress, finished: bool, already: bool) -> str:
+    state = "finished" if finished else "stopped"
+    if already:
+        state = f"has already {state}"
+    sentences = [f"{folder} {state} at step {progress.step}, after {progress.tokens:,} tokens."]
+    if progress.best_step is not None:
+        sentences.append(f"Its best checkpoint is step {progress.best_step}.")
+    if not finished:
+        sentences.append(f"To go on: --init_from=resume --out_dir={folder}")
+    elif already:
+        sentences.append("To train further, add --init_from=resume and a larger --max_iters.")
+    return " ".join(sentences)
 
-    def summary(self, max_iters: int, already: bool = False) -> str:
-        p = self.progress
-        state = "finished" if p.step >= max_iters else "stopped"
-        text = f"{self.folder} {'has already ' * already}{state} at step {p.step}, after {p.tokens:,} tokens."
-        text += "" if p.best_step is None else f" Its best checkpoint is step {p.best_step}."
-        if state == "stopped":
-            return f"{text} To go on: --init_from=resume --out_dir={self.folder}"
-        return text + " To train further, add --init_from=resume and a larger --max_iters." * already
+
+def make_record(
+    origin: Origin, settings: dict[str, Any], model: dict[str, Any], data: Dataset, code: Code
+) -> dict[str, Any]:
+    record = {
+        "id": origin.id,
+        "settings": settings | origin.rules.one_off,
+        "given": sorted(origin.pinned - origin.rules.one_off.keys()),
+        "free": sorted(origin.rules.free),
+        "model": model,
+        "pretrained": origin.pretrained,
+        "data": data.fingerprint,
+        "code": code.describe(),
+    }
+    return json.loads(json.dumps(record))  # as it will be read back, so that the two compare: a tuple as a list
+
+
+@contextlib.contextmanager
+def open_run(
+    given: dict[str, Any], groups: Sequence[type], model_class: type[M], scripts: Path
+) -> Iterator[tuple[Run[Any], M]]:
+    """The run that these settings ask for, and its model on the CPU. Holds the folder's lock until the end."""
+    world, asked = World.from_environment(), build(RunSettings, given)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(contextlib.closing(RunFolder(choose_folder(given), world, asked.read_only)))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) if asked.dry_run else None
+        origin = Origin(given, groups, folder.path, folder.held_a_run, world.restarted)
+
+        s = Settings.build(groups, origin.values)
+        s.device.resolve(world.local_rank if world.size > 1 else None)
+        if s.train.lora_rank and not origin.pretrained:
+            raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
+        data = origin.open_data(s.data, scratch)
+        rows = planning.resolve(s, data, origin.pretrained, world)
+        planning.warn_of_idle_keys(s, origin, data, world)
+        model = planning.make_model(model_class, s, origin)
+        size = planning.size_up(model, s, rows, world)
+
+        code = Code(scripts)
+        record = make_record(origin, s.flat(), asdict(s.model), data, code)
+        folder.guard_unsaved_run(origin, record["settings"])
+        progress = origin.progress(record)
+        progress.eval_rows = progress.eval_rows or s.report.eval_iters * s.batch.batch_size
+        run = Run(
+            origin.mode,
+            s,
+            world,
+            folder,
+            data,
+            rows,
+            origin.pretrained,
+            origin.checkpoint,
+            progress,
+            size,
+            code,
+            record,
+        )
+        del origin  # and with it any weights that were read, of which the model has its own copy
+        yield run, model

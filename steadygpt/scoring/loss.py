@@ -1,4 +1,7 @@
-"""Loss and bits per byte over fixed rows, shared between ranks. Draws no random numbers."""
+"""Plain cross-entropy and bits per byte over fixed rows, shared between ranks.
+
+It is taken from the model's logits, and never from its loss, so nothing else that is optimised can leak in.
+"""
 
 import itertools
 import math
@@ -6,12 +9,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor
+from torch.nn import functional as F
 
-from steadygpt.datasets.batching import IGNORE, Row, Rows
+from steadygpt.datasets.batching import Row, Rows
 from steadygpt.device import Device
 from steadygpt.distributed import World
+from steadygpt.protocol import IGNORE, Model
 from steadygpt.text.tokenizer import Tokenizer
+
+MOST_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 30}  # in one forward pass, unless a single row has more
+SLICE = 512  # positions whose fp32 log-probabilities exist at once
 
 
 class Score(NamedTuple):
@@ -20,9 +28,16 @@ class Score(NamedTuple):
     tokens: int
 
 
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    total = torch.zeros((), device=logits.device)
+    for some, wanted in zip(logits.flatten(0, 1).split(SLICE), targets.flatten().split(SLICE), strict=True):
+        total += F.cross_entropy(some.float(), wanted, ignore_index=IGNORE, reduction="sum")
+    return total
+
+
 @torch.no_grad()
 def evaluate(
-    model: nn.Module,
+    model: Model,
     split: Rows,
     rows: Iterable[Row],
     batch_size: int,
@@ -31,16 +46,20 @@ def evaluate(
     world: World,
 ) -> Score:
     was_training, rows = model.training, iter(rows)
-    model.eval()
+    model.train(False)
+    most = MOST_LOGITS.get(device.where.type, MOST_LOGITS["cpu"])
+    batch_size = min(batch_size, max(1, most // (split.block_size * split.vocab_size)))
     losses, tokens, size = [torch.zeros((), device=device.where)], 0, 0
     # Every rank makes the same number of passes, if need be on an empty row, because FSDP gathers weights in each.
     with device.autocast():
         while group := list(itertools.islice(rows, batch_size * world.size)):
             batch = split.assemble(group[world.rank :: world.size] or [[]])
-            losses.append(model(*batch.on(device.where, device.indices)))
+            inputs, targets, positions = batch.on(device.where, device.indices)
+            losses.append(cross_entropy(model(inputs, None, positions), targets))
             tokens += batch.counted
             size += int(tokenizer.byte_lengths[batch.targets[batch.targets != IGNORE].numpy()].sum())
     model.train(was_training)
+    world.reshard(model)
     nats = math.fsum(world.sum_on_device(torch.stack(losses)).tolist())
     tokens, size = world.sum(tokens, size)
     return Score(nats / tokens, nats / math.log(2) / size, tokens) if tokens else Score(math.nan, math.nan, 0)

@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from steadygpt.bars import Bar
 from steadygpt.device import Device
 from steadygpt.errors import BadInput
+from steadygpt.protocol import Model
+from steadygpt.scoring.likelihoods import Window, likelihoods
 from steadygpt.text.documents import unwrap
 from steadygpt.text.records import plain, read_records
 from steadygpt.text.tokenizer import Tokenizer
@@ -48,50 +48,30 @@ def read_examples(task: str, path: Path, encoding: str, limit: int | None) -> li
     return examples
 
 
-@torch.inference_mode()
-def likelihoods(model: Any, rows: list[tuple[list[int], int]], budget: int, device: Device) -> list[tuple[float, bool]]:
-    """For each (ids, n): the log-probability of its last n ids, and whether greedy decoding gives them.
-    Rows of like length go together, in batches of about `budget` positions."""
-    results = [(0.0, False)] * len(rows)
-    order = sorted(range(len(rows)), key=lambda i: -len(rows[i][0]))
-    with Bar("scoring", len(rows), "row") as bar:
-        while order:
-            width = len(rows[order[0]][0])
-            batch, order = order[: max(1, budget // width)], order[max(1, budget // width) :]
-            ids = torch.tensor([rows[i][0] + [0] * (width - len(rows[i][0])) for i in batch], device=device.where)
-            ends, counts = [len(rows[i][0]) - 1 for i in batch], [rows[i][1] for i in batch]
-            scored = torch.tensor(
-                [[end - n <= t < end for t in range(width - 1)] for end, n in zip(ends, counts, strict=True)]
-            )
-            # The head sees only the scored positions.
-            log_p = model.logits(model.features(ids[:, :-1].to(device.indices))[scored]).float().log_softmax(-1)
-            for i, part, wanted in zip(batch, log_p.split(counts), ids[:, 1:][scored].split(counts), strict=True):
-                results[i] = part.gather(1, wanted[:, None]).sum().item(), torch.equal(part.argmax(-1), wanted)
-            bar.advance(len(batch))
-    return results
+def windows_of(example: Example, tokenizer: Tokenizer, block_size: int) -> Iterator[Window]:
+    """One for each ending."""
+    context = tokenizer.bos + tokenizer.encode(example.context).tolist()
+    if tokenizer.documents or not example.context:
+        context.insert(0, tokenizer.eot or 0)
+    for ending in example.endings:
+        ids = tokenizer.encode(" " + ending, continued=True).tolist()
+        if len(ids) > block_size:
+            raise BadInput(f"The ending {ending[:40]!r} is longer than block_size={block_size}. Use a longer context.")
+        yield Window((context + ids)[-block_size - 1 :], len(ids))
 
 
 def score(
-    model: Any, tokenizer: Tokenizer, examples: list[Example], block_size: int, budget: int, device: Device
-) -> Any:
-    rows = []
-    for example in examples:
-        lead = [tokenizer.eot or 0] * (tokenizer.documents or not example.context) + tokenizer.bos
-        context = lead + tokenizer.encode(example.context).tolist()
-        for ending in example.endings:
-            ids = tokenizer.encode(" " + ending, continued=True).tolist()
-            if len(ids) > block_size:
-                raise BadInput(
-                    f"The ending {ending[:40]!r} is longer than block_size={block_size}. Use a longer context."
-                )
-            rows.append(((context + ids)[-block_size - 1 :], len(ids)))
-    results = iter(likelihoods(model, rows, budget, device))
+    model: Model, tokenizer: Tokenizer, examples: list[Example], block_size: int, budget: int, device: Device
+) -> dict[str, float]:
+    windows = [window for example in examples for window in windows_of(example, tokenizer, block_size)]
+    results = iter(likelihoods(model, windows, budget, device))
     right = right_by_length = 0
     nats = 0.0
     for example in examples:
-        log_p, greedy = zip(*itertools.islice(results, len(example.endings)), strict=True)
+        endings = list(itertools.islice(results, len(example.endings)))
+        log_p = [sum(ending.log_probabilities) for ending in endings]
         per_character = [p / max(1, len(ending)) for p, ending in zip(log_p, example.endings, strict=True)]
-        right += greedy[0] if example.label is None else log_p.index(max(log_p)) == example.label
+        right += endings[0].greedy if example.label is None else log_p.index(max(log_p)) == example.label
         right_by_length += per_character.index(max(per_character)) == example.label
         nats -= log_p[example.label or 0]
     count = len(examples)

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from steadygpt.errors import BadInput
-from steadygpt.hub import require
+from steadygpt.errors import BadInput, require
 from steadygpt.text.encodings import CHUNK, MAX_RECORD, ending, open_text
 
 Records = Iterator[tuple[int, Any]]

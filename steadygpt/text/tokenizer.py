@@ -4,15 +4,15 @@ import base64
 import json
 import re
 import threading
+from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from steadygpt.errors import BadInput
+from steadygpt.errors import BadInput, require
 from steadygpt.files import read_json
-from steadygpt.hub import require
 
 END_OF_TEXT = "<|endoftext|>"
 TEMPLATE = {"system": "### System\n{}\n\n", "user": "### User\n{}\n\n", "assistant": "### Assistant\n"}
@@ -31,10 +31,10 @@ class Tokenizer:
         self.template: dict[str, str] | None = None  # prompts and responses had these headings
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
-        """Ids of ordinary text, in which special tokens' names are text. `continued`: it follows a cut."""
+        """int64 ids of ordinary text, in which special tokens' names are text. `continued`: it follows a cut."""
         raise NotImplementedError
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.pieces[i] for i in ids).decode(errors="replace")
 
     @property
@@ -62,13 +62,18 @@ class Tokenizer:
         """Ids of a prompt, laid out as in training. Here a special token's name means that token."""
         if self.template:
             text = self.template["user"].replace("{}", text) + self.template["assistant"]
+        return self.encode_opening(text)
+
+    def encode_opening(self, text: str) -> list[int]:
+        """The same with no template: the text as the start of a document."""
         specials = self.specials
         names = "|".join(map(re.escape, sorted(specials, key=len, reverse=True)))
         ids: list[int] = []
         for part in re.split(f"({names})", text) if names else [text]:
             ids += [specials[part]] if part in specials else self.encode(part).tolist()
         opens_document = self.eot is not None and (self.documents or not (ids or self.bos)) and ids[:1] != [self.eot]
-        return [self.eot or 0] * opens_document + self.bos + ids
+        opening = [self.eot or 0] if opens_document else []
+        return opening + self.bos + ids
 
     def same_vocabulary(self, other: "Tokenizer") -> bool:
         return self.pieces == other.pieces
@@ -80,8 +85,10 @@ class Tokenizer:
 class CharTokenizer(Tokenizer):
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
-        self.pieces = [char.encode() for char in spec["chars"]] + [b""] * spec["eot"]
-        self.eot = len(spec["chars"]) if spec["eot"] else None
+        self.pieces = [char.encode() for char in spec["chars"]]
+        if spec["eot"]:
+            self.eot = len(self.pieces)
+            self.pieces.append(b"")
         self.table = np.full(0x110000, -1, np.int32)
         self.table[[ord(char) for char in spec["chars"]]] = range(len(spec["chars"]))
 
@@ -92,7 +99,7 @@ class CharTokenizer(Tokenizer):
                 f"The character {text[ids.argmin()]!r} is not in the vocabulary, {self.spec['chars'][:200]!r}. "
                 "Leave it out, or train with --tokenizer=byte, which takes any text."
             )
-        return ids
+        return ids.astype(np.int64)
 
 
 class ByteTokenizer(Tokenizer):
@@ -100,7 +107,7 @@ class ByteTokenizer(Tokenizer):
     eot: int | None = 256
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
-        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8).astype(np.int64)
 
 
 class TiktokenTokenizer(Tokenizer):
@@ -129,7 +136,7 @@ class TiktokenTokenizer(Tokenizer):
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
         try:
-            return self.encoding.encode_to_numpy(text, disallowed_special=())
+            return self.encoding.encode_to_numpy(text, disallowed_special=()).astype(np.int64)
         except ValueError as error:
             raise BadInput(
                 f"tiktoken can't split the text that starts {text[:40]!r} ({error}). "
@@ -174,7 +181,7 @@ class HubTokenizer(Tokenizer):
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
         lead = "a" if continued else ""  # takes the space that some tokenizers put before a text
         skipped, ids = (e.ids for e in self.engine.encode_batch_fast([lead, lead + text], add_special_tokens=False))
-        return np.array(ids[len(skipped) :], np.uint32)
+        return np.array(ids[len(skipped) :], np.int64)
 
 
 KINDS = {"char": CharTokenizer, "byte": ByteTokenizer, "tiktoken": TiktokenTokenizer, "hub": HubTokenizer}

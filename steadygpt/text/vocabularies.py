@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from steadygpt.errors import BadInput
+from steadygpt.errors import BadInput, require
 from steadygpt.files import read_json, sha256
-from steadygpt.hub import hub_folder, require
+from steadygpt.hub import hub_folder
 from steadygpt.text.tokenizer import (
     END_OF_TEXT,
     ByteTokenizer,

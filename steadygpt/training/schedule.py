@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from steadygpt.settings import AUTO, Count, Natural, NonNegative, fill
+from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative, fill
 
 
 @dataclass
@@ -12,13 +12,13 @@ class Schedule:
     """Schedule"""
 
     max_iters: Count = AUTO  # steps in the run; 1,000, or 15 passes over the data (3 in fine-tuning) if that is fewer
-    epochs: Annotated[float, "> 0"] = AUTO  # passes over the data, in place of max_iters
+    epochs: Free[Annotated[float, "> 0"]] = AUTO  # passes over the data, in place of max_iters
     schedule: Literal["linear", "cosine"] = "linear"  # the shape of the decay
     decay_lr: bool = True  # false keeps the rate constant, with no warm-up
-    warmup_iters: Natural = AUTO  # steps of linear warm-up; none for modern with muon, else 5% of max_iters
-    lr_decay_iters: Count = AUTO  # the step at which the rate reaches min_lr; max_iters
+    warmup_iters: Follows[Natural] = AUTO  # steps of linear warm-up; none for modern with muon, else 5% of max_iters
+    lr_decay_iters: Follows[Count] = AUTO  # the step at which the rate reaches min_lr; max_iters
     decay_fraction: Annotated[float, "> 0", "<= 1"] = AUTO  # last share of the way that decays; linear 0.7, cosine 1
-    min_lr: NonNegative = AUTO  # the final rate; 0 for linear, a tenth of learning_rate for cosine
+    min_lr: Follows[NonNegative] = AUTO  # the final rate; 0 for linear, a tenth of learning_rate for cosine
 
     def resolve(self, peak: float, steps_per_pass: float, pretrained: bool, warm_up: bool) -> None:
         if self.epochs:

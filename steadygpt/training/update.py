@@ -1,114 +1,121 @@
-"""One update: clip, skip what isn't finite, then Muon on the blocks' matrices and AdamW on the rest.
+"""One guarded update, whatever the optimizers: the schedule's rate, clipping, and a skip if anything isn't finite.
 
-Every decision is made on the device, so a step never waits for the host. This is no
-torch.optim.Optimizer, because building one imports the compiler: two seconds of every start.
+Every decision is made on the device, so with Muon and AdamW a step never waits for the host.
 """
 
-from collections import defaultdict
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.adamw import adamw
+from torch import Tensor
 
-from steadygpt.distributed import World, is_sharded, local
-from steadygpt.errors import RunFailed, notice
-from steadygpt.settings import AUTO, Fraction, NonNegative, fill
-from steadygpt.training import orthogonal as muon
+from steadygpt.distributed import World, local
+from steadygpt.errors import BadInput, RunFailed, notice
+from steadygpt.protocol import Model
+from steadygpt.training.optimizers import OnDevice
+from steadygpt.training.rates import OptimizerSettings
+from steadygpt.training.torch_optimizers import FromTorch
 
-MOMENTUM = 0.9
 MAX_SKIPS = 5  # non-finite steps in a row that end a run
 GROWTH_INTERVAL = 1000  # good fp16 steps before the loss scale doubles
 
-
-@dataclass
-class OptimizerSettings:
-    """Optimizer"""
-
-    optimizer: Literal["muon", "adamw"] = AUTO  # muon (with AdamW outside the blocks); adamw when fine-tuning
-    learning_rate: Annotated[float, "> 0"] = AUTO  # peak rate of the blocks' matrices; follows optimizer and width
-    embedding_lr_scale: NonNegative = AUTO  # an untied embedding's rate, as a multiple of learning_rate
-    head_lr_scale: NonNegative = AUTO  # the same for the head, a tied embedding, gains and biases
-    weight_decay: NonNegative = AUTO  # decoupled decay of matrices: those of the blocks under muon, all under adamw
-    beta1: Fraction = AUTO  # AdamW's gradient average; 0.7 under muon, 0.9 under adamw
-    beta2: Fraction = 0.95  # AdamW's squared-gradient average
-    grad_clip: NonNegative = 1.0  # largest gradient norm; 0 turns clipping off
-
-    def resolve(self, width: int, arch: str, pretrained: bool, adapters: bool) -> None:
-        fill(self, optimizer="adamw" if pretrained else "muon")
-        if self.optimizer == "adamw":
-            rate = 5e-4 if adapters else 5e-5 if pretrained else min(2e-3, 0.5 / width)
-            fill(self, learning_rate=rate, embedding_lr_scale=1.0, head_lr_scale=1.0, beta1=0.9)
-        elif pretrained:
-            fill(self, learning_rate=5e-4, embedding_lr_scale=0.1, head_lr_scale=0.1, beta1=0.9)
-        else:  # the embedding's high rate suits modern's table of unit scale, and not gpt2's small one
-            fill(self, learning_rate=round(0.03 * min(1, 192 / width) ** 0.5, 4), head_lr_scale=0.25, beta1=0.7)
-            fill(self, embedding_lr_scale=8.0 if arch == "modern" else self.head_lr_scale)
-        fill(self, weight_decay=0.0 if pretrained else 0.1)
+Optimizer = OnDevice | torch.optim.Optimizer
 
 
-class Optimizer:
+class GuardedUpdate:
     def __init__(
-        self, model: nn.Module, settings: OptimizerSettings, world: World, dtype: torch.dtype, fused: bool = True
+        self,
+        model: Model,
+        optimizers: Iterable[Optimizer],
+        settings: OptimizerSettings,
+        world: World,
+        dtype: torch.dtype,
     ) -> None:
-        self.settings, self.world = settings, world
-        self.params = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        device = next(iter(self.params.values())).device
-        self.fused = fused and device.type != "mps"
-        self.muon_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        self.reported = 0
+        self.world, self.grad_clip = world, settings.grad_clip
+        self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        self.optimizers: list[OnDevice | FromTorch] = []
+        self.kinds: list[str] = []  # the optimizer of each group
+        for number, optimizer in enumerate(optimizers):
+            kind = type(optimizer).__name__
+            self.kinds += [kind] * len(optimizer.param_groups)
+            if isinstance(optimizer, OnDevice):
+                self.optimizers.append(optimizer)
+            else:
+                self.optimizers.append(FromTorch(optimizer, f"{kind}.{number}", world))
+        self.multiples = [float(group["lr"]) / settings.learning_rate for group in self.groups]
+        self.params = [p for group in self.groups for p in group["params"]]
+        self.refuse_strays()
         self.scales_loss = dtype == torch.float16
-        # All that a checkpoint must hold, by name. Under FSDP each tensor is sharded like its parameter.
-        self.state = {key: torch.zeros((), dtype=torch.int64, device=device) for key in ("skipped", "streak", "clean")}
-        self.state["loss_scale"] = torch.full((), 2.0**16 if self.scales_loss else 1.0, device=device)
-        self.muon_groups: dict[torch.Size, list[str]] = defaultdict(list)
-        self.adam_groups: dict[tuple[float, float], list[str]] = defaultdict(list)  # by (rate's multiple, decay)
-        tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-        head = model.get_parameter("head.weight")
-        for name, p in self.params.items():
-            block_matrix = name.startswith("blocks.") and p.ndim == 2 and min(p.shape) > 1 and p not in tables
-            if block_matrix and settings.optimizer == "muon":
-                self.muon_groups[p.shape].append(name)
-                self.state[f"{name}/momentum"] = torch.zeros_like(p)
-                continue
-            own_table = name == "embed.weight" and p is not head
-            scale = 1.0 if block_matrix else settings.embedding_lr_scale if own_table else settings.head_lr_scale
-            decay = settings.weight_decay if p.ndim >= 2 and settings.optimizer == "adamw" else 0.0
-            self.adam_groups[scale, decay].append(name)
-            self.state[f"{name}/mean"], self.state[f"{name}/square"] = torch.zeros_like(p), torch.zeros_like(p)
-            # For bias correction alone: a float32 stops counting at 2^24, long after that has reached 1.
-            self.state[f"{name}/updates"] = torch.zeros((), device=device)
+        device = self.params[0].device
+        self.counts = {key: torch.zeros((), dtype=torch.int64, device=device) for key in ("skipped", "streak", "clean")}
+        self.counts["loss_scale"] = torch.full((), 2.0**16 if self.scales_loss else 1.0, device=device)
+        self.reported = 0  # skips that the user has been told of
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def refuse_strays(self) -> None:
+        uses = Counter(self.params)
+        if uses.keys() - self.names.keys():
+            raise BadInput("An optimizer has a parameter that the model lacks. Make it part of the model, in model.py.")
+        for p, name in self.names.items():
+            if p.requires_grad and uses[p] != 1:
+                raise BadInput(
+                    f"{name} is in {uses[p]} of the optimizers' groups. Put it in one, or freeze it with "
+                    "requires_grad_(False)."
+                )
+
+    def describe(self) -> str:
+        """A line for each parameter group, as the optimizers have it."""
+        lines = []
+        for kind, group in zip(self.kinds, self.groups, strict=True):
+            if count := sum(p.numel() for p in group["params"]):
+                rates = f"peak rate {float(group['lr']):.3g}, decay {group.get('weight_decay', 0):.3g}"
+                lines.append(f"  {group.get('name', 'group'):<9} {count:>13,} parameters: {kind}, {rates}")
+        return "\n".join(lines)
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss to call backward() on: magnified in fp16, so that small gradients survive."""
-        return loss * self.state["loss_scale"] if self.scales_loss else loss
+        return loss * self.counts["loss_scale"] if self.scales_loss else loss
 
     @torch.no_grad()
     def step(self, lr: float, loss: Tensor, wanted: bool = True) -> Tensor:
         """Update the weights, unless the loss or a gradient isn't finite. Returns the gradient norm.
         A step without targets isn't `wanted`: momentum and decay alone must not move the weights."""
-        grads = {name: local(p.grad) for name, p in self.params.items() if p.grad is not None}
-        norm = torch.stack(torch._foreach_norm(list(grads.values()))).norm()
+        grads = [local(p.grad) for p in self.names if p.grad is not None]
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
         if self.world.sharded:
             norm = self.world.sum_on_device(norm.square()).sqrt()
-        norm = norm / self.state["loss_scale"]
+        norm = norm / self.counts["loss_scale"]
         ok = (norm + loss).isfinite()
-        clip = (self.settings.grad_clip / (norm + 1e-6)).clamp(max=1) if self.settings.grad_clip else 1.0
-        factor = torch.where(ok, clip / self.state["loss_scale"], 0.0)
-        grads = grads if wanted else {}
-        for (scale, decay), names in self.adam_groups.items():
-            self._adamw({name: grads[name] for name in names if name in grads}, factor, ok, lr * scale, decay)
-        for names in self.muon_groups.values():
-            self._muon({name: grads[name] for name in names if name in grads}, factor, ok, lr)
-        self._count(ok, loss.isfinite())
-        for p in self.params.values():
+        clip = (self.grad_clip / (norm + 1e-6)).clamp(max=1) if self.grad_clip else 1.0
+        torch._foreach_mul_(grads, torch.where(ok, clip / self.counts["loss_scale"], 0.0))
+        for group, multiple in zip(self.groups, self.multiples, strict=True):
+            group["lr"] = lr * multiple
+        if wanted:
+            for optimizer in self.optimizers:
+                optimizer.step(ok)
+        self.count(ok, loss.isfinite())
+        for p in self.names:
             p.grad = None
         return norm
 
+    def count(self, ok: Tensor, loss_ok: Tensor) -> None:
+        counts, diverged = self.counts, ~ok
+        if self.scales_loss:  # an overflow that a lower scale may cure is routine, and no divergence
+            diverged &= ~loss_ok | (counts["loss_scale"] <= 1)
+            counts["clean"].add_(1).mul_(ok)
+            change = torch.where(ok, 1.0 + (counts["clean"] % GROWTH_INTERVAL == 0), 0.5)
+            counts["loss_scale"].mul_(change).clamp_(1, 2.0**24)
+        counts["skipped"].add_(diverged)
+        # A streak that reaches the limit stays there until the host comes to read it.
+        counts["streak"].add_(diverged).mul_(diverged | (counts["streak"] >= MAX_SKIPS))
+
     def check(self, step: int) -> None:
         """Read the count of skipped updates on the host, and end a run that has diverged."""
-        skipped, streak = torch.stack([self.state["skipped"], self.state["streak"]]).tolist()
+        skipped, streak = torch.stack([self.counts["skipped"], self.counts["streak"]]).tolist()
         if streak >= MAX_SKIPS:
             raise RunFailed(
                 f"The run diverged by step {step}: the loss or its gradient wasn't finite {MAX_SKIPS} steps in a row. "
@@ -121,47 +128,15 @@ class Optimizer:
             )
             self.reported = skipped
 
-    def _adamw(self, grads: dict[str, Tensor], factor: Tensor, ok: Tensor, lr: float, decay: float) -> None:
-        if not grads or not (self.fused or ok):  # only the fused kernel can skip without asking the host
-            return
-        torch._foreach_mul_(list(grads.values()), factor)
-        means, squares, updates = (
-            [local(self.state[f"{name}/{kind}"]) for name in grads] for kind in ("mean", "square", "updates")
-        )
-        adamw(
-            [local(self.params[name]) for name in grads], list(grads.values()), means, squares, [], updates,
-            fused=self.fused, foreach=False, found_inf=(~ok).float() if self.fused else None,
-            lr=lr, beta1=self.settings.beta1, beta2=self.settings.beta2, weight_decay=decay,
-            eps=1e-8, amsgrad=False, maximize=False,
-        )  # fmt: skip
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = dict(self.counts)
+        for optimizer in self.optimizers:
+            state |= optimizer.saved(self.names)
+        return state
 
-    def _muon(self, grads: dict[str, Tensor], factor: Tensor, ok: Tensor, lr: float) -> None:
-        if not grads:
-            return
-        params = [self.params[name] for name in grads]
-        rows, columns = params[0].shape
-        stack = local(params[0]).new_empty((len(grads), *local(params[0]).shape), dtype=self.muon_dtype)
-        share = ok * (1 - MOMENTUM)  # zero on a skipped step, which leaves the momentum as it was
-        for slot, (name, grad) in zip(stack, grads.items(), strict=True):
-            momentum = local(self.state[f"{name}/momentum"]).lerp_(grad.mul_(factor).nan_to_num_(), share)
-            slot.copy_(grad.lerp_(momentum, MOMENTUM))  # Nesterov's look ahead
-        if is_sharded(params[0]):
-            updates = muon.orthogonalize_shards(stack, rows, self.world.size)
-        elif self.world.size > 1:
-            updates = muon.orthogonalize_replicas(stack, self.world.rank, self.world.size)
-        else:
-            updates = muon.orthogonalize(stack)
-        keep, rate = 1 - ok * (lr * self.settings.weight_decay), ok * (lr * max(1, rows / columns) ** 0.5)
-        for p, update in zip(params, updates, strict=True):
-            local(p).mul_(keep).addcmul_(update, rate, value=-1)
-
-    def _count(self, ok: Tensor, loss_ok: Tensor) -> None:
-        state, diverged = self.state, ~ok
-        if self.scales_loss:  # an overflow that a lower scale may cure is routine, and no divergence
-            diverged &= ~loss_ok | (state["loss_scale"] <= 1)
-            state["clean"].add_(1).mul_(ok)
-            change = torch.where(ok, 1.0 + (state["clean"] % GROWTH_INTERVAL == 0), 0.5)
-            state["loss_scale"].mul_(change).clamp_(1, 2.0**24)
-        state["skipped"].add_(diverged)
-        # A streak that reaches the limit stays there until the host comes to read it.
-        state["streak"].add_(diverged).mul_(diverged | (state["streak"] >= MAX_SKIPS))
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if odd := sorted(saved.keys() ^ self.state_dict().keys()):
+            raise ValueError(f"only one of them has optimizer state for {', '.join(odd[:5])}")
+        self.counts = {key: saved[key] for key in self.counts}
+        for optimizer in self.optimizers:
+            optimizer.restore(saved, self.names)

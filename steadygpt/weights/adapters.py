@@ -1,10 +1,10 @@
 """Low-rank adapters: W x + B A x, in which only A and B learn."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from steadygpt.protocol import Model
 
 
 class Adapted(nn.Module):
@@ -18,9 +18,10 @@ class Adapted(nn.Module):
         return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a), self.lora_b)
 
 
-def add_adapters(model: Any, rank: int) -> None:
+def add_adapters(model: Model, rank: int) -> None:
     """Freeze the model, and adapt every linear layer in its blocks."""
-    model.requires_grad_(False)
+    for p in model.parameters():
+        p.requires_grad_(False)
     for name, module in list(model.blocks.named_modules()):
         if isinstance(module, nn.Linear):
             model.blocks.set_submodule(name, Adapted(module, rank))
@@ -28,4 +29,5 @@ def add_adapters(model: Any, rank: int) -> None:
 
 def merge_adapters(weights: dict[str, Tensor]) -> None:
     for layer in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
-        weights[f"{layer}.weight"].addmm_(weights.pop(f"{layer}.lora_b"), weights.pop(f"{layer}.lora_a"))
+        b, a = weights.pop(f"{layer}.lora_b"), weights.pop(f"{layer}.lora_a")
+        weights[f"{layer}.weight"] = weights[f"{layer}.weight"].addmm(b, a)  # not in place: layers may share it

@@ -1,28 +1,25 @@
 """The checkpoint format: finding, checking and reading a run's checkpoints. docs/reliability.md describes it."""
 
 import json
+import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from steadygpt.distributed import World, is_sharded, local
+from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import fingerprint, sha256
 from steadygpt.text.tokenizer import Tokenizer, load_tokenizer
+from steadygpt.weights.state import Extras, State, put_together, read_state, take_apart, write_state
 
 FORMAT, FORMAT_VERSION = "steadygpt checkpoint", 1
-MANIFEST, MODEL, OPTIMIZER, TOKENIZER = FILES = (
-    "manifest.json",
-    "model.safetensors",
-    "optimizer.safetensors",
-    "tokenizer.json",
-)
+MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
+MODEL, OPTIMIZER, EXTRA = "model.safetensors", "optimizer.safetensors", "extra.safetensors"
+FILES = (MANIFEST, MODEL, OPTIMIZER, EXTRA, TOKENIZER)  # EXTRA only if train.py keeps more state
 
 
 class Damaged(BadInput):
@@ -41,6 +38,18 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
 
+    def advance(self, tokens: int, rows: int) -> None:
+        self.step += 1
+        self.tokens += tokens
+        self.rows += rows
+
+    def improves(self, loss: float) -> bool:
+        """Whether this is the best validation loss of any trained step, which is then noted."""
+        best = self.step > 0 and loss < (math.inf if self.best_loss is None else self.best_loss)
+        if best:
+            self.best_step, self.best_loss = self.step, loss
+        return best
+
 
 class Checkpoint:
     def __init__(self, folder: Path, needed: tuple[str, ...] = ()) -> None:
@@ -55,7 +64,8 @@ class Checkpoint:
                     f"{FORMAT_VERSION}. Upgrade steadygpt."
                 )
             wrong = [MANIFEST] if fingerprint(body) != self.manifest["checksum"] else []
-            wrong = wrong or [name for name in needed if sha256(folder / name) != self.manifest["files"][name]]
+            digests = self.manifest["files"]
+            wrong = wrong or [name for name in needed if name in digests and sha256(folder / name) != digests[name]]
         except FileNotFoundError as error:
             raise Damaged(f"{folder} is partial: {Path(error.filename).name} is missing.") from None
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -70,24 +80,51 @@ class Checkpoint:
     def misfit(self, detail: object) -> BadInput:
         copy = self.folder.parent.parent / "code" / self.manifest["code"]["copy"]
         return BadInput(
-            f"{self.folder} no longer fits model.py: {' '.join(str(detail).split())[:300]}\n"
+            f"{self.folder} no longer fits model.py or train.py: {' '.join(str(detail).split())[:300]}\n"
             f"The scripts that wrote it are in {copy}. Copy that model.py back, or run its scripts."
         )
 
-    @torch.no_grad()
-    def restore(self, file: str, tensors: Mapping[str, Tensor], world: World) -> None:
-        """Fill live tensors one at a time, so that no second copy of the state is ever held."""
+    def restore_all(self, state: State, world: World) -> None:
+        holders = by_file(state)
+        if EXTRA in self.manifest["files"]:
+            holders.setdefault(EXTRA, Extras(state, (MODEL, OPTIMIZER)))
+        elif EXTRA in holders:
+            raise self.misfit(f"it has no state called {holders[EXTRA].names[0]}")
+        for file, holder in holders.items():
+            self.restore(file, holder, world)
+
+    def restore(self, file: str, holder: Any, world: World) -> None:
+        """Live tensors are filled one at a time, so that no second copy of the state is ever held."""
+        current = read_state(holder)
+        live, _ = take_apart(current)
         with safe_open(self.folder / file, "pt", backend="pread") as saved:
-            if odd := sorted(set(saved.keys()) ^ set(tensors)):
-                raise self.misfit(f"only one of them has {', '.join(odd[:5])}")
-            for name, tensor in tensors.items():
+
+            def tensor_at(name: str) -> Tensor:
                 value = saved.get_tensor(name)
-                if value.shape != tensor.shape:
-                    raise self.misfit(f"{name} has shape {tuple(value.shape)} there and {tuple(tensor.shape)} here")
-                if is_sharded(tensor):
-                    height = -(-len(value) // world.size)
-                    value = value[world.rank * height : (world.rank + 1) * height]
-                local(tensor).copy_(value)
+                if name not in live:
+                    return value
+                if value.shape == live[name].shape:
+                    return world.fill(live[name], value)
+                if file != EXTRA:
+                    raise self.misfit(f"{name} has shape {tuple(value.shape)} there and {tuple(live[name].shape)} here")
+                return value.to(live[name].device)
+
+            if file == MODEL and (odd := sorted(set(saved.keys()) ^ live.keys())):
+                raise self.misfit(f"only one of them has {', '.join(odd[:5])}")
+            nest = put_together(saved, tensor_at)
+        try:
+            # A file with no outline has a tied weight under its first name alone.
+            write_state(holder, current | nest if file == MODEL else nest)
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise self.misfit(error) from None
+
+
+def by_file(state: State) -> dict[str, Any]:
+    """What goes into each of a checkpoint's files."""
+    holders = {MODEL: state[MODEL], OPTIMIZER: state[OPTIMIZER]}
+    if len(state) > len(holders):
+        holders[EXTRA] = Extras(state, (MODEL, OPTIMIZER))
+    return holders
 
 
 def folders(run: Path) -> dict[int, Path]:
@@ -120,10 +157,8 @@ def find(run: Path, which: str, needed: tuple[str, ...]) -> Checkpoint:
                 notice(f"warning: {error} Looking for another.")
     if folders(run) != found:
         return find(run, which, needed)
-    raise BadInput(
-        f"{run} has no whole checkpoint. Name another --out_dir, restore a backup, or "
-        f"train it{' afresh with --overwrite=true' if run.exists() else ' first'}."
-    )
+    advice = "train it afresh with --overwrite=true" if run.exists() else "train it first"
+    raise BadInput(f"{run} has no whole checkpoint. Name another --out_dir, restore a backup, or {advice}.")
 
 
 def latest_run(root: Path = Path("out")) -> Path:
@@ -131,9 +166,3 @@ def latest_run(root: Path = Path("out")) -> Path:
     if not saved:
         raise BadInput(f"There is no run under {root}/. Train one, or pass --out_dir=RUN or --init_from=gpt2.")
     return max(saved, key=lambda path: path.stat().st_mtime_ns).parent
-
-
-def model_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
-    """The live weights by name, with a tied one under its first name alone."""
-    first_names = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    return dict(first_names.values())

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import MARKER
 from steadygpt.hub import hub_folder
+from steadygpt.protocol import M
 from steadygpt.settings import AUTO
 from steadygpt.text.tokenizer import Tokenizer
-from steadygpt.weights import checkpoints
-from steadygpt.weights import from_hf as importing
+from steadygpt.weights import checkpoints, from_hf, from_nanogpt
 from steadygpt.weights.adapters import merge_adapters
 from steadygpt.weights.checkpoints import MANIFEST, MODEL, TOKENIZER, Checkpoint
+from steadygpt.weights.state import put_together
 
 HUB_FILES = [
     "config.json",
@@ -31,65 +31,73 @@ HUB_FILES = [
 
 
 @dataclass
-class SourceSettings:
+class LoadSettings:
     """Model"""
 
     out_dir: str = AUTO  # a run, or one checkpoint's folder; the most recent run under out/
     checkpoint: str = "best"  # best, last or a step
     init_from: str = "resume"  # in place of out_dir: gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt
 
-    def load(self) -> "Source":
+    def build(self, model_class: type[M]) -> tuple[M, Tokenizer]:
+        """The model and its tokenizer. The weights that were read are let go."""
+        saved = self.load()
+        return saved.build(model_class), saved.tokenizer
+
+    def load(self) -> "SavedModel":
         if self.init_from != "resume":
             if self.out_dir:
                 notice("warning: out_dir has no effect beside init_from.")
-            return load_source(self.init_from, self.checkpoint)
+            return load_saved(self.init_from, self.checkpoint)
         run = Path(self.out_dir).expanduser() if self.out_dir else checkpoints.latest_run()
         if not run.exists():
             raise BadInput(f"There is no run at {run}. Check --out_dir, or leave it out to use the most recent run.")
-        return load_source(str(run), self.checkpoint)
+        return load_saved(str(run), self.checkpoint)
 
 
-class NoInit(TorchFunctionMode):
-    """Skips the random initialisation of weights that are about to be replaced."""
+class NoRandomWeights(TorchFunctionMode):
+    """Skips the random initialisation of parameters, which are all about to be replaced. A buffer may not be."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__module__", None) == "torch.nn.init":
+        kwargs = kwargs or {}
+        random_init = function in (nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
+        if random_init and isinstance(kwargs["tensor"], nn.Parameter):
             return kwargs["tensor"]
-        return function(*args, **kwargs or {})
+        return function(*args, **kwargs)
 
 
 @dataclass
-class Source:
+class SavedModel:
     config: dict[str, Any]
     weights: dict[str, Tensor]
     tokenizer: Tokenizer
     checkpoint: Checkpoint | None = None  # if it came from a run
 
-    def build(self, model_class: Any, **changes: Any) -> Any:
-        """The model, which takes over the weights. `changes` are to its config."""
-        config, weights, self.weights = self.config | changes, self.weights, {}
+    def build(self, model_class: type[M], **changes: Any) -> M:
+        """A trainable model in eval mode, with its own copy of the weights. `changes` are to its config."""
+        config, weights = self.config | changes, dict(self.weights)
         if "position.weight" in weights:
             weights["position.weight"] = weights["position.weight"][: config["block_size"]]
         if "embed.weight" in weights:
             weights.setdefault("head.weight", weights["embed.weight"])  # tied weights are stored once
         try:
-            with NoInit():
-                return model_class.from_weights(config, weights)
+            with NoRandomWeights():
+                return model_class.from_weights(config, weights).train(False)
         except (TypeError, ValueError, RuntimeError) as error:
             if "allocate" in str(error):
                 raise
-            misfit = BadInput(f"These weights don't fit model.py. Is either one edited? {str(error)[:500]}")
-            raise self.checkpoint.misfit(error) if self.checkpoint else misfit from None
+            if self.checkpoint:
+                raise self.checkpoint.misfit(error) from None
+            raise BadInput(f"These weights don't fit model.py. Is either one edited? {str(error)[:500]}") from None
 
 
-def load_source(name: str, which: str = "best") -> Source:
+def load_saved(name: str, which: str = "best") -> SavedModel:
     path = Path(name).expanduser()
     if (path / "checkpoints").is_dir() or (path / MANIFEST).exists() or (path / MARKER).exists():
         return load_run(path, which)
     if which != "best":
         notice(f"warning: checkpoint has no effect: {name} is not a steadygpt run.")
     if path.is_file() or (path / "ckpt.pt").is_file():
-        return Source(*importing.read_nanogpt(path if path.is_file() else path / "ckpt.pt"))
+        return SavedModel(*from_nanogpt.read_nanogpt(path if path.is_file() else path / "ckpt.pt"))
     if not path.is_dir():
         repo = f"openai-community/{name}" if re.fullmatch(r"gpt2(-medium|-large|-xl)?", name) else name
         advice = "Check the name; without a network, pass a local folder."
@@ -97,20 +105,22 @@ def load_source(name: str, which: str = "best") -> Source:
             raise BadInput(
                 f"There is nothing at {name}. Pass gpt2, a hub name as OWNER/NAME, a folder, a run or a ckpt.pt."
             )
-        importing.read_config(hub_folder(repo, HUB_FILES[:1], "model", advice))  # refuse before the large download
+        from_hf.read_config(hub_folder(repo, HUB_FILES[:1], "model", advice))  # refuse before the large download
         path = hub_folder(repo, HUB_FILES, "model", advice)
-    return Source(*importing.read_folder(path))
+    return SavedModel(*from_hf.read_folder(path))
 
 
-def load_run(run: Path, which: str) -> Source:
+def load_run(run: Path, which: str) -> SavedModel:
     while True:
         saved = checkpoints.find(run, which, (MODEL, TOKENIZER))
         try:
-            weights, tokenizer = load_file(saved.folder / MODEL, backend="pread"), saved.tokenizer()
+            with safe_open(saved.folder / MODEL, "pt", backend="pread") as file:
+                weights = put_together(file, file.get_tensor)
+            tokenizer = saved.tokenizer()
             break
         except (OSError, SafetensorError, BadInput):
             if saved.folder.exists():  # else a live trainer has just pruned it
                 raise
     notice(f"using {saved.folder}")
     merge_adapters(weights)
-    return Source(saved.manifest["model"], weights, tokenizer, saved)
+    return SavedModel(saved.manifest["model"], weights, tokenizer, saved)

@@ -4,11 +4,10 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,18 +18,20 @@ from torch import Tensor
 from steadygpt.distributed import whole
 from steadygpt.errors import RunFailed
 from steadygpt.files import commit, fingerprint, sha256, sync
-from steadygpt.settings import AUTO, Count, Natural, NonNegative
+from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative
 from steadygpt.weights import checkpoints
 from steadygpt.weights.checkpoints import (
     FILES,
     FORMAT,
     FORMAT_VERSION,
     MANIFEST,
+    OPTIMIZER,
     TOKENIZER,
     Checkpoint,
     Damaged,
     Progress,
 )
+from steadygpt.weights.state import State, read_state, take_apart
 
 SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting afresh would lose work
 
@@ -39,11 +40,19 @@ SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from th
 class SaveSettings:
     """Checkpoints"""
 
-    checkpoint_interval: Natural = AUTO  # steps between checkpoints; eval_interval; 0 for none by step
-    checkpoint_minutes: NonNegative = 15.0  # longest time between checkpoints; 0 for none by time
-    always_save_checkpoint: bool = True  # save at every evaluation, and not only at a new best
-    keep_checkpoints: Count = 3  # the newest ones kept, besides the best
-    keep_every: Natural = 0  # steps between milestones, which are never pruned; 0 for none
+    checkpoint_interval: Free[Follows[Natural]] = AUTO  # steps between checkpoints; eval_interval; 0 for none by step
+    checkpoint_minutes: Free[NonNegative] = 15.0  # longest time between checkpoints; 0 for none by time
+    always_save_checkpoint: Free[bool] = True  # save at every evaluation, and not only at a new best
+    keep_checkpoints: Free[Count] = 3  # the newest ones kept, besides the best
+    keep_every: Free[Natural] = 0  # steps between milestones, which are never pruned; 0 for none
+
+
+class Snapshot(NamedTuple):
+    """One file's contents, on the host."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    learnt: list[str]  # the tensors that must be finite. A buffer may well hold an infinity.
 
 
 class Saver:
@@ -53,16 +62,18 @@ class Saver:
         self,
         run: Path,
         settings: SaveSettings,
-        tensors: Mapping[str, Mapping[str, Tensor]],  # by file, then by name
+        state: State,  # read at each save
         tokenizer_json: str,
         about: dict[str, Any],  # the manifest's fixed part
         writes: bool,  # false on all ranks but the first
     ) -> None:
-        self.run, self.settings, self.tensors, self.writes = run, settings, tensors, writes
+        self.run, self.settings, self.state, self.writes = run, settings, state, writes
         self.tokenizer_json, self.about = tokenizer_json, about
-        self.copies: dict[str, dict[str, Tensor]] = {file: {} for file in tensors}
+        self.copies: dict[str, Snapshot] = {}  # by file
         self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
         self.pending: Future[None] | None = None
+        for holder in checkpoints.by_file(state).values():
+            take_apart(read_state(holder))  # what can't be saved is refused now, and not after hours
 
     def overdue(self) -> bool:
         if self.pending and self.pending.done():
@@ -75,20 +86,23 @@ class Saver:
     def save(self, progress: Progress) -> None:
         """Every rank calls this: under FSDP the tensors are gathered, one at a time."""
         self.wait()
-        on_gpu = False
-        for file, tensors in self.tensors.items():
-            for name, tensor in tensors.items():
-                value = whole(tensor)
-                if self.writes:
-                    on_gpu |= value.is_cuda
-                    if name not in self.copies[file]:
-                        self.copies[file][name] = host_buffer(value)
-                    self.copies[file][name].copy_(value, non_blocking=value.is_cuda)
-        if on_gpu:
+        self.copies = {file: self.snapshot(file, holder) for file, holder in checkpoints.by_file(self.state).items()}
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         if self.writes:
             self.pending = self.pool.submit(self.write, asdict(progress))
         self.last_time = time.monotonic()
+
+    def snapshot(self, file: str, holder: Any) -> Snapshot:
+        tensors, metadata = take_apart(read_state(holder))
+        earlier = self.copies[file].tensors if file in self.copies else {}
+        copies = {}
+        for name, tensor in tensors.items():
+            value = whole(tensor)
+            if self.writes:
+                copies[name] = host_buffer(value, earlier.get(name)).copy_(value, non_blocking=value.is_cuda)
+        learnt = [name for name in copies if file == OPTIMIZER or isinstance(tensors[name], torch.nn.Parameter)]
+        return Snapshot(copies, metadata, learnt)
 
     def wait(self) -> None:
         pending, self.pending = self.pending, None
@@ -102,16 +116,18 @@ class Saver:
     def write(self, progress: dict[str, Any]) -> None:
         final = self.run / "checkpoints" / f"step_{progress['step']}"
         temporary = final.with_name(f".{final.name}.tmp")
-        for name, copy in (item for copies in self.copies.values() for item in copies.items()):
-            if copy.dtype == torch.float32 and not np.isfinite(copy.numpy()).all():
-                raise RunFailed(
-                    f"{name} overflowed by step {progress['step']}, so it wasn't saved. Lower learning_rate."
-                )
+        for snapshot in self.copies.values():
+            for name in snapshot.learnt:
+                copy = snapshot.tensors[name]
+                if copy.dtype == torch.float32 and not np.isfinite(copy.numpy()).all():
+                    raise RunFailed(
+                        f"{name} overflowed by step {progress['step']}, so it wasn't saved. Lower learning_rate."
+                    )
         try:
             temporary.mkdir(parents=True)
             (temporary / TOKENIZER).write_text(self.tokenizer_json, encoding="utf-8")
-            for file, copies in self.copies.items():
-                save_file(copies, temporary / file)
+            for file, snapshot in self.copies.items():
+                save_file(snapshot.tensors, temporary / file, snapshot.metadata)
                 shutil.copymode(temporary / TOKENIZER, temporary / file)  # safetensors ignores the umask
             files = {name: sha256(temporary / name) for name in (*self.copies, TOKENIZER)}
             manifest = {"format": FORMAT, "version": FORMAT_VERSION, "progress": progress, **self.about, "files": files}
@@ -143,7 +159,9 @@ class Saver:
                     remove(folder)
 
 
-def host_buffer(like: Tensor) -> Tensor:
+def host_buffer(like: Tensor, earlier: Tensor | None) -> Tensor:
+    if earlier is not None and (earlier.shape, earlier.dtype) == (like.shape, like.dtype):
+        return earlier
     if like.dtype == torch.float32 and not like.is_cuda:
         return torch.from_numpy(np.empty(like.shape, np.float32))  # numpy asks for huge pages: a faster first fill
     return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)

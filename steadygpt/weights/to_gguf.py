@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from steadygpt.errors import BadInput, notice
-from steadygpt.hub import require
+from steadygpt.errors import BadInput, notice, require
 from steadygpt.text.tokenizer import Tokenizer
 from steadygpt.weights.hf_classes import is_transposed
 from steadygpt.weights.to_hf import chat_template, tokenizer_file
@@ -56,7 +55,8 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, kinds: Any) -> None:
         names[i] = name
     writer.add_token_list(names)
     writer.add_token_types([kinds.NORMAL if piece else kinds.CONTROL for piece in tokenizer.pieces])
-    start = [tokenizer.eot] * tokenizer.documents + tokenizer.bos  # GGUF has room for one id before a text
+    # GGUF has room for one id before a text.
+    start = [tokenizer.eot, *tokenizer.bos] if tokenizer.documents else tokenizer.bos
     writer.add_add_bos_token(bool(start))
     if tokenizer.eot is not None:
         writer.add_eos_token_id(tokenizer.eot)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from steadygpt.errors import BadInput
+from steadygpt.protocol import Model
 from steadygpt.text.tokenizer import END_OF_TEXT, Tokenizer, spell
 from steadygpt.text.vocabularies import EXPORTED, gpt2_pattern
 from steadygpt.weights.hf_classes import is_transposed, layer_names, stock_logits
@@ -56,9 +57,10 @@ def stock_config(ours: Any, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def stock_model(model: Any, tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def stock_model(model: Model, tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The stock config and weights, checked to give the model's own logits."""
-    ours, config, left = model.config, stock_config(model.config, tokenizer), dict(model.state_dict())
+    ours: Any = model.config  # every key of model.py's own design
+    config, left = stock_config(ours, tokenizer), dict(model.state_dict())
     for name in ("embed.weight", "head.weight"):
         left[name] = left[name][: ours.vocab_size]
     if ours.embed_norm:
@@ -81,7 +83,7 @@ def stock_model(model: Any, tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[
         raise BadInput(EDITED.format(f"it has {', '.join(odd[:4])}"))
     tokens = torch.randint(ours.vocab_size, (min(ours.block_size, 1024),), generator=torch.Generator().manual_seed(0))
     try:
-        gap = (stock_logits(config, weights, tokens) - model.eval()(tokens[None])[0]).abs().max().item()
+        gap = (stock_logits(config, weights, tokens) - model.train(False)(tokens[None])[0]).abs().max().item()
     except (KeyError, RuntimeError) as error:
         raise BadInput(EDITED.format(f"its weights differ in name or shape ({error})")) from None
     if not gap < 2e-3:
@@ -114,7 +116,7 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
     splitter: dict[str, Any] | None = byte_level
     names = [spell(piece) or f"<|unused{i}|>" for i, piece in enumerate(tokenizer.pieces)]
     if spec["kind"] == "char":
-        splitter, names = None, [*spec["chars"], *[END_OF_TEXT] * spec["eot"]]
+        splitter, names = None, [*spec["chars"], END_OF_TEXT] if spec["eot"] else [*spec["chars"]]
     elif spec["kind"] == "tiktoken" and spec["pattern"] != gpt2_pattern():
         pattern = spec["pattern"].replace("{1,3}+", "{1,3}").replace("$", r"\z")  # as Oniguruma spells them
         split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -147,7 +149,7 @@ def chat_template(tokenizer: Tokenizer) -> str:
         after = "eos_token" if role == "assistant" else after
         turns += f"{{% if m.role == '{role}' %}}{{{{ {before} + m.content + {after} }}}}{{% endif %}}"
     opening = json.dumps((tokenizer.template or {})["assistant"])
-    start = "{{ eos_token }}" + "{{ bos_token }}" * bool(tokenizer.bos)
+    start = "{{ eos_token }}{{ bos_token }}" if tokenizer.bos else "{{ eos_token }}"
     end = f"{{% if add_generation_prompt %}}{{{{ {opening} }}}}{{% endif %}}"
     return f"{start}{{% for m in messages %}}{turns}{{% endfor %}}{end}"
 

@@ -1,0 +1,90 @@
+"""This tree beside another, such as a clone of the last release: has anything become slower?
+
+python -m bench.beside OTHER_TREE [CASE ...] [--shakespeare=input.txt]
+
+The cases are shakespeare, step_small, step_mid, step_gpt2, step_padded and decode, all run by default.
+"""
+
+import importlib
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench.cases import CLASSIC, SHAPES, shakespeare_file
+from bench.harness import Options, Timing, Work, alternate, run_command
+from steadygpt.errors import BadInput, run_script
+from steadygpt.settings import HOME, build, combine, split_arguments
+
+Pairs = Iterator[tuple[str, list[Timing]]]  # some work, and its timing in each tree
+STEPS = {
+    "step_small": (SHAPES["small"][0], 4, 100),  # the shape, steps in one repetition, and rounds
+    "step_mid": (SHAPES["mid"][0], 1, 25),
+    "step_gpt2": (SHAPES["gpt2"][0], 1, 5),
+    "step_padded": ({"size": "tiny", "block_size": 512, "batch_size": 4, "vocab_size": 50257}, 1, 15),
+}
+
+
+def in_tree(tree: Path, module: str, function: str, *arguments: Any) -> Work:
+    """A tree's own benchmark of its own code. This runs in a fresh process."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("bench", "steadygpt", "model", "train", "sample"):
+            del sys.modules[name]
+    sys.path.insert(0, str(tree))
+    return getattr(importlib.import_module(module), function)(*arguments)
+
+
+def in_each(trees: list[Path], rounds: int, *call: Any) -> list[Timing]:
+    return list(alternate({str(i): partial(in_tree, tree, *call) for i, tree in enumerate(trees)}, rounds).values())
+
+
+def shakespeare(trees: list[Path], o: Options) -> Pairs:
+    timings = [Timing() for _ in trees]
+    for seed in range(1, 10):
+        for tree, timing in zip(trees, timings, strict=True):
+            with tempfile.TemporaryDirectory() as folder:
+                flags = [f"--dataset={shakespeare_file(o)}", f"--out_dir={folder}/run", f"--data_dir={folder}"]
+                run_command(timing, tree / "train.py", "shakespeare_char_fast", *flags, f"--seed={seed}")
+    yield "Shakespeare to 1.88", timings
+
+
+def step(name: str, trees: list[Path], o: Options) -> Pairs:
+    shape, steps, rounds = STEPS[name]
+    for mode in ("eager", "compiled"):
+        values = shape | CLASSIC | {"compile": mode == "compiled"}
+        yield f"{name}, {mode}", in_each(trees, rounds, "bench.training", "our_steps", values, steps)
+
+
+def decode(trees: list[Path], o: Options) -> Pairs:
+    cases: list[tuple[str, int, dict[str, str], dict[str, Any] | None]] = [
+        ("GPT-2 decoding, batch 1", 1, {}, None),
+        ("GPT-2 decoding, batch 8", 8, {}, None),
+        ("GPT-2 decoding, int8", 1, {"quantize": "int8"}, None),
+        ("tiny decoding, batch 10", 10, {}, {"size": "tiny", "vocab_size": 65}),
+    ]
+    for label, rows, settings, shape in cases:
+        rounds = 40 if shape else 7
+        yield label, in_each(trees, rounds, "bench.decoding", "ours", rows, settings | {"device": "cpu"}, shape)
+
+
+CASES: dict[str, Any] = {"shakespeare": shakespeare, **{name: partial(step, name) for name in STEPS}, "decode": decode}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words, flags = split_arguments(argv, [Options], __doc__)
+    options = build(Options, combine([("the command line", flags)], [Options]))
+    if not words or not Path(words[0], "train.py").is_file() or set(words[1:]) - CASES.keys():
+        raise BadInput(f"Name another tree's folder, then any of these cases: {', '.join(CASES)}.")
+    print("| Work | There | Here | Time, here over there | Peak memory, there and here |\n|---|---|---|---|---|")
+    for name in words[1:] or CASES:
+        for work, (there, here) in CASES[name]([Path(words[0]).absolute(), HOME], options):
+            ratio = statistics.median(a / b for a, b in zip(here.seconds, there.seconds, strict=True))
+            memory = f"{there.peak_gb:.2f} and {here.peak_gb:.2f} GB"
+            print(f"| {work} | {there.median:.3g} s | {here.median:.3g} s | {ratio:.3f} | {memory} |", flush=True)
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,119 @@
+"""The Python API: a model, its tokenizer, and generating and scoring with them. docs/api.md describes it."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from steadygpt.errors import BadInput, notice
+from steadygpt.fast.decoding import InferenceSettings
+from steadygpt.scoring.likelihoods import text_log_probabilities
+from steadygpt.settings import HOME, build, combine
+from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.weights.loading import LoadSettings
+
+SCRIPTS = ["model", "sample"]
+OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
+
+
+def load(
+    name: str | os.PathLike[str] = "resume",
+    *,
+    device: Any = None,
+    dtype: Any = "float32",
+    checkpoint: str | int = "best",
+) -> "LanguageModel":
+    """Anything that --init_from takes: a run, gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt."""
+    settings = typed(InferenceSettings, device=device, dtype=dtype)
+    settings.resolve()  # an absent device is named before a large model is read
+    model, tokenizer = LoadSettings(init_from=os.fspath(name), checkpoint=str(checkpoint)).build(sample_script().GPT)
+    return LanguageModel(model.to(settings.where), tokenizer, dtype)
+
+
+class LanguageModel:
+    """Each call works with `model` as it is at that moment, on the device that it is on, and changes nothing in it."""
+
+    def __init__(self, model: Any, tokenizer: Tokenizer, dtype: Any = "float32") -> None:
+        self.model, self.tokenizer, self._dtype = model, tokenizer, dtype
+
+    def generate(self, prompts: str | Iterable[str], *, seed: int | None = None, **options: Any) -> Any:
+        """A completion for each prompt, decoded as one batch. With no seed, each call draws afresh."""
+        if isinstance(prompts, str):
+            return self.generate([prompts], seed=seed, **options)[0]
+        if unknown := sorted(options.keys() - OPTIONS):
+            raise BadInput(f"generate has no option {unknown[0]}. It takes seed, {', '.join(OPTIONS)}.")
+        script = sample_script()
+        sampling = typed(script.Sampling, seed=seed, **options)
+        ids = [script.encode_start(prompt, self.tokenizer)[1] for prompt in texts_of(prompts)]
+        if not ids:
+            return []
+        script.warn_if_too_long(max(ids, key=len), self.model)
+        device = self._device()
+        model = device.prepare_to_decode(self.model, ragged=len(set(map(len, ids))) > 1)
+        *_, samples = script.complete_each(model, self.tokenizer, ids, sampling, device)
+        return [sample.text for sample in samples]
+
+    def score(self, texts: str | Iterable[str]) -> Any:
+        """For each text, the log-probability of each of its tokens that has something before it."""
+        if isinstance(texts, str):
+            return self.score([texts])[0]
+        ids = [self.tokenizer.encode_opening(text) for text in texts_of(texts)]
+        device = self._device()
+        found = text_log_probabilities(device.prepare(self.model), ids, device)
+        # What opens a document is no part of the text, and only its first token is unscored already.
+        opening = len(self.tokenizer.bos) if self.tokenizer.documents else 0
+        return [log_probabilities[opening:] for log_probabilities in found]
+
+    def _device(self) -> InferenceSettings:
+        return typed(InferenceSettings, device=next(self.model.parameters()).device, dtype=self._dtype)
+
+
+def typed(group: Any, **arguments: Any) -> Any:
+    """Settings from Python values, which are checked as the same flags would be."""
+    pairs: list[tuple[str, Any]] = []
+    for key, value in arguments.items():
+        if isinstance(value, list | tuple):
+            pairs.append((key, [str(item) for item in value]))
+        else:
+            pairs.append((key, None if value is None else text_of(value)))
+    return build(group, combine([("the call", pairs)], [group]))
+
+
+def text_of(value: Any) -> str:
+    return value if isinstance(value, str) else str(value).removeprefix("torch.")
+
+
+def texts_of(texts: Iterable[str]) -> list[str]:
+    texts = list(texts)
+    if wrong := [text for text in texts if not isinstance(text, str)]:
+        raise BadInput(f"Pass a list of strings, not of {type(wrong[0]).__name__}.")
+    return texts
+
+
+@functools.cache
+def sample_script() -> ModuleType:
+    """steadygpt's sample.py, and through it its model.py: a clone's own, or those inside the wheel."""
+    if all(is_ours(name) for name in SCRIPTS):
+        return importlib.import_module("sample")
+    if Path("model.py").exists() and not Path("model.py").samefile(HOME / "model.py"):
+        notice(f"note: steadygpt.load uses {HOME / 'model.py'}, not ./model.py.")
+    # The program may have a `model` or a `sample` of its own, so ours borrow those names only while they load.
+    theirs = {name: sys.modules.pop(name) for name in SCRIPTS if name in sys.modules}
+    sys.path.insert(0, str(HOME))
+    try:
+        return importlib.import_module("sample")
+    finally:
+        sys.path.remove(str(HOME))
+        for name in SCRIPTS:
+            sys.modules.pop(name, None)
+        sys.modules.update(theirs)
+
+
+def is_ours(name: str) -> bool:
+    spec = importlib.util.find_spec(name)
+    return bool(spec and spec.origin and Path(spec.origin).resolve() == (HOME / f"{name}.py").resolve())

@@ -1,0 +1,236 @@
+"""Quicker kernels behind the model's one attention call. Each takes the model's own mask, scale and dropout."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout as drop
+from torch.nn.functional import scaled_dot_product_attention as plain_attention
+
+from steadygpt.fast.checking import close, passes, some_tokens, stand_in
+from steadygpt.protocol import Model
+
+LONG = 256  # keys from which cutting the queries into strips pays
+SHORT = 512  # keys up to which the written-out formula wins in bf16
+
+
+class Call(NamedTuple):
+    q: Tensor  # (B, H, T, D)
+    k: Tensor  # (B, H or fewer, S, D)
+    v: Tensor
+    mask: Tensor  # booleans (B or 1, H or 1, T, S)
+    dropout: float
+    scale: float
+
+    @property
+    def queries(self) -> int:
+        return self.q.size(2)
+
+    @property
+    def keys(self) -> int:
+        return self.k.size(2)
+
+    def plain(self) -> Tensor:
+        return plain_attention(self.q, self.k, self.v, self.mask, self.dropout, scale=self.scale, enable_gqa=True)
+
+    def with_repeated_heads(self) -> "Call":
+        group = self.q.size(1) // self.k.size(1)
+        if group == 1:
+            return self
+        return self._replace(k=self.k.repeat_interleave(group, 1), v=self.v.repeat_interleave(group, 1))
+
+    def additive_mask(self) -> Tensor:
+        return torch.where(self.mask, 0.0, -math.inf).to(self.q.dtype)
+
+
+class Kernel(NamedTuple):
+    name: str
+    applies: Callable[[Call], bool]  # judged by shapes and types alone
+    run: Callable[[Call], Tensor]
+    assumes: Callable[[Tensor], Tensor] | None = None  # what must hold of the mask's values
+
+
+def one_token(c: Call) -> Tensor:
+    """Products and sums: in bf16 on a CPU, matmuls this thin are slow."""
+    q = c.q.unflatten(1, (c.k.size(1), -1))  # (B, kv heads, group, 1, D)
+    scores = (q * c.k[:, :, None]).sum(-1) * c.scale  # (B, kv heads, group, S)
+    weights = torch.where(c.mask, scores, -math.inf).softmax(-1)
+    return (weights[..., None] * c.v[:, :, None]).sum(-2).flatten(1, 2)[:, :, None]
+
+
+def written_out(c: Call) -> Tensor:
+    """On short rows in bf16, the formula is 2 to 7 times as fast as the CPU's fused kernel."""
+    c = c.with_repeated_heads()
+    scores = ((c.q * c.scale) @ c.k.mT).add_(c.additive_mask())
+    return drop(scores.softmax(-1), c.dropout) @ c.v
+
+
+def strips(c: Call) -> Tensor:
+    """The CPU's kernel computes what the mask hides, so each quarter of the queries gets keys only up to its end."""
+    mask, parts = c.additive_mask(), []
+    for quarter in range(4):
+        first, end = c.queries * quarter // 4, c.queries * (quarter + 1) // 4
+        part = c._replace(q=c.q[:, :, first:end], k=c.k[:, :, :end], v=c.v[:, :, :end], mask=mask[..., first:end, :end])
+        parts.append(part.plain().transpose(1, 2))
+    return torch.cat(parts, dim=1).transpose(1, 2)  # laid out as the model flattens it
+
+
+def flash(c: Call) -> Tensor:
+    """Flash attention takes no mask."""
+    return plain_attention(c.q, c.k, c.v, None, c.dropout, is_causal=True, scale=c.scale, enable_gqa=True)
+
+
+def flex(c: Call) -> Tensor:
+    """Skips the blocks that the mask hides. It is quick only when compiled."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    rows, mask = c.q.size(0), c.mask[:, 0].expand(c.q.size(0), -1, -1)
+    blocks = create_block_mask(lambda b, h, q, k: mask[b, q, k], rows, None, c.queries, c.keys, c.q.device)
+    return flex_attention(c.q, c.k, c.v, block_mask=blocks, scale=c.scale, enable_gqa=True)
+
+
+def repeated_heads(c: Call) -> Tensor:
+    """On CUDA, grouped heads together with a mask would go to the kernel that builds all the scores."""
+    return c.with_repeated_heads().plain()
+
+
+def one_token_applies(c: Call) -> bool:
+    return c.q.dtype == torch.bfloat16 and c.queries == 1 and c.mask.size(1) == 1 and not c.dropout
+
+
+def written_out_applies(c: Call) -> bool:
+    return c.q.dtype == torch.bfloat16 and 1 < c.queries == c.keys <= SHORT
+
+
+def strips_apply(c: Call) -> bool:
+    return LONG <= c.queries == c.keys
+
+
+def flash_applies(c: Call) -> bool:
+    unpacked = c.mask.size(0) == 1 < c.q.size(0)  # packed rows have a mask each
+    return unpacked and 1 < c.queries == c.keys
+
+
+def flex_applies(c: Call) -> bool:
+    return torch.compiler.is_compiling() and c.q.size(3) >= 16 and c.mask.size(1) == 1 and not c.dropout
+
+
+def repeated_heads_apply(c: Call) -> bool:
+    return c.queries > 1
+
+
+def sees_no_future(mask: Tensor) -> Tensor:
+    return ~mask.triu(1).any()
+
+
+def sees_just_the_past(mask: Tensor) -> Tensor:
+    return (mask == torch.ones_like(mask).tril()).all()
+
+
+ONE_TOKEN = Kernel("one-token attention", one_token_applies, one_token)
+WRITTEN_OUT = Kernel("written-out attention", written_out_applies, written_out)
+STRIPS = Kernel("attention in strips", strips_apply, strips, sees_no_future)
+FLASH = Kernel("flash attention", flash_applies, flash, sees_just_the_past)
+FLEX = Kernel("flex attention", flex_applies, flex)
+REPEATED_HEADS = Kernel("attention on repeated heads", repeated_heads_apply, repeated_heads)
+
+
+class QuickAttention:
+    """scaled_dot_product_attention, by the first of some kernels that applies."""
+
+    def __init__(self, kernels: list[Kernel]) -> None:
+        self.kernels = kernels
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **others: Any,
+    ) -> Tensor:
+        if others or attn_mask is None or not is_usual(query, key, attn_mask):
+            return plain_attention(
+                query, key, value, attn_mask, dropout_p, scale=scale, enable_gqa=enable_gqa, **others
+            )
+        return self.choose(
+            Call(query, key, value, attn_mask, dropout_p, query.size(3) ** -0.5 if scale is None else scale)
+        )
+
+    def choose(self, call: Call) -> Tensor:
+        for kernel in self.kernels:
+            if kernel.applies(call):
+                if kernel.assumes:  # it held at start-up, but a mask may change as training goes on
+                    torch._assert_async(kernel.assumes(call.mask), "This mask needs --plain_path=true.")
+                return kernel.run(call)
+        return call.plain()
+
+
+def is_usual(query: Tensor, key: Tensor, mask: Tensor) -> bool:
+    whole_mask = mask.ndim == 4 and mask.shape[2:] == (query.size(-2), key.size(-2))
+    return query.ndim == 4 and whole_mask and mask.dtype == torch.bool
+
+
+class Recorder(QuickAttention):
+    """Attends plainly, and keeps the calls."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+    def choose(self, call: Call) -> Tensor:
+        self.calls.append(call)
+        return call.plain()
+
+
+def agrees(kernel: Kernel, calls: list[Call]) -> bool:
+    """On each layer's own mask and scale. In fp32, where a small difference shows."""
+    for call in calls:
+        call = call._replace(dropout=0.0)
+        if kernel is ONE_TOKEN:
+            call = call._replace(q=call.q[:, :, -1:], mask=call.mask[:, :1, -1:])
+        if kernel.assumes and not kernel.assumes(call.mask):
+            return False
+        with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
+            if not close(kernel.run(call), call.plain(), 1e-4):
+                return False
+    return True
+
+
+def candidates(device: torch.device, dtype: torch.dtype, block_size: int, training: bool) -> list[Kernel]:
+    """In order of preference."""
+    if device.type == "cuda":
+        return [FLASH, FLEX, REPEATED_HEADS] if training else [REPEATED_HEADS]
+    kernels = []
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        kernels += [ONE_TOKEN, WRITTEN_OUT]
+    if device.type == "cpu" and block_size >= LONG:
+        kernels.append(STRIPS)
+    return kernels
+
+
+def attend_with(model: Model, attend: QuickAttention) -> None:
+    for module in model.modules():
+        current = getattr(module, "attend", None)
+        if current is plain_attention or isinstance(current, QuickAttention):
+            vars(module)["attend"] = attend
+
+
+@torch.no_grad()
+def use_kernels(model: Model, kernels: list[Kernel], device: torch.device) -> None:
+    """Give the model those of the kernels that agree with its own attention."""
+    if not kernels:
+        return
+    trial, recorder = stand_in(model, device), Recorder()
+    attend_with(trial, recorder)
+    # A window shows only in a row that is longer, and flash attention would ignore it.
+    trial(some_tokens(model, 1, model.config.block_size if FLASH in kernels else 16, device))
+    kernels = [k for k in kernels if passes(k.name, functools.partial(agrees, k, recorder.calls), device)]
+    attend_with(model, QuickAttention(kernels))

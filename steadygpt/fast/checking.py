@@ -1,0 +1,70 @@
+"""Trying a fast path against the model's own code, before it is used."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from steadygpt.errors import notice
+from steadygpt.protocol import M, Model
+
+PERIOD = 100_003  # of the stand-in's noise: a prime, so that no two rows of a matrix are alike
+
+notice_once = functools.cache(notice)
+
+
+def copy_with(model: M, weight: Callable[[nn.Parameter], Tensor], device: torch.device) -> M:
+    """A frozen copy in eval mode, with `weight(p)` in place of each parameter p."""
+    replaced: dict[int, Any] = {id(p): nn.Parameter(weight(p), requires_grad=False) for p in model.parameters()}
+    for module in model.modules():
+        for value in tree_leaves(vars(module)):
+            if isinstance(value, Tensor) and not value.is_leaf:  # kept from a forward pass, which deepcopy refuses
+                replaced[id(value)] = value.detach()
+    return copy.deepcopy(model, replaced).to(device).train(False)
+
+
+def stand_in(model: M, device: torch.device) -> M:
+    """The model's own code with random weights, since a fresh model's zeros would hide a difference.
+    Its matrices are all views of one run of noise, so it takes no more memory than the largest."""
+    generator = torch.Generator().manual_seed(0)
+    largest = max(p.numel() for p in model.parameters())
+    noise = torch.randn(min(largest, PERIOD), generator=generator) / model.config.n_embd**0.5
+    noise = noise.to(device).repeat(largest // len(noise) + 2)
+
+    def weight(p: nn.Parameter) -> Tensor:
+        if not p.is_floating_point():
+            return p.data
+        if p.ndim < 2:  # gains stay near 1
+            return (p.data.cpu() + 0.3 * torch.randn(p.shape, generator=generator)).to(p.dtype)
+        first = 16 * int(torch.randint((len(noise) - largest) // 16 + 1, (), generator=generator))
+        return noise[first : first + p.numel()].view_as(p).to(p.dtype)
+
+    return copy_with(model, weight, device)
+
+
+def some_tokens(model: Model, rows: int, length: int, device: torch.device) -> Tensor:
+    shape = rows, min(length, model.config.block_size)
+    return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def close(fast: Tensor, plain: Tensor, tolerance: float) -> bool:
+    fast, plain = (x.float().nan_to_num(neginf=0) for x in (fast, plain))  # a model may rule some tokens out
+    return fast.shape == plain.shape and bool((fast - plain).norm() <= tolerance * plain.norm())
+
+
+def passes(path: str, check: Callable[[], bool], device: torch.device) -> bool:
+    """Run a check, leaving the random state as it was. A path that differs, or raises, steps aside with one notice."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        try:
+            if check():
+                return True
+            reason = "its results differ"
+        except Exception as error:  # an edited model can trip a fast path in any way
+            first_line = str(error).strip().partition("\n")[0]
+            reason = f"{type(error).__name__}: {first_line[:150]}"
+    notice_once(f"note: {path} steps aside for model.py's own code ({reason}). Results are right, but slower.")
+    return False

@@ -1,0 +1,26 @@
+"""Which fast paths a training run gets."""
+
+from steadygpt.device import Device, keep_freed_memory
+from steadygpt.fast import attention, loss
+from steadygpt.fast.compiling import compile_model
+from steadygpt.fast.recomputing import checkpoint_activations
+from steadygpt.protocol import Model
+
+
+def speed_up(model: Model, device: Device, *, compiled: bool, recomputed: bool, pretrained: bool) -> None:
+    """`compiled` and `recomputed` have keys of their own. plain_path switches off the rest."""
+    fast = not model.config.plain_path
+    chunks = fast and loss.chunks_apply(model, device)  # checked before anything is wrapped, so it compiles nothing
+    if fast:
+        kernels = attention.candidates(device.where, device.floats, model.config.block_size, training=True)
+        attention.use_kernels(model, kernels, device.where)
+    if fast and device.device == "cpu":
+        keep_freed_memory()
+    if pretrained and device.dtype != "float32":
+        loss.centre_head(model)
+    if compiled:
+        compile_model(model, device.where)
+    if chunks:
+        loss.in_chunks(model, loss.chunk_rows(device.where))
+    if recomputed:
+        checkpoint_activations(model)

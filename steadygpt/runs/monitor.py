@@ -1,0 +1,62 @@
+"""What a run shows as it goes: its rows of metrics, its progress bar, its speed and a profiler's trace."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from steadygpt.bars import Bar
+from steadygpt.datasets.batching import Step
+from steadygpt.errors import notice
+from steadygpt.protocol import Model
+from steadygpt.runs.metrics import Metrics
+from steadygpt.runs.run import Run
+from steadygpt.scoring.loss import Score
+from steadygpt.training.estimates import flops_per_token
+from steadygpt.training.throughput import Speedometer, profiler
+from steadygpt.weights.checkpoints import Progress
+
+
+@dataclass(frozen=True)
+class Monitor:
+    run: Run[Any]
+    metrics: Metrics
+    speed: Speedometer
+    bar: Bar
+    mark_step: Callable[[], None]  # for the profiler
+
+    def count(self, step: Step) -> None:
+        """One more step is done."""
+        self.run.progress.advance(step.tokens, self.run.settings.batch.rows)
+        self.speed.count(step.tokens, step.positions)
+        self.bar.advance(1, quiet=True)
+        self.mark_step()
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        """A training row, of numbers or one-element tensors. The host waits for the device here."""
+        progress = self.run.progress
+        numbers = {name: float(value.detach() if hasattr(value, "detach") else value) for name, value in row.items()}
+        self.metrics.log(step=progress.step, tokens=progress.tokens, **numbers, **self.speed.read())
+        steps_left = self.run.settings.schedule.max_iters - progress.step
+        self.bar.show(f"loss {numbers['loss']:.4f}, {self.speed}", self.speed.step_seconds * steps_left)
+
+    def log_validation(self, score: Score) -> None:
+        step, tokens = self.run.progress.step, self.run.progress.tokens
+        self.metrics.log(step=step, tokens=tokens, val_loss=score.loss, val_bpb=score.bpb, elapsed=self.speed.elapsed())
+        notice(f"step {step}: val_loss {score.loss:.4f}, {score.bpb:.4f} bits a byte, on {score.tokens:,} tokens")
+
+    def progress(self) -> Progress:
+        """As it stands, with the time spent."""
+        return replace(self.run.progress, elapsed=self.speed.elapsed())
+
+
+@contextlib.contextmanager
+def monitoring(run: Run[Any], model: Model) -> Iterator[Monitor]:
+    s, folder = run.settings, run.folder
+    with (
+        contextlib.closing(Metrics(folder.path, s.report, run.record, folder.writes)) as metrics,
+        Bar("training", s.schedule.max_iters, "step", run.progress.step) as bar,
+        profiler(folder.path / "trace.json" if s.run.profile and folder.writes else None) as mark_step,
+    ):
+        speed = Speedometer(run.progress.elapsed, flops_per_token(model, s.model.block_size), s.device, run.world.size)
+        yield Monitor(run, metrics, speed, bar, mark_step)

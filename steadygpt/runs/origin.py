@@ -1,0 +1,157 @@
+"""What a command means for its folder: a new run, a fine-tuning, a continuation, a resume or a branch."""
+
+import contextlib
+import dataclasses
+import enum
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.datasets.token_files import Dataset
+from steadygpt.errors import BadInput
+from steadygpt.runs import resuming
+from steadygpt.settings import AUTO, Count, Free, OneOff, build
+from steadygpt.text import sources
+from steadygpt.weights import checkpoints
+from steadygpt.weights.checkpoints import FILES, Checkpoint, Progress
+from steadygpt.weights.loading import SavedModel, load_saved
+
+
+@dataclass
+class RunSettings:
+    """Run"""
+
+    out_dir: Free[str] = AUTO  # the run's folder; out/ and the dataset's name
+    init_from: str = "scratch"  # scratch, resume, gpt2, a hub name, a model's folder, another run or a ckpt.pt
+    checkpoint: str = AUTO  # with init_from=RUN: best or last takes its weights, a step branches its whole state
+    overwrite: OneOff[bool] = False  # replace the run that is in out_dir
+    stop_at: OneOff[Count] = AUTO  # save and stop at this step; the schedule is unchanged
+    eval_only: OneOff[bool] = False  # evaluate, print the result and write nothing
+    dry_run: OneOff[bool] = False  # print the run's size, compute and memory, and write nothing
+    profile: OneOff[bool] = False  # write a profiler trace of a few steps to out_dir/trace.json
+
+    @property
+    def read_only(self) -> bool:
+        return self.dry_run or self.eval_only
+
+    @property
+    def names_a_step(self) -> bool:
+        return (self.checkpoint or "").isdecimal()
+
+
+class Mode(enum.Enum):
+    NEW = "from random weights"
+    FINE_TUNE = "from another model's weights, at step 0"
+    BRANCH = "from another run's whole state"
+    CONTINUE = "the same command again, so nothing may differ"
+    RESUME = "on purpose, with whatever changes"
+
+    @property
+    def goes_on(self) -> bool:
+        """With the run that is in the folder."""
+        return self in (Mode.CONTINUE, Mode.RESUME)
+
+
+def choose_folder(given: dict[str, Any]) -> Path:
+    asked = build(RunSettings, given)
+    if asked.init_from == "resume" and (asked.overwrite or asked.checkpoint not in (AUTO, "last")):
+        raise BadInput(
+            "init_from=resume continues from the last checkpoint, so it takes no overwrite or checkpoint. "
+            "To go back, branch: --init_from=RUN --checkpoint=STEP --out_dir=NEW."
+        )
+    if asked.out_dir:
+        return Path(asked.out_dir).expanduser()
+    if asked.init_from == "resume" and "dataset" not in given:
+        return checkpoints.latest_run()
+    if asked.names_a_step:
+        raise BadInput("A branch needs a folder of its own. Add --out_dir=NEW.")
+    return Path("out") / sources.short_name(given.get("dataset", ""))
+
+
+def choose_mode(asked: RunSettings, holds_a_run: bool) -> Mode:
+    if asked.init_from == "resume":
+        return Mode.RESUME
+    if holds_a_run and not asked.overwrite:
+        return Mode.CONTINUE
+    if asked.init_from == "scratch":
+        return Mode.NEW
+    return Mode.BRANCH if asked.names_a_step else Mode.FINE_TUNE
+
+
+def refuse_own_folder(asked: RunSettings, folder: Path) -> None:
+    start, own = Path(asked.init_from).expanduser().resolve(), folder.resolve()
+    if start.exists() and (start == own or start.is_relative_to((own / "checkpoints").resolve())):
+        raise BadInput("init_from names this run's own folder. Use --init_from=resume, or a new --out_dir.")
+
+
+class Origin:
+    """Where a run starts from, and the settings that it takes from there. Reads, and writes nothing."""
+
+    def __init__(
+        self, given: dict[str, Any], groups: Sequence[type], folder: Path, holds_a_run: bool, restarted: bool
+    ) -> None:
+        self.given, self.rules = given, resuming.Rules.of(groups)
+        self.asked = asked = build(RunSettings, given)
+        if restarted:  # a launcher repeats the command after a failure, which must not wipe the run a second time
+            asked.overwrite = False
+        if not asked.read_only:
+            refuse_own_folder(asked, folder)
+        self.mode = choose_mode(asked, holds_a_run)
+        # A resume keeps what earlier commands set. So does a branch, each time that its command is run.
+        self.remembers = self.mode is Mode.RESUME or (asked.names_a_step and asked.init_from != "scratch")
+
+        self.checkpoint: Checkpoint | None = None  # the whole state to go on from
+        self.weights: SavedModel | None = None  # or just weights to start from
+        if self.mode.goes_on:
+            self.checkpoint = checkpoints.find(folder, "last", FILES)
+        elif self.mode is Mode.BRANCH:
+            self.checkpoint = checkpoints.find(Path(asked.init_from).expanduser(), asked.checkpoint, FILES)
+        elif self.mode is Mode.FINE_TUNE:
+            self.weights = load_saved(asked.init_from, asked.checkpoint or "best")
+
+        manifest = self.checkpoint.manifest if self.checkpoint else {}
+        self.pretrained: bool = manifest.get("pretrained", self.mode is Mode.FINE_TUNE)
+        self.id: str = manifest["id"] if self.mode.goes_on else uuid.uuid4().hex[:12]
+        values, self.pinned = given, set(given)  # the settings so far, and those of them that a user set
+        if self.checkpoint:
+            values, self.pinned = resuming.inherit(manifest, given, self.remembers, self.rules)
+        elif self.weights:
+            values = resuming.adopt(self.weights.config, given, asked.init_from, self.rules)
+        self.values = values | {"out_dir": str(folder)}
+
+    def changed_by_user(self) -> dict[str, Any]:
+        """The keys that were set. A run's own config.yaml sets them all, and so says nothing."""
+        return {} if self.given.keys() >= self.rules.following else self.given
+
+    def open_data(self, settings: DataSettings, scratch: Path | None) -> Dataset:
+        """In the ids that the weights know, if there are any."""
+        if self.weights:
+            return open_dataset(settings, self.weights.tokenizer, scratch=scratch)
+        if not self.checkpoint:
+            return open_dataset(settings, scratch=scratch)
+        tokenizer = self.checkpoint.tokenizer()
+        data = open_dataset(settings, tokenizer if self.pretrained else None, scratch=scratch)
+        if data.tokenizer.same_vocabulary(tokenizer):
+            return data
+        if self.remembers:
+            return open_dataset(settings, tokenizer, scratch=scratch)
+        with contextlib.suppress(BadInput):  # progress() refuses this command anyway, and names what changed
+            data = open_dataset(settings, tokenizer, scratch=scratch)
+        return data
+
+    def progress(self, record: dict[str, Any]) -> Progress:
+        """Where the run stands. Refuses what has changed unasked, and says what a deliberate change does."""
+        if not self.checkpoint:
+            return Progress()
+        progress = dataclasses.replace(self.checkpoint.progress)
+        deliberate = self.mode is not Mode.CONTINUE or self.asked.read_only
+        windows_moved = resuming.review(self.checkpoint, record, self.given, deliberate, self.rules)
+        if windows_moved or self.mode is Mode.BRANCH:
+            progress.best_step = progress.best_loss = None
+            sized_anew = resuming.VALIDATION & self.given.keys()
+            if sized_anew:
+                progress.eval_rows = 0
+        return progress

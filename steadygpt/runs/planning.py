@@ -1,0 +1,119 @@
+"""All the settings of a run, and the one order in which those left unset are worked out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+
+from steadygpt.datasets.batching import BatchSettings, Rows
+from steadygpt.datasets.opening import DataSettings
+from steadygpt.datasets.token_files import Dataset
+from steadygpt.device import Device
+from steadygpt.distributed import World
+from steadygpt.fast.compiling import compile_pays
+from steadygpt.protocol import Config, M, Model
+from steadygpt.runs.metrics import ReportSettings
+from steadygpt.runs.origin import Origin, RunSettings
+from steadygpt.settings import AUTO, Fixed, Follows, Free, Natural, build, fill, flatten, warn_unused
+from steadygpt.training import estimates
+from steadygpt.training.rates import OptimizerSettings
+from steadygpt.training.schedule import Schedule
+from steadygpt.weights.adapters import add_adapters
+from steadygpt.weights.saving import SaveSettings
+
+R = TypeVar("R", bound=OptimizerSettings)
+
+
+@dataclass
+class TrainSettings:
+    """Training"""
+
+    seed: Natural = 1337  # of the initial weights, the data order and dropout
+    compile: Free[Follows[bool]] = AUTO  # use torch.compile; on when the run is long enough to gain by it
+    lora_rank: Fixed[Natural] = 0  # train adapters of this rank, and freeze the rest; 0 trains everything
+    activation_checkpointing: Free[bool] = False  # less memory, for about a third more time
+    parallel: Free[Literal["ddp", "fsdp"]] = "ddp"  # under torchrun: copy the model to every process, or shard it
+    backend: Free[Follows[Literal["nccl", "gloo"]]] = AUTO  # of torch.distributed; nccl on CUDA
+
+
+@dataclass(frozen=True)
+class Settings(Generic[R]):
+    run: RunSettings
+    data: DataSettings
+    batch: BatchSettings
+    model: Config  # model.py's
+    train: TrainSettings
+    recipe: R  # train.py's
+    schedule: Schedule
+    device: Device
+    report: ReportSettings
+    save: SaveSettings
+
+    @classmethod
+    def build(cls, groups: Sequence[type], values: Mapping[str, Any]) -> "Settings[Any]":
+        return cls(*(build(group, values) for group in groups))
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(*vars(self).values())
+
+
+SHARED_GROUPS = [group for name, group in Settings.__annotations__.items() if name not in ("model", "recipe")]
+
+
+def setting_groups(config: type, recipe: type[OptimizerSettings]) -> list[type]:
+    """The classes of Settings' fields, with the two that the scripts define."""
+    own = {"model": config, "recipe": recipe}
+    return [own.get(name) or group for name, group in Settings.__annotations__.items()]
+
+
+def resolve(s: Settings[R], data: Dataset, pretrained: bool, world: World) -> Rows:
+    """In order: the device and the data (both settled by now), batches, rates, the schedule, then intervals.
+    Last of all comes compilation, in size_up, since it needs the model."""
+    s.model.vocab_size = data.tokenizer.vocab_size
+    s.batch.resolve(data, s.model.block_size, world.size)
+    rows = Rows(data.train, s.batch.batching, s.model.block_size, s.model.vocab_size)
+    s.recipe.resolve(s.model.n_embd, s.model.arch, pretrained, adapters=s.train.lora_rank > 0)
+    warm_up = pretrained or (s.model.arch, s.recipe.optimizer) != ("modern", "muon")
+    s.schedule.resolve(s.recipe.learning_rate, rows.per_pass(s.batch.rows) / s.batch.rows, pretrained, warm_up)
+    fill(s.report, eval_interval=min(250, max(10, s.schedule.max_iters // 20)))
+    fill(s.save, checkpoint_interval=s.report.eval_interval)
+    fill(s.train, backend="nccl" if s.device.where.type == "cuda" else "gloo")
+    return rows
+
+
+def warn_of_idle_keys(s: Settings[R], origin: Origin, data: Dataset, world: World) -> None:
+    rules = [
+        (s.model.arch == "gpt2", "n_kv_head head_dim qk_norm embed_norm rope_theta", "with arch=gpt2"),
+        (s.model.arch == "modern", "exact_gelu", "with arch=modern"),
+        (s.model.tie_embeddings, "embedding_lr_scale", "on a tied embedding, which follows head_lr_scale"),
+        (s.train.lora_rank, "embedding_lr_scale head_lr_scale", "with lora_rank"),
+        (not s.schedule.decay_lr, "schedule warmup_iters lr_decay_iters decay_fraction min_lr", "with decay_lr=false"),
+        (not s.report.wandb_log, "wandb_project wandb_run_name", "without wandb_log"),
+        (s.run.init_from == "scratch", "checkpoint", "without init_from"),
+        (world.size == 1, "parallel backend", "on one process"),
+        *data.unused,
+    ]
+    warn_unused(origin.changed_by_user(), map(type, vars(s).values()), rules)
+
+
+def make_model(model_class: type[M], s: Settings[R], origin: Origin) -> M:
+    torch.manual_seed(s.train.seed)
+    if s.run.dry_run:
+        with torch.device("meta"):  # shapes without memory
+            model = model_class(s.model)
+    elif origin.weights:
+        model = origin.weights.build(model_class, **asdict(s.model)).train()
+    else:
+        model = model_class(s.model)
+    if s.train.lora_rank:
+        add_adapters(model, s.train.lora_rank)
+    return model
+
+
+def size_up(model: Model, s: Settings[R], rows: Rows, world: World) -> dict[str, Any]:
+    """What --dry_run prints."""
+    size = estimates.plan(model, s.flat(), rows.per_pass(s.batch.rows), world.size)
+    wants_flex = s.device.where.type == "cuda" and s.batch.batching == "packed"
+    fill(s.train, compile=wants_flex or compile_pays(s.device.where, size["total_flops"]))
+    return size

@@ -13,7 +13,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # ARGS picks cases and passes flags: `make bench ARGS="shakespeare --shakespeare=input.txt"`.
 bench: .venv/installed-dev

@@ -234,14 +234,12 @@ class GPT(nn.Module):
         if self.training:  # a new pass forgets the last one's terms
             take_added_losses(self)
             self.loss_terms = {}
-        places = torch.arange(tokens.size(1), device=tokens.device)[None]
         if positions is None:
-            positions = places
-        if cache is None:
-            query, key = places[:, None, :, None], places
-        else:
-            query, key = positions[:, None, :, None], torch.arange(cache.size(-2), device=tokens.device)
-        start = query - positions[:, None, :, None]  # (B or 1, 1, T, 1)
+            positions = torch.arange(tokens.size(1), device=tokens.device)[None]
+        own = positions[:, None, :, None]  # (B or 1, 1, T, 1)
+        key = torch.arange(tokens.size(1) if cache is None else cache.size(-2), device=tokens.device)  # (S,)
+        query = key[:, None] if cache is None else own  # each token's place in its row, or in the cache
+        start = query - own
         rotation = rotary_angles(positions, config) if self.position is None else None
 
         x = self.embed(tokens).float()  # the residual stream stays fp32

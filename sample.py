@@ -139,10 +139,11 @@ class Decoder:
             return torch.cat([self.read(*group) for group in zip(self.groups, self.lengths, strict=True)])
         self.slots.add_(1).remainder_(self.block)  # what a full row computes here is replaced below
         newest = self.tokens[:, self.end - 1 : self.end]
+        slots = self.slots if len(self.groups) > 1 else self.slots[:1]  # one group shares its mask and angles
         if self.replay:
-            logits = self.replay(newest, self.slots)
+            logits = self.replay(newest, slots)
         else:
-            logits = next_logits(self.model, self.cache[..., : max(self.lengths), :], newest, self.slots)
+            logits = next_logits(self.model, self.cache[..., : max(self.lengths), :], newest, slots)
         for rows, length in itertools.compress(zip(self.groups, self.lengths, strict=True), full):
             logits[rows] = self.read(rows, length)
         return logits

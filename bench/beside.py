@@ -20,7 +20,7 @@ from steadygpt.errors import BadInput, run_script
 from steadygpt.settings import HOME, build, combine, split_arguments
 
 Pairs = Iterator[tuple[str, list[Timing]]]  # some work, and its timing in each tree
-STEPS = {
+STEPS: dict[str, tuple[dict[str, Any], int, int]] = {
     "step_small": (SHAPES["small"][0], 4, 100),  # the shape, steps in one repetition, and rounds
     "step_mid": (SHAPES["mid"][0], 1, 25),
     "step_gpt2": (SHAPES["gpt2"][0], 1, 5),

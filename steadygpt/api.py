@@ -95,14 +95,18 @@ def texts_of(texts: Iterable[str]) -> list[str]:
     return texts
 
 
-@functools.cache
 def sample_script() -> ModuleType:
     """steadygpt's sample.py, and through it its model.py: a clone's own, or those inside the wheel."""
     if all(is_ours(name) for name in SCRIPTS):
         return importlib.import_module("sample")
+    return import_privately()
+
+
+@functools.cache
+def import_privately() -> ModuleType:
+    """The program may have a `model` or a `sample` of its own, so ours borrow those names only while they load."""
     if Path("model.py").exists() and not Path("model.py").samefile(HOME / "model.py"):
         notice(f"note: steadygpt.load uses {HOME / 'model.py'}, not ./model.py.")
-    # The program may have a `model` or a `sample` of its own, so ours borrow those names only while they load.
     theirs = {name: sys.modules.pop(name) for name in SCRIPTS if name in sys.modules}
     sys.path.insert(0, str(HOME))
     try:

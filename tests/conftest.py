@@ -6,9 +6,12 @@ os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELI
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_DOCKER="none")
 os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_META="true", WANDB_X_DISABLE_MACHINE_INFO="true")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # a hundred processes would each compile the package again
 
 import pytest
 from helpers import TINY, ok, prose
+
+from steadygpt.fast.checking import notice_once
 
 with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
     from hypothesis import HealthCheck, settings
@@ -22,6 +25,11 @@ with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_notice_given_yet():
+    notice_once.cache_clear()
 
 
 @pytest.fixture

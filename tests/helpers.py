@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import importlib
 import io
 import json
@@ -13,13 +14,25 @@ import time
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import train
 from model import GPT, GPTConfig
+from sample import Sampling, generate
+from steadygpt.datasets.batching import Batch, Step
+from steadygpt.device import Device
+from steadygpt.distributed import World
 from steadygpt.errors import exit_status
 from steadygpt.files import fingerprint
+from steadygpt.runs.planning import Settings
+from steadygpt.text.tokenizer import ByteTokenizer
+from steadygpt.training.update import GuardedUpdate
 from steadygpt.weights import checkpoints
+from steadygpt.weights.to_hf import tokenizer_file
 
 ROOT = Path(__file__).parent.parent
 SHAPE = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 32}
@@ -27,6 +40,12 @@ DEFAULTS = SHAPE | {"batch_size": 4, "max_iters": 12, "log_interval": 1, "eval_i
 DEFAULTS |= {"device": "cpu", "dtype": "float32", "final_eval_tokens": 512}
 TINY = [f"--{key}={value}" for key, value in DEFAULTS.items()]
 WORDS = ["the", "king", "and", "queen", "of", "café", "went", "to", "sea", "in", "a", "boat", "with", "42", "crêpes"]
+CPU = Device("cpu", "float32")
+PASSAGE = (
+    "The ferry left the harbour at seven, and by noon we could no longer see the coast. My brother spent the "
+    "afternoon reading a book about lighthouses, while I counted the gulls that followed the boat. There were 12 "
+    "at first, then 5, and at last only one, which stayed with us until the sun went down behind the islands."
+)
 
 
 class Result(NamedTuple):
@@ -107,16 +126,42 @@ def wait_for(condition, process, seconds=120):
         time.sleep(0.01)
 
 
-def fork(**edits):
-    """A copy of the scripts with some text replaced, as `model=[(old, new)]`. Returns its folder."""
-    Path("fork").mkdir(exist_ok=True)
+def fork(folder="fork", **edits):
+    """A clone with some text of its scripts replaced, as `model=[(old, new)]`. Returns its folder."""
+    for name in ("steadygpt", "configs"):
+        shutil.copytree(ROOT / name, Path(folder, name), dirs_exist_ok=True)
     for path in ROOT.glob("*.py"):
         code = path.read_text(encoding="utf-8")
         for old, new in edits.get(path.stem, []):
             assert code.count(old) == 1, old
             code = code.replace(old, new)
-        Path("fork", path.name).write_text(code, encoding="utf-8")
-    return Path("fork")
+        Path(folder, path.name).write_text(code, encoding="utf-8")
+    return Path(folder)
+
+
+@contextlib.contextmanager
+def scripts_of(folder):
+    """Run a copy's scripts in this process, which spares each command torch's import."""
+    names = ("model", "train", "sample", "eval")
+    own = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    try:
+        with mock.patch("sys.path", [str(folder.absolute()), *sys.path]):
+            yield
+    finally:
+        for name in names:
+            sys.modules.pop(name, None)
+        sys.modules.update(own)
+
+
+def documented_edit(heading):
+    """The diff under a heading of the forking page, as arguments for fork()."""
+    section = (ROOT / "docs/forking.md").read_text("utf-8").partition(f"### {heading}\n")[2]
+    name, _, diff = section.partition("```diff\n--- ")[2].partition("```")[0].partition(".py\n")
+
+    def side(hunk, sign):
+        return "".join(line[1:] for line in hunk.splitlines(keepends=True) if line[0] in (" ", sign))
+
+    return {name: [(side(hunk, "-"), side(hunk, "+")) for hunk in diff.split("@@\n")]}
 
 
 def rows(folder, having="loss"):
@@ -156,7 +201,53 @@ def random_model(vocab_size=70, **config):
 
 
 def gradients(model, loss):
-    return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
+    return torch.cat(
+        [grad.flatten() for grad in torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])]
+    )
+
+
+class NoReads(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__"}
+        return function(*args, **kwargs or {})
+
+
+class NoValueDependentOps(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
+        return op(*args, **kwargs or {})
+
+
+def generated(model, prompt, device=CPU, **settings):
+    return torch.cat(list(generate(model, prompt, Sampling(**settings), device)), dim=1).tolist()
+
+
+def stock_folder(kind, shard="1GB", **options):
+    """A random model, as transformers itself saves it."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 32, "max_position_embeddings": 48}
+    shape |= {} if kind == "gpt2" else {"intermediate_size": 40, "num_key_value_heads": 2, "head_dim": 8}
+    config = AutoConfig.for_model(kind, vocab_size=257, eos_token_id=256, bos_token_id=256, **shape | options)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for weight in model.parameters():
+        weight.data.add_(torch.randn_like(weight) * 0.1)
+    model.save_pretrained("stock", max_shard_size=shard)
+    Path("stock/tokenizer.json").write_text(json.dumps(tokenizer_file(ByteTokenizer({"kind": "byte"}))))
+    return model
+
+
+def update_for(model, dtype="float32", optimizers=None, **values):
+    """train.py's own optimizers, or others, behind the guarded update."""
+    s = Settings.build(train.GROUPS, {"device": "cpu", "dtype": dtype} | values)
+    s.recipe.resolve(32, model.config.arch, pretrained=False, adapters=False)
+    optimizers = optimizers or train.make_optimizers(model, s, World())
+    return GuardedUpdate(model, optimizers, s.recipe, World(), s.device.floats)
+
+
+def step_on(model, update, tokens, targets, device=CPU, lr=0.01):
+    batch = Batch(tokens, targets, None, tokens.numel(), sum(t >= 0 for row in targets.tolist() for t in row))
+    return functools.partial(train.train_step, model, model, update, Step.of([batch], 0, World()), lr, device)
 
 
 def free_port():

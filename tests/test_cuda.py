@@ -4,16 +4,13 @@ import contextlib
 
 import pytest
 import torch
-from helpers import TINY, gradients, ok, random_model, rows
+from helpers import TINY, gradients, ok, random_model, rows, step_on, update_for
 from torch.testing import assert_close
 
-import train
 from sample import Sampling, draw, generate
-from steadygpt.datasets.batching import Batch
 from steadygpt.device import Device
-from steadygpt.distributed import World
-from steadygpt.fast import compiling
-from steadygpt.training.update import Optimizer, OptimizerSettings
+from steadygpt.fast import attention
+from steadygpt.fast.training import speed_up
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
@@ -54,18 +51,19 @@ def test_top_3_draws_never_leave_the_top_3(dtype):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_training_step_never_waits_for_the_host(dtype):
-    model, device, settings = random_model(4200).cuda().train(), Device("cuda", dtype), OptimizerSettings()
-    settings.resolve(32, "modern", pretrained=False, adapters=False)
-    optimizer, tokens = Optimizer(model, settings, World(), device.floats), torch.randint(4200, (2, 32))
+    model, device = random_model(4200).cuda().train(), Device("cuda", dtype)
+    speed_up(model, device, compiled=False, recomputed=False, pretrained=False)
+    tokens = torch.randint(4200, (300, 32))  # more than one chunk of the loss
+    step = step_on(model, update_for(model, dtype), tokens, tokens, device)
     with no_sync():
-        loss, _ = train.train_step(model, optimizer, [Batch(tokens, tokens, None, 64, 64)], 64, 0.01, 0, device)
+        loss, *_ = step()
     assert loss.isfinite()
 
 
 def test_compiled_flex_attention_gives_the_plain_gradients():
     plain, fast = (random_model(4200, block_size=256, n_embd=128).cuda().train() for _ in range(2))
-    compiling.compile_model(fast, torch.device("cuda"))
-    fast.flex = True
+    speed_up(fast, Device("cuda", "float32"), compiled=True, recomputed=False, pretrained=False)
+    assert attention.FLEX in fast.blocks[0].attn.attend.kernels
     tokens, positions = torch.randint(4200, (2, 256)).cuda(), (torch.arange(256) % 100).repeat(2, 1).cuda()
     found, expected = (gradients(model, model(tokens, tokens, positions)) for model in (fast, plain))
     assert (found - expected).norm() < 0.01 * expected.norm()

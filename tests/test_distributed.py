@@ -7,12 +7,12 @@ from helpers import ROOT, TINY, finish, fork, free_port, ok, rows, run, saved_st
 
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 # Each rank leaves its process id in a file.
-TELL = [("    world = World.from_environment()\n", "    world = World.from_environment()\n" + """\
-    Path(f"pid{world.rank}").write_text(str(__import__("os").getpid()))\n""")]  # fmt: skip
+PID = """Path(f"pid{__import__('os').environ['RANK']}").write_text(str(__import__("os").getpid()))"""
+TELL = [("    with open_run(", f"    {PID}\n    with open_run(")]
 # The worst that a restart brings: a count of zero, and a late rank 0, whose old address is still in torchrun's store.
 AWKWARD = [
     ("import json\n", "import json, os, time\nos.environ['TORCHELASTIC_RESTART_COUNT'] = '0'\n"),
-    ("        world.connect(", "        time.sleep(world.rank == 0)\n        world.connect("),
+    ("        run.world.connect(", "        time.sleep(run.world.rank == 0)\n        run.world.connect("),
 ]
 
 

@@ -1,14 +1,14 @@
 import math
+import re
 
 import pytest
 import torch
-from helpers import gradients, random_model
+from helpers import ROOT, gradients, random_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn import functional as F
 from torch.testing import assert_close
 
-from model import GPT, IGNORE, SIZES, GPTConfig, LeanLoss, attend, document_mask
+from model import GPT, IGNORE, SIZES, GPTConfig, add_loss
 from steadygpt.text.tokenizer import ByteTokenizer
 from steadygpt.weights.to_hf import stock_model
 
@@ -58,60 +58,24 @@ def test_the_padding_of_the_vocabulary_never_shows(vocab_size):
     assert model(tokens).size(-1) == vocab_size
 
 
-@pytest.mark.parametrize("frozen_head", [False, True])
-def test_lean_loss_equals_cross_entropy(frozen_head):
-    torch.manual_seed(0)
-    x, weight = torch.randn(1100, 16, requires_grad=True), torch.randn(128, 16, requires_grad=not frozen_head)
-    targets = torch.randint(100, (1100,)).masked_fill(torch.rand(1100) < 0.3, IGNORE)
-    lean = LeanLoss.apply(x, weight, targets, 100) / 7
-    plain = F.cross_entropy(x @ weight[:100].T, targets, ignore_index=IGNORE, reduction="sum") / 7
-    inputs = [x] if frozen_head else [x, weight]
-    assert_close(lean, plain)
-    assert_close(torch.autograd.grad(lean, inputs), torch.autograd.grad(plain, inputs), atol=1e-4, rtol=1e-4)
+def test_model_py_has_one_path():
+    code = (ROOT / "model.py").read_text(encoding="utf-8")
+    assert code.count("self.attend(") == code.count("F.cross_entropy(") == 1
+    assert not re.search(r"autograd|is_cpu|is_cuda|autocast|float16|device\.type|config\.plain_path", code)
 
 
-@pytest.mark.parametrize("arch", ["modern", "gpt2"])
-@pytest.mark.parametrize(("half", "tolerance"), [(False, 1e-5), (True, 0.05)])
-def test_the_fast_path_gives_the_plain_paths_gradients(arch, half, tolerance):
-    tokens = torch.randint(4200, (2, 32), generator=torch.Generator().manual_seed(0))
-    fast, plain = random_model(4200, arch=arch), random_model(4200, arch=arch, plain_path=True)
-    with torch.autocast("cpu", torch.bfloat16, enabled=half):
-        loss = fast(tokens, tokens.flip(1))
-    found, expected = gradients(fast, loss), gradients(plain, plain(tokens, tokens.flip(1)))
-    assert (found - expected).norm() < tolerance * expected.norm()
-
-
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(
-    ("length", "dtype", "tolerance"),
-    [(24, torch.bfloat16, 0.02), (515, torch.bfloat16, 0.02), (259, torch.float32, 1e-5)],
-)
-def test_the_cpus_attention_equals_the_fused_kernel(packed, length, dtype, tolerance):
-    torch.manual_seed(0)
-    inputs = [torch.randn(2, heads, length, 16, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
-    mask = document_mask(torch.arange(length) % torch.tensor([[6], [100]]), flex=False) if packed else None
-    fast, plain = (attend(*inputs, mask, 0.0, plain) for plain in (False, True))
-    results = ((y, *torch.autograd.grad(y.square().sum(), inputs)) for y in (fast, plain))
-    for found, expected in zip(*results, strict=True):
-        assert (found - expected).norm() < tolerance * expected.norm()
-
-
-@pytest.mark.parametrize("kv_heads", [1, 2, 4])
-def test_the_cpus_attention_for_one_token_equals_the_fused_kernel(kv_heads):
-    torch.manual_seed(0)
-    q, (k, v) = torch.randn(3, 4, 1, 16).bfloat16(), torch.randn(2, 3, kv_heads, 40, 16).bfloat16()
-    mask = (torch.arange(40) < 29).view(1, 1, 1, 40)
-    found, expected = (attend(q, k, v, mask, 0.0, plain) for plain in (False, True))
-    assert found.shape == expected.shape and (found - expected).norm() < 0.02 * expected.norm()
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_masks_as_the_plain_mask_does():
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(2, heads, 256, 16) for heads in (4, 2, 2))
-    positions = torch.stack([torch.arange(256) % 37, torch.arange(256) % 200])
-    flex, plain = (attend(q, k, v, document_mask(positions, flex), 0.0, False) for flex in (True, False))
-    assert_close(flex, plain, atol=1e-5, rtol=1e-4)
+def test_added_terms_count_once_for_each_target_and_only_in_training():
+    model, tokens = random_model(), torch.randint(70, (2, 8))
+    targets, costs = tokens.masked_fill(tokens < 20, IGNORE), torch.rand(2, 8)
+    plain, counted = model(tokens, targets), targets != IGNORE
+    for block in model.blocks:
+        block.register_forward_hook(lambda module, *_: add_loss(module, "each", costs))
+    model.norm.register_forward_hook(lambda module, *_: add_loss(module, "mean", torch.tensor(0.5)))
+    assert model(tokens, targets) == plain
+    model.train()(tokens)  # a pass without targets leaves nothing for the next
+    expected = {"each": 2 * costs[counted].sum(), "mean": 0.5 * counted.sum()}
+    assert_close(model(tokens, targets), plain + sum(expected.values()))
+    assert_close(model.loss_terms, expected)
 
 
 @settings(max_examples=20)

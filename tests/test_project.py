@@ -15,23 +15,54 @@ import export
 import sample
 import train
 from bench.__main__ import main as bench
+from steadygpt.old_names import MOVED
 from steadygpt.settings import describe
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+FOLDERS = ["runs", "scoring", "weights", "datasets", "text", "training", "fast"]  # each imports only later ones
+FACES = {"__init__", "__main__", "api", "old_names", "old_training"}  # above them all
+
+
 def imported(path):
-    nodes = list(ast.walk(ast.parse(path.read_bytes())))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    return {name.partition(".")[0] for name in names}
+    """Dotted names, with `from a import b` as a.b."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
+
+
+def floor(name):
+    return -1 if name in FACES else FOLDERS.index(name) if name in FOLDERS else len(FOLDERS)
+
+
+def wrong_way(package):
+    for path in package.rglob("*.py"):
+        own = floor(path.relative_to(package).parts[0].removesuffix(".py"))
+        for name in imported(path):
+            top, part, *_ = [*name.split("."), ""]
+            upward = top == "steadygpt" and (floor(part) < own or part in MOVED)
+            if upward or top in {*SCRIPTS, "bench", "data", "transformers"}:
+                yield path.name, name
 
 
 def test_imports_run_one_way():
-    assert imported(ROOT / "model.py") <= {"torch", *sys.stdlib_module_names}
-    for path in ROOT.glob("steadygpt/*.py"):
-        assert not imported(path) & {*SCRIPTS, "bench", "data", "transformers"}, path
+    assert {name.partition(".")[0] for name in imported(ROOT / "model.py")} <= {"torch", *sys.stdlib_module_names}
+    assert {path.parent.name for path in ROOT.glob("steadygpt/*/*.py")} == set(FOLDERS)
+    assert list(wrong_way(ROOT / "steadygpt")) == []
+
+
+@pytest.mark.parametrize("line", ["import model", "from steadygpt.runs import run", "from steadygpt import api"])
+def test_the_import_rule_sees_into_folders(line):
+    Path("package/fast").mkdir(parents=True)
+    Path("package/fast/new.py").write_text(line)
+    assert len(list(wrong_way(Path("package")))) == 1
 
 
 @pytest.mark.parametrize("name", ["model.py", "train.py", "sample.py"])
@@ -70,7 +101,7 @@ def test_the_settings_page_matches_the_code():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_docs_name_only_files_and_tests_that_exist(page):
-    text, tests = page.read_text("utf-8"), "".join(path.read_text("utf-8") for path in ROOT.glob("tests/*.py"))
+    text, tests = page.read_text("utf-8"), "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py"))
     assert [link for link in re.findall(r"\]\((?!http|#)([^)#]+)", text) if not (page.parent / link).exists()] == []
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
 
@@ -87,6 +118,13 @@ def test_the_wheel_adds_one_name_and_runs_in_an_empty_folder(tmp_path):
     Path("model.py").write_text("raise SystemExit('not this one')")
     sampled = run("-m", "steadygpt", "sample", "--start=def", "--max_new_tokens=5", env=installed)
     assert sampled.out.startswith("def") and "site/steadygpt/bundled/model.py, not ./model.py" in sampled.err
+    # The API, in a program with a `model` module of its own; and the run's own code, with nothing installed.
+    Path("model.py").write_text("MINE = True")
+    program = "import model, steadygpt, sys; print(type(steadygpt.load().generate('def', max_new_tokens=5)))"
+    program += "; assert sys.modules['model'].MINE and 'sample' not in sys.modules and 'site' in steadygpt.__file__"
+    assert run("-c", program, env=installed)[:2] == (0, "<class 'str'>\n")
+    (code,) = Path("out/quickstart/code").iterdir()
+    assert run(code / "eval.py", "--limit=1", env={"PYTHONPATH": ""}).status == 0
 
 
 def test_the_gpu_benchmarks_run_at_toy_size_on_the_cpu(capsys):

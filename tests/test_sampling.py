@@ -4,29 +4,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ok, random_model, refused
-from hypothesis import given
+from helpers import CPU, NoReads, NoValueDependentOps, generated, ok, random_model, refused
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
-from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from sample import Completion, Sampling, draw, generate, penalize
-from steadygpt.device import Device
+from sample import Completion, Sampling, draw, generate, generate_each, penalize
 from steadygpt.fast.decoding import InferenceSettings
 from steadygpt.text.tokenizer import ByteTokenizer
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-CPU = Device("cpu", "float32")
 
 
 def seeded():
     return torch.Generator().manual_seed(0)
-
-
-def generated(model, prompt, device=CPU, **settings):
-    return torch.cat(list(generate(model, prompt, Sampling(**settings), device)), dim=1).tolist()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -89,23 +81,27 @@ def test_cached_greedy_output_equals_uncached(design, length):
     assert generated(model, prompt, temperature=0, num_samples=2, max_new_tokens=70) == [tokens, tokens]
 
 
+@settings(max_examples=25)
+@given(
+    st.lists(st.lists(st.integers(0, 69), min_size=1, max_size=12) | st.just([7] * 3), min_size=1, max_size=5),
+    st.sampled_from([{}, {"arch": "gpt2"}, {"block_size": 1}]),
+    st.sampled_from([1.0, 1.5]),
+    st.booleans(),
+)
+def test_greedy_output_in_a_batch_equals_each_prompts_alone(prompts, design, penalty, plain):
+    model = random_model(**{"block_size": 8} | design)  # so that the rows' contexts fill at different times
+    options = {"temperature": 0, "num_samples": 1, "max_new_tokens": 14, "repetition_penalty": penalty}
+    prepared = InferenceSettings("cpu", plain_path=plain).prepare_to_decode(model, ragged=True)
+    assert prepared.uses_cache != plain
+    together = torch.cat(list(generate_each(prepared, prompts, Sampling(**options), CPU)), dim=1).tolist()
+    assert together == [generated(model, prompt, **options)[0] for prompt in prompts]
+
+
 def test_the_work_for_a_token_stays_flat_past_block_size():
     model, read = random_model(), []
     model.embed.register_forward_hook(lambda module, inputs, output: read.append(inputs[0].numel()))
     generated(model, [0], num_samples=1, max_new_tokens=400)
     assert sum(read) < 2 * 400
-
-
-class NoReads(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        assert function.__name__ not in {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__"}
-        return function(*args, **kwargs or {})
-
-
-class NoValueDependentOps(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags), op
-        return op(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.2}])
@@ -117,22 +113,6 @@ def test_decoding_reads_no_value_on_the_host(settings):
             with pytest.raises(AssertionError):
                 read(columns[0])
     assert len(columns) == 40
-
-
-@pytest.mark.parametrize("arch", ["modern", "gpt2"])
-@pytest.mark.parametrize(
-    ("settings", "tolerance"),
-    [({"dtype": "float32"}, 1e-5), ({"dtype": "bfloat16"}, 0.04), ({"quantize": "int8"}, 0.05)],
-)
-@pytest.mark.parametrize(("rows", "older"), [(1, False), (1, True), (4, False), (4, True)])
-def test_a_model_prepared_for_decoding_gives_the_plain_logits(arch, settings, tolerance, rows, older, monkeypatch):
-    monkeypatch.setattr("steadygpt.fast.linears.older_x86", lambda: older)
-    monkeypatch.setattr("steadygpt.fast.decoding.SMALL", 0)
-    plain, tokens = random_model(arch=arch), torch.randint(70, (rows, 24), generator=seeded())
-    device = InferenceSettings("cpu", **settings)
-    fast = device.prepare(random_model(arch=arch))
-    assert (fast(tokens) - plain(tokens)).norm() < tolerance * plain(tokens).norm()
-    assert len(generated(fast, [1, 2], device, num_samples=rows, max_new_tokens=3)) == rows
 
 
 @given(st.text("aé€😀.", max_size=20), st.lists(st.text("aé€😀.", min_size=1, max_size=3), max_size=1))
@@ -156,6 +136,8 @@ def test_the_command(trained):
     assert {(s["prompt"], len(s["tokens"]), len(s["completion"]), s["finish"]) for s in first} == {
         ("the king", 60, 60, "length")
     }
+    assert samples(*flags, "--seed=none") != samples(*flags, "--seed=none")
+    assert samples(*flags, "--plain_path") == first
     assert samples(*flags, "--index_dtype=int32") == first != samples(*flags, "--seed=2")
     for whole, cut in zip(first, samples(*flags, "--stop=.", "--stop=sea"), strict=True):
         assert cut["completion"] == whole["completion"].partition(".")[0].partition("sea")[0]

@@ -1,13 +1,16 @@
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Literal
 
 import pytest
 import yaml
-from helpers import ROOT, TINY, ok, refused
+from helpers import ROOT, TINY, fork, ok, refused, scripts_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import sample
 import train
+from steadygpt.errors import BadInput
 from steadygpt.settings import build, fields_of, parse
 
 
@@ -26,6 +29,43 @@ def test_values_mean_what_they_look_like():
 @given(st.text() | st.sampled_from(["a=b", "123", "None", "auto", "--x", "__import__('os')"]))
 def test_text_stays_text(text):
     assert parsed(f"--start={text}", script=sample) == {"start": text}
+
+
+@dataclass
+class Mine:
+    """Mine"""
+
+    cap: float | None = 30.0
+    floor: Annotated[float, "> 0"] | None = None
+    name: "str | None" = None
+    windows: list[int] = field(default_factory=list)
+    betas: tuple[float, float] = (0.9, 0.95)
+    heads: Literal[1, 2] = 1
+    shift: Literal["none", "one"] = "one"
+    table: dict[str, int] = None
+
+
+def mine(*argv):
+    return build(Mine, parse(argv, [Mine], None))
+
+
+def test_a_forks_own_types_are_read():
+    assert mine("--cap=15", "--floor=1e-2", "--name=auto") == Mine(cap=15.0, floor=0.01, name="auto")
+    assert mine("--cap=none", "--heads=2", "--shift=none") == Mine(cap=None, heads=2, shift="none")
+    assert mine("--windows=8", "--windows=16,32", "--betas=(0.5, 1)") == Mine(windows=[8, 16, 32], betas=(0.5, 1.0))
+    Path("c.yaml").write_text("cap: null\nwindows: [8, 010]")
+    assert mine("c.yaml") == Mine(cap=None, windows=[8, 10]) and type(mine("c.yaml").windows[0]) is int
+    for flag, said in [("--windows=1,x", "a whole number"), ("--floor=0", "> 0"), ("--table=a", "can't be set")]:
+        with pytest.raises(BadInput, match=said):
+            mine(flag)
+
+
+def test_a_forks_own_types_survive_a_resume_and_a_runs_config(text):
+    fields = "    cap: Annotated[float | None, ADJUSTABLE] = 30.0  # a\n    pair: tuple[int, int] = (1, 2)  # b\n"
+    with scripts_of(fork(model=[("    exact_gelu: bool", fields + "    exact_gelu: bool")])):
+        ok("train", *TINY, text, "--cap=none", "--pair=3,4", "--stop_at=2")
+        assert "continuing" in ok("train", "out/my/config.yaml", "--stop_at=3").err
+        assert "cap: None -> 5.0" in ok("train", "--init_from=resume", "--cap=5").err
 
 
 def test_later_sources_win():

@@ -3,31 +3,40 @@ import json
 import math
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from helpers import ROOT, TINY, merged, ok, prose, random_model, rewrite_checkpoint, rows, run, saved_steps, state
-from test_sampling import NoReads, NoValueDependentOps
+from helpers import (
+    ROOT,
+    TINY,
+    NoReads,
+    NoValueDependentOps,
+    merged,
+    ok,
+    prose,
+    random_model,
+    rewrite_checkpoint,
+    rows,
+    run,
+    saved_steps,
+    state,
+    step_on,
+    update_for,
+)
 from torch import nn
 from torch.testing import assert_close
 
-import train
-from steadygpt.datasets.batching import Batch
+from model import MLP
 from steadygpt.device import Device
-from steadygpt.distributed import World
-from steadygpt.training.schedule import Schedule
-from steadygpt.training.update import Optimizer, OptimizerSettings
-
-
-def optimizer_for(model, dtype=torch.float32, fused=True, **settings):
-    s = OptimizerSettings(**settings)
-    s.resolve(32, model.config.arch, pretrained=False, adapters=False)
-    return Optimizer(model, s, World(), dtype, fused)
+from steadygpt.fast.training import speed_up
+from steadygpt.training.estimates import flops_per_token
 
 
 def test_a_text_file_alone_trains_and_samples(text):
@@ -85,85 +94,43 @@ def test_a_run_crosses_the_limits_of_narrow_types(text, step, tokens):
     assert state("out/my")[1].items() >= {"step": last, "tokens": tokens + 128, "rows": last}.items()
 
 
-def test_the_cosine_schedule_is_torchs():
-    s = Schedule(max_iters=110, schedule="cosine", warmup_iters=10, min_lr=0.1)
-    s.resolve(1.0, 1, False, True)
-    sgd = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    theirs = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 100, 0.1)
-    for step in range(10, 111):
-        assert s.rate(1.0, step) == pytest.approx(theirs.get_last_lr()[0])
-        sgd.step()
-        theirs.step()
-    assert [s.rate(1.0, step) for step in (0, 9)] == [1 / 11, 10 / 11]
-
-
-@pytest.mark.parametrize(("name", "fused"), [("adamw", True), ("adamw", False), ("muon", True)])
-def test_the_optimizer_moves_weights_as_torchs_do(name, fused):
-    ours = random_model()
-    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
-    optimizer = optimizer_for(ours, fused=fused, optimizer=name, beta1=0.8, embedding_lr_scale=3, head_lr_scale=0.5)
-    oracles = []
-    for key, p in theirs.named_parameters():
-        matrix = key.startswith("blocks.") and p.ndim == 2
-        if matrix and name == "muon":
-            oracles.append(torch.optim.Muon([p], 0.01, 0.1, momentum=0.9))
-        else:
-            lr = 0.01 * (1 if matrix else 3 if key == "embed.weight" else 0.5)
-            oracles.append(
-                torch.optim.AdamW([p], lr, (0.8, 0.95), weight_decay=0.1 * (p.ndim == 2 and name == "adamw"))
-            )
-    for _ in range(3):
-        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
-            b.grad = torch.randn_like(a)
-            a.grad = b.grad.clone()
-        assert_close(optimizer.step(0.01, torch.ones(())), nn.utils.clip_grad_norm_(theirs.parameters(), 1.0))
-        for oracle in oracles:
-            oracle.step()
-    for a, b, c in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
-        assert (a - b).norm() < (0.05 if name == "muon" else 1e-3) * (b - c).norm()  # torch's Muon works in bf16
-
-
-def test_a_new_parameter_lands_in_a_sensible_group():
+def test_new_parameters_land_in_sensible_groups_and_experts_count_as_flops():
     model = random_model()
-    model.blocks[0].extra, model.blocks[0].table = nn.Linear(32, 8), nn.Embedding(9, 32)
-    model.gate = nn.Parameter(torch.ones(()))
-    optimizer = optimizer_for(model)
-    muon, adam = (sum(groups.values(), []) for groups in (optimizer.muon_groups, optimizer.adam_groups))
-    assert "blocks.0.extra.weight" in muon and {"blocks.0.extra.bias", "blocks.0.table.weight", "gate"} <= {*adam}
-    assert sorted(muon + adam) == sorted(dict(model.named_parameters()))
+    block, flops = model.blocks[0], flops_per_token(model, 32)
+    block.extra, block.table, block.filter = nn.Linear(32, 8), nn.Embedding(9, 32), nn.Conv1d(4, 4, 3)
+    block.experts, model.gate = nn.Parameter(torch.ones(4, 16, 32)), nn.Parameter(torch.ones(()))
+    update = update_for(model)
+    group_of = {
+        update.names[p].removeprefix("blocks.0."): group["name"] for group in update.groups for p in group["params"]
+    }
+    assert group_of["extra.weight"] == group_of["experts"] == "matrices"
+    assert group_of["table.weight"] == group_of["filter.weight"] == "head"
+    assert group_of["extra.bias"] == group_of["gate"] == "vectors"
+    assert flops_per_token(model, 32) - flops == 6 * (32 * 8 + 4 * 16 * 32)
+
+
+def test_the_groups_are_printed_once(text):
+    said = ok("train", *TINY, text, "--learning_rate=0.02").err
+    assert re.findall(r"(\w+) +[\d,]+ parameters: (\w+), peak rate (\S+), decay (\S+)", said) == [
+        ("matrices", "Muon", "0.02", "0.1"),
+        ("embedding", "AdamW", "0.16", "0"),
+        ("head", "AdamW", "0.005", "0"),
+        ("vectors", "AdamW", "0.005", "0"),
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_training_step_reads_no_value_on_the_host(dtype):
-    model, tokens, device = random_model(4200).train(), torch.randint(70, (2, 8)), Device("cpu", dtype)
-    optimizer = optimizer_for(model, device.floats)
+    model, tokens, device = (
+        random_model(4200, block_size=260).train(),
+        torch.randint(70, (2, 260)),
+        Device("cpu", dtype),
+    )
+    speed_up(model, device, compiled=False, recomputed=False, pretrained=False)
+    step = step_on(model, update_for(model, dtype), tokens, tokens, device)
     with NoReads(), NoValueDependentOps():
-        loss, _ = train.train_step(model, optimizer, [Batch(tokens, tokens, None, 16, 16)], 16, 0.01, 0, device)
+        loss, *_ = step()
     assert loss > 0
-
-
-@pytest.mark.parametrize("name", ["muon", "adamw"])
-@pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_non_finite_gradient_changes_nothing_but_the_counts(name, poison):
-    model, tokens = random_model(), torch.randint(70, (2, 8))
-    optimizer = optimizer_for(model, optimizer=name)
-    for step in range(2):
-        before = copy.deepcopy(model.state_dict() | optimizer.state)
-        model(tokens, tokens).backward()
-        model.blocks[0].mlp.up.weight.grad[0, 0] += poison if step else 0
-        optimizer.step(0.01, torch.ones(()))
-    after = model.state_dict() | optimizer.state
-    assert {key for key in before if not torch.equal(before[key], after[key])} == {"skipped", "streak"}
-
-
-def test_fp16_overflows_lower_the_scale_and_are_no_divergence():
-    model = random_model()
-    optimizer = optimizer_for(model, torch.float16)
-    for step in range(8):
-        model.norm.weight.grad = torch.full((32,), math.inf)
-        optimizer.step(0.01, torch.ones(()))
-        optimizer.check(step)
-    assert (optimizer.state["loss_scale"], optimizer.state["skipped"]) == (2**8, 0)
 
 
 @pytest.mark.parametrize("batching", ["stream", "packed", "bucketed", "padded"])
@@ -177,15 +144,21 @@ def test_gradients_dont_depend_on_how_a_step_is_cut(text, batching):
 
 def test_a_step_without_targets_is_harmless():
     model, tokens = random_model().train(), torch.zeros(2, 8, dtype=torch.int64)
-    optimizer, before = optimizer_for(model), copy.deepcopy(model.state_dict())
-    batch = Batch(tokens, tokens - 1, None, 16, 0)
-    assert train.train_step(model, optimizer, [batch], 0, 0.1, 0, Device("cpu", "float32")) == (0, 0)
+    before = copy.deepcopy(model.state_dict())
+    assert step_on(model, update_for(model), tokens, tokens - 1)() == (0, 0, {})
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_activation_checkpointing_changes_nothing(text):
+def test_activation_checkpointing_runs_each_block_twice_and_changes_nothing(text):
+    passes = Counter()
     for on in ("true", "false"):
-        ok("train", *TINY, text, "--dropout=0.2", f"--activation_checkpointing={on}", f"--out_dir={on}")
+
+        def spy(module, inputs, on=on):
+            passes[on] += isinstance(module, MLP) and module.training
+
+        with nn.modules.module.register_module_forward_pre_hook(spy):
+            ok("train", *TINY, text, "--dropout=0.2", f"--activation_checkpointing={on}", f"--out_dir={on}")
+    assert passes == {"false": 12 * 2, "true": 12 * 2 * 2}
     assert state("true") == state("false")
 
 
@@ -199,10 +172,10 @@ def test_a_failed_compilation_warns_once_and_goes_on(text):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_a_compiled_run_follows_the_eager_one(text):
-    Path("my.txt").write_text(prose() + "".join(map(chr, range(0x4E00, 0x5E10))), encoding="utf-8")  # for LeanLoss
     flags = [*TINY, text, "--optimizer=adamw", "--arch=gpt2", "--max_iters=4"]
-    result = run(ROOT / "train.py", *flags, "--compile=true")
+    result = run(ROOT / "train.py", *flags, "--compile=true", env={"TORCH_LOGS": "graph_code"})
     assert result.status == 0 and "compilation failed" not in result.err, result.err
+    assert result.err.count("TRACED GRAPH") == 1  # the blocks were compiled, and share it
     ok("train", *flags, "--out_dir=eager")
     for compiled, eager in zip(rows("out/my"), rows("eager"), strict=True):
         assert compiled == pytest.approx(eager, rel=1e-4)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention as plain_attention
 
+from steadygpt.device import Device
 from steadygpt.fast.checking import close, passes, some_tokens, stand_in
 from steadygpt.protocol import Model
 
@@ -204,14 +205,14 @@ def agrees(kernel: Kernel, calls: list[Call]) -> bool:
     return True
 
 
-def candidates(device: torch.device, dtype: torch.dtype, block_size: int, training: bool) -> list[Kernel]:
+def candidates(device: Device, block_size: int, training: bool) -> list[Kernel]:
     """In order of preference."""
-    if device.type == "cuda":
+    if device.where.type == "cuda":
         return [FLASH, FLEX, REPEATED_HEADS] if training else [REPEATED_HEADS]
     kernels = []
-    if device.type == "cpu" and dtype == torch.bfloat16:
+    if device.device == "cpu" and device.dtype == "bfloat16":
         kernels += [ONE_TOKEN, WRITTEN_OUT]
-    if device.type == "cpu" and block_size >= LONG:
+    if device.device == "cpu" and block_size >= LONG:
         kernels.append(STRIPS)
     return kernels
 
@@ -224,13 +225,13 @@ def attend_with(model: Model, attend: QuickAttention) -> None:
 
 
 @torch.no_grad()
-def use_kernels(model: Model, kernels: list[Kernel], device: torch.device) -> None:
+def use_kernels(model: Model, kernels: list[Kernel], device: Device) -> None:
     """Give the model those of the kernels that agree with its own attention."""
     if not kernels:
         return
-    trial, recorder = stand_in(model, device), Recorder()
+    trial, recorder = stand_in(model, device.where), Recorder()
     attend_with(trial, recorder)
     # A window shows only in a row that is longer, and flash attention would ignore it.
     trial(some_tokens(model, 1, model.config.block_size if FLASH in kernels else 16, device))
-    kernels = [k for k in kernels if passes(k.name, functools.partial(agrees, k, recorder.calls), device)]
+    kernels = [k for k in kernels if passes(k.name, functools.partial(agrees, k, recorder.calls), device.where)]
     attend_with(model, QuickAttention(kernels))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from steadygpt.device import Device
 from steadygpt.errors import notice
 from steadygpt.protocol import M, Model
 
@@ -46,9 +47,10 @@ def stand_in(model: M, device: torch.device) -> M:
     return copy_with(model, weight, device)
 
 
-def some_tokens(model: Model, rows: int, length: int, device: torch.device) -> Tensor:
+def some_tokens(model: Model, rows: int, length: int, device: Device) -> Tensor:
     shape = rows, min(length, model.config.block_size)
-    return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(device)
+    tokens = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    return tokens.to(device.where, device.indices)
 
 
 def close(fast: Tensor, plain: Tensor, tolerance: float) -> bool:

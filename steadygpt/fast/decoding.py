@@ -46,8 +46,8 @@ class InferenceSettings(Device):
         prepared = copy_with(model, lambda p: p.data, self.where)
         if self.plain_path:
             return prepared
-        kernels = attention.candidates(self.where, self.floats, model.config.block_size, training=False)
-        attention.use_kernels(prepared, kernels, self.where)
+        kernels = attention.candidates(self, model.config.block_size, training=False)
+        attention.use_kernels(prepared, kernels, self)
         if self.rounds or (on_cpu and not small):
             quick = copy_with(prepared, lambda p: p.data, self.where)
             if passes("the decoding layers' speed-up", lambda: self.swap_layers(quick), self.where):
@@ -69,7 +69,7 @@ class InferenceSettings(Device):
     @torch.no_grad()
     def swap_layers(self, model: Model) -> bool:
         """Put in the quick layers, and return whether the model agrees with what it was."""
-        tokens = some_tokens(model, 1, 4, self.where)
+        tokens = some_tokens(model, 1, 4, self)
         # First without rounding, and with random weights, so that the least thing lost with a layer shows.
         trial = stand_in(model, self.where)
         expected = trial(tokens)
@@ -92,7 +92,7 @@ class InferenceSettings(Device):
     @torch.no_grad()
     def cache_agrees(self, model: Model, ragged: bool) -> bool:
         """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features)."""
-        trial, tokens = stand_in(model, self.where), some_tokens(model, 2, 6, self.where)
+        trial, tokens = stand_in(model, self.where), some_tokens(model, 2, 6, self)
         length = tokens.size(1)
         ends = [length - 1, length // 2 if ragged else length - 1]  # the slot that each row decodes
         slots = torch.arange(length, device=self.where)[None]

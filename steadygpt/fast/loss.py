@@ -46,7 +46,7 @@ def chunked_loss(rows: int, own_loss: Callable[..., Tensor], model: Model, x: Te
     total, x_grads = x.new_zeros((), dtype=torch.float32), []
     weight_grads: dict[Tensor, Tensor] = {}
     operations: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-    if x.is_cpu and type(model.head) is nn.Linear:  # on a GPU the compiler does better
+    if lean_operations_apply(model, x):
         operations = lean = LeanOperations(model.head.weight, model.config.vocab_size)
         if lean.head_grad is not None:
             weight_grads[model.head.weight] = lean.head_grad
@@ -59,6 +59,10 @@ def chunked_loss(rows: int, own_loss: Callable[..., Tensor], model: Model, x: Te
         x_grads.append(differentiate(loss, x_part, weights, weight_grads))
     gradients = [torch.cat(x_grads, dim=1).view_as(x), *weight_grads.values()]
     return WithGradients.apply(total, gradients, x, *weight_grads) + from_blocks
+
+
+def lean_operations_apply(model: Model, x: Tensor) -> bool:
+    return x.is_cpu and type(model.head) is nn.Linear  # on a GPU the compiler does better
 
 
 def differentiate(loss: Tensor, x: Tensor, weights: list[nn.Parameter], sums: dict[Tensor, Tensor]) -> Tensor:
@@ -83,8 +87,8 @@ def chunks_agree(model: Model, device: Device) -> bool:
     for p in trial.parameters():
         p.requires_grad_(p.is_floating_point())
     outside_blocks = [p for name, p in trial.named_parameters() if p.requires_grad and not name.startswith("blocks.")]
-    tokens = some_tokens(model, 2, 8, device.where)
-    targets = tokens.flip(1)
+    tokens = some_tokens(model, 2, 8, device)
+    targets = tokens.flip(1).long()
     targets[0, 0] = IGNORE
 
     def loss_and_gradients() -> tuple[Tensor, list[Tensor]]:
@@ -123,11 +127,11 @@ def centre_head(model: Model) -> None:
 
 
 @torch.no_grad()
-def head_stands_alone(model: Model, device: torch.device) -> bool:
+def head_stands_alone(model: Model, device: Device) -> bool:
     """Whether the head may be run on just the positions that are wanted."""
     tokens = some_tokens(model, 1, 4, device)
     return passes(
         "the head on scored positions alone",
         lambda: close(model.logits(model.features(tokens)[0]), model(tokens)[0], 1e-6),
-        device,
+        device.where,
     )

@@ -12,8 +12,8 @@ def speed_up(model: Model, device: Device, *, compiled: bool, recomputed: bool, 
     fast = not model.config.plain_path
     chunks = fast and loss.chunks_apply(model, device)  # checked before anything is wrapped, so it compiles nothing
     if fast:
-        kernels = attention.candidates(device.where, device.floats, model.config.block_size, training=True)
-        attention.use_kernels(model, kernels, device.where)
+        kernels = attention.candidates(device, model.config.block_size, training=True)
+        attention.use_kernels(model, kernels, device)
     if fast and device.device == "cpu":
         keep_freed_memory()
     if pretrained and device.dtype != "float32":

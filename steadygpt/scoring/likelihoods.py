@@ -28,7 +28,7 @@ def likelihoods(model: Model, windows: list[Window], budget: int, device: Device
     """Windows of like length go together, in batches of about `budget` positions."""
     found: dict[int, Likelihood] = {}
     order = sorted(range(len(windows)), key=lambda i: -len(windows[i].ids))
-    spare_the_head = head_stands_alone(model, device.where)
+    spare_the_head = head_stands_alone(model, device)
     with Bar("scoring", len(windows), "row") as bar:
         while order:
             width = len(windows[order[0]].ids)

@@ -1,30 +1,20 @@
-"""Weights coming in, fine-tuning, and measuring."""
+"""Weights coming in, and fine-tuning."""
 
-import copy
 import json
-import math
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ok, prose, refused, rows, state
+from helpers import PASSAGE, generated, ok, refused, rows, state, stock_folder
 from safetensors.torch import load_file
-from test_sampling import generated
+from torch import nn
 from torch.testing import assert_close
 
 from model import GPT
 from steadygpt.device import Device
 from steadygpt.fast.decoding import InferenceSettings
-from steadygpt.text.tokenizer import ByteTokenizer
 from steadygpt.weights.loading import load_saved
-from steadygpt.weights.to_hf import tokenizer_file
-
-PASSAGE = (
-    "The ferry left the harbour at seven, and by noon we could no longer see the coast. My brother spent the "
-    "afternoon reading a book about lighthouses, while I counted the gulls that followed the boat. There were 12 "
-    "at first, then 5, and at last only one, which stayed with us until the sun went down behind the islands."
-)
 
 
 @pytest.mark.hub
@@ -46,24 +36,10 @@ def test_hub_models_match_transformers(name):
     # A head that is simply rounded puts GPT-2 at a KL divergence of 0.015 or more.
     exact = expected.logits[0].log_softmax(-1)
     for settings in ({"dtype": "bfloat16"}, {"quantize": "int8"}):
-        log_p = InferenceSettings("cpu", **settings).prepare(copy.deepcopy(ours))(ids)[0].log_softmax(-1)
+        log_p = InferenceSettings("cpu", **settings).prepare(ours)(ids)[0].log_softmax(-1)
+        assert not torch.allclose(log_p, exact, atol=1e-3)  # the layers didn't step aside
         divergence = (exact.exp() * (exact - log_p)).sum(-1)
         assert divergence.mean() < 0.003 if "gpt2" in name else divergence.median() < 0.01
-
-
-def stock_folder(kind, shard="1GB", **options):
-    """A random model, as transformers itself saves it."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    shape = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 32, "max_position_embeddings": 48}
-    shape |= {} if kind == "gpt2" else {"intermediate_size": 40, "num_key_value_heads": 2, "head_dim": 8}
-    config = AutoConfig.for_model(kind, vocab_size=257, eos_token_id=256, bos_token_id=256, **shape | options)
-    model = AutoModelForCausalLM.from_config(config).eval()
-    for weight in model.parameters():
-        weight.data.add_(torch.randn_like(weight) * 0.1)
-    model.save_pretrained("stock", max_shard_size=shard)
-    Path("stock/tokenizer.json").write_text(json.dumps(tokenizer_file(ByteTokenizer({"kind": "byte"}))))
-    return model
 
 
 @pytest.mark.parametrize(
@@ -153,46 +129,21 @@ def test_lora_trains_adapters_alone_resumes_exactly_and_is_merged(text):
     assert first - 0.1 > last == pytest.approx(ok("eval", "--init_from=merged", text).json["loss"], abs=1e-5)
 
 
-@pytest.mark.parametrize("stride", [48, 7])
-def test_eval_equals_a_plain_sliding_window(stride):
-    theirs, ids = stock_folder("qwen3"), torch.tensor(list(PASSAGE.encode()))
-    Path("my.txt").write_text(PASSAGE)
-    losses = {}
-    for first in range(0, len(ids) - 1, stride):
-        window = ids[first : first + 49]
-        log_p = theirs(window[None, :-1]).logits[0].log_softmax(-1)
-        losses = {first + i: -log_p[i, target].item() for i, target in enumerate(window[1:])} | losses
-    loss = sum(losses.values()) / len(losses)
-    found = ok("eval", "--init_from=stock", "--dataset=my.txt", "--split=all", f"--stride={stride}").json
-    expected = {"loss": loss, "perplexity": math.exp(loss), "bpb": loss / math.log(2), "tokens": len(ids) - 1}
-    assert found == pytest.approx(expected, rel=1e-5)
+def test_building_leaves_the_saved_model_whole(trained):
+    saved, tokens = load_saved(str(trained)), torch.tensor([[1, 2, 3]])
+    first = saved.build(GPT)
+    expected = first(tokens)
+    assert not first.training and all(p.requires_grad for p in first.parameters())
+    nn.init.zeros_(first.head.weight)
+    assert torch.equal(saved.build(GPT)(tokens), expected)
 
 
-def test_bits_per_byte_count_bytes_and_not_characters(trained):
-    found, val = ok("eval", f"--out_dir={trained}").json, prose()[int(len(prose()) * 0.9) + 1 :]
-    assert found["bpb"] == pytest.approx(found["loss"] * len(val) / len(val.encode()) / math.log(2))
+def test_a_buffer_that_isnt_loaded_is_initialised(trained):
+    class WithBuffers(GPT):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("constant", nn.init.constant_(torch.zeros(4), 3.0), persistent=False)
+            self.register_buffer("noise", nn.init.uniform_(torch.zeros(4), 1, 2), persistent=False)
 
-
-def test_tasks_equal_scoring_one_example_at_a_time(trained):
-    source = load_saved(str(trained))
-    model, lines = source.build(GPT).eval(), [line[:-1] for line in prose(60, 5).splitlines() if " " in line]
-
-    def score(context, ending):
-        ids, n = torch.tensor(source.tokenizer.encode(f"{context} {ending}"))[-33:].long(), len(ending) + 1
-        log_p = model(ids[None, :-1])[0, -n:].log_softmax(-1)
-        return log_p.gather(1, ids[-n:, None]).sum().item(), torch.equal(log_p.argmax(-1), ids[-n:])
-
-    def task(name, records, *flags):
-        Path("task.jsonl").write_text("\n".join(map(json.dumps, records)))
-        return ok("eval", f"--out_dir={trained}", f"--task={name}", "--task_file=task.jsonl", *flags).json
-
-    pairs = [line.rsplit(" ", 1) for line in lines]
-    log_p, right = zip(*(score(*pair) for pair in pairs[:30]), strict=True)
-    assert 0 < sum(right) < 30
-    expected = {"accuracy": sum(right) / 30, "perplexity": math.exp(-sum(log_p) / 30), "examples": 30}
-    assert task("lambada", [{"text": line} for line in lines], "--limit=30") == pytest.approx(expected, rel=1e-4)
-    found = task("choices", [{"ctx": ctx, "endings": ["a", word + " the queen"], "label": "1"} for ctx, word in pairs])
-    scores = [(score(ctx, "a")[0], score(ctx, word + " the queen")[0], len(word) + 10) for ctx, word in pairs]
-    assert found["accuracy"] == sum(b > a for a, b, _ in scores) / len(pairs)
-    assert found["accuracy_norm"] == sum(b / n > a for a, b, n in scores) / len(pairs) != found["accuracy"]
-    assert "line 1: not a lambada example" in refused("eval", "--task=lambada", "--task_file=task.jsonl")
+    model = load_saved(str(trained)).build(WithBuffers)
+    assert (model.constant == 3).all() and (model.noise >= 1).all()

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from helpers import generated, random_model
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from model import GPT
+from steadygpt.fast.decoding import InferenceSettings
+
+
+@pytest.mark.parametrize("arch", ["modern", "gpt2"])
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({"dtype": "float32"}, 1e-5), ({"dtype": "bfloat16"}, 0.04), ({"quantize": "int8"}, 0.05)],
+)
+@pytest.mark.parametrize(("rows", "older"), [(1, False), (1, True), (4, False), (4, True)])
+def test_a_model_prepared_for_decoding_gives_the_plain_logits(arch, settings, tolerance, rows, older, monkeypatch):
+    monkeypatch.setattr("steadygpt.fast.linears.older_x86", lambda: older)
+    monkeypatch.setattr("steadygpt.fast.decoding.SMALL", 0)
+    plain, tokens = random_model(arch=arch), torch.randint(70, (rows, 24), generator=torch.Generator().manual_seed(0))
+    device = InferenceSettings("cpu", **settings)
+    fast = device.prepare(plain)
+    assert not any(type(module) is nn.Linear for module in fast.modules())
+    assert plain.head.weight.requires_grad and type(plain.blocks[0].mlp.up) is nn.Linear  # it is left as it was
+    assert (fast(tokens) - plain(tokens)).norm() < tolerance * plain(tokens).norm()
+    assert len(generated(fast, [1, 2], device, num_samples=rows, max_new_tokens=3)) == rows
+
+
+def reads_a_weight(model):
+    type(model).logits = lambda self, x: F.linear(x, F.normalize(self.head.weight))[..., :70]
+
+
+def hooks_a_layer(model):
+    model.head.register_forward_hook(lambda module, inputs, logits: 30 * torch.tanh(logits / 30))
+
+
+def mixes_precisions(model):
+    type(model).logits = lambda self, x: self.head(self.blocks[0].mlp(x) @ self.embed.weight[:32])[..., :70]
+
+
+def own_model():
+    model = random_model()
+    model.__class__ = type("Edited", (GPT,), {})
+    return model
+
+
+@pytest.mark.parametrize("edit", [reads_a_weight, hooks_a_layer, mixes_precisions])
+def test_the_layers_step_aside_for_an_edit_that_they_would_lose(edit, capsys):
+    model, tokens, device = own_model(), torch.randint(70, (2, 8)), InferenceSettings("cpu", "bfloat16")
+    edit(model)
+    if edit is hooks_a_layer:
+        nn.init.zeros_(model.head.weight)  # which would hide it
+    assert_close(device.prepare(model)(tokens), model(tokens))
+    assert capsys.readouterr().err.count("steps aside") == 1 and device.dtype == "float32"
+
+
+def shifts_tokens(model):
+    model.blocks[0].mlp.register_forward_pre_hook(lambda module, inputs: inputs[0] + F.pad(inputs[0], (0, 0, 1, -1)))
+
+
+def adds_to_forward(model):
+    type(model).forward = lambda self, tokens: self.logits(self.features(tokens).roll(1, -1))
+
+
+@pytest.mark.parametrize("edit", [shifts_tokens, adds_to_forward])
+def test_the_cache_steps_aside_for_an_edit_that_it_would_lose(edit, capsys):
+    model, tokens, device = own_model(), [1, 2, 3], InferenceSettings("cpu")
+    edit(model)
+    for _ in range(12):
+        tokens.append(model(torch.tensor([tokens]))[0, -1].argmax().item())
+    options = {"temperature": 0, "num_samples": 1, "max_new_tokens": 12}
+    assert generated(device.prepare_to_decode(model), tokens[:3], device, **options) == [tokens[3:]]
+    assert capsys.readouterr().err.count("the KV cache steps aside") == 1
+    assert generated(model, tokens[:3], **options) != [tokens[3:]]  # the cache would have been wrong

@@ -238,7 +238,7 @@ class GPT(nn.Module):
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
         own = positions[:, None, :, None]  # (B or 1, 1, T, 1)
         key = torch.arange(tokens.size(1) if cache is None else cache.size(-2), device=tokens.device)  # (S,)
-        query = key[:, None] if cache is None else own  # each token's place in its row, or in the cache
+        query = key[None, None, :, None] if cache is None else own  # each token's place in its row, or its slot
         start = query - own
         rotation = rotary_angles(positions, config) if self.position is None else None
 

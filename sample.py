@@ -83,12 +83,12 @@ def next_logits(model: GPT, cache: Tensor, tokens: Tensor, slots: Tensor) -> Ten
     return model.logits(model.features(tokens, slots, cache)[:, -1])
 
 
-def prefill(model: GPT, cache: Tensor | None, context: Tensor) -> Tensor:
-    """Read whole contexts (B, T) into the cache, and return the logits (B, V) that follow."""
-    if cache is None:
-        return model(context)[:, -1]
-    slots = torch.arange(context.size(1), device=context.device)[None]
-    return next_logits(model, cache[..., : context.size(1), :], context, slots)
+@dataclass
+class Group:
+    """Neighbouring rows with one prompt."""
+
+    rows: slice
+    context: int  # how many of their last tokens the model sees
 
 
 class Decoder:
@@ -97,34 +97,40 @@ class Decoder:
     def __init__(self, model: GPT, prompts: list[list[int]], max_new_tokens: int, device: Device) -> None:
         self.model, self.block = model, model.config.block_size
         self.end = max(map(len, prompts))  # the column that is drawn next
-        # The prompts end in one column. The filler before a short one is its first token, and is never read.
+        # The prompts end in one column. The filler before a short one is its own first token, which changes nothing.
         rows = [prompt[:1] * (self.end - len(prompt)) + prompt + [0] * max_new_tokens for prompt in prompts]
         self.tokens = torch.tensor(rows, dtype=device.indices, device=device.where)
-        # Neighbours with one prompt form a group, which sees the last `lengths[group]` tokens.
-        edges = itertools.accumulate((len(list(same)) for _, same in itertools.groupby(prompts)), initial=0)
-        self.groups = [slice(first, last) for first, last in itertools.pairwise(edges)]
-        self.lengths = [min(len(prompts[rows.start]), self.block) for rows in self.groups]
         self.slots = torch.zeros(len(prompts), 1, dtype=torch.int64, device=device.where)  # of each row's last token
+        self.groups: list[Group] = []
+        first = 0
+        for prompt, copies in itertools.groupby(prompts):
+            count = len(list(copies))
+            self.groups.append(Group(slice(first, first + count), min(len(prompt), self.block)))
+            first += count
         self.cache, self.replay = None, None
         if uses_cache(model):
             self.cache = model.new_cache(len(prompts), min(self.block, self.tokens.size(1)), device.floats)
             if self.tokens.is_cuda:  # a graph has fixed shapes, so it reads the whole cache
                 self.replay = cuda_graph(functools.partial(next_logits, model, self.cache))
 
-    def read(self, rows: slice, length: int) -> Tensor:
-        cache = None if self.cache is None else self.cache[:, :, rows]
-        self.slots[rows] = length - 1
-        return prefill(self.model, cache, self.tokens[rows, self.end - length : self.end])
+    def prefill(self, rows: slice, context: int) -> Tensor:
+        """Read some rows' whole context, and return the logits that follow."""
+        tokens = self.tokens[rows, self.end - context : self.end]
+        if self.cache is None:
+            return self.model(tokens)[:, -1]
+        self.slots[rows] = context - 1
+        slots = torch.arange(context, device=tokens.device)[None]
+        return next_logits(self.model, self.cache[:, :, rows, :, :context], tokens, slots)
 
     def read_prompts(self) -> Tensor:
         """The logits (B, V) that follow the prompts. A group's first row is read for all of it."""
         logits = []
-        for rows, length in zip(self.groups, self.lengths, strict=True):
-            first, others = slice(rows.start, rows.start + 1), slice(rows.start + 1, rows.stop)
-            logits.append(self.read(first, length).expand(rows.stop - rows.start, -1))
-            self.slots[others] = length - 1
+        for group in self.groups:
+            first, others = slice(group.rows.start, group.rows.start + 1), slice(group.rows.start + 1, group.rows.stop)
+            logits.append(self.prefill(first, group.context).expand(others.stop - first.start, -1))
             if self.cache is not None:
                 self.cache[:, :, others] = self.cache[:, :, first]
+                self.slots[others] = self.slots[first]
         return torch.cat(logits)
 
     def append(self, tokens: Tensor) -> None:
@@ -133,19 +139,21 @@ class Decoder:
 
     def read_newest(self) -> Tensor:
         """The logits (B, V) that follow the appended tokens. A full context keeps its later half, and is read again."""
-        full = [length == self.block for length in self.lengths]
-        self.lengths = [max(1, self.block // 2) if n == self.block else n + 1 for n in self.lengths]
-        if self.cache is None or all(full):
-            return torch.cat([self.read(*group) for group in zip(self.groups, self.lengths, strict=True)])
-        self.slots.add_(1).remainder_(self.block)  # what a full row computes here is replaced below
+        full = [group for group in self.groups if group.context == self.block]
+        for group in self.groups:
+            group.context = max(1, self.block // 2) if group.context == self.block else group.context + 1
+        if self.cache is None or full == self.groups:
+            return torch.cat([self.prefill(group.rows, group.context) for group in self.groups])
+        self.slots.add_(1).remainder_(self.block)  # a full row wraps round, and its result is replaced below
         newest = self.tokens[:, self.end - 1 : self.end]
         slots = self.slots if len(self.groups) > 1 else self.slots[:1]  # one group shares its mask and angles
         if self.replay:
             logits = self.replay(newest, slots)
         else:
-            logits = next_logits(self.model, self.cache[..., : max(self.lengths), :], newest, slots)
-        for rows, length in itertools.compress(zip(self.groups, self.lengths, strict=True), full):
-            logits[rows] = self.read(rows, length)
+            filled = max(group.context for group in self.groups)
+            logits = next_logits(self.model, self.cache[..., :filled, :], newest, slots)
+        for group in full:
+            logits[group.rows] = self.prefill(group.rows, group.context)
         return logits
 
 
@@ -271,7 +279,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     warn_unused(given, GROUPS, [(s.temperature == 0, "top_k top_p min_p seed", "at temperature=0")])
     build(InferenceSettings, given).resolve()  # an absent device is named before a large model is read
     model, tokenizer = build(LoadSettings, given).build(GPT)
-    model = device.prepare_to_decode(model)
+    model = device.prepare(model, decodes=True)
     weights = ", int8 weights" if device.quantize else ""
     notice(f"device {device.device}, dtype {device.dtype}{weights}")
     print_samples(model, tokenizer, s, device)

@@ -2,7 +2,7 @@
 
 python -m bench.beside OTHER_TREE [CASE ...] [--shakespeare=input.txt]
 
-The cases are shakespeare, step_small, step_mid, step_gpt2, step_padded and decode, all run by default.
+The cases are shakespeare, step_small, step_mid, step_gpt2, step_padded, decode and sample, all run by default.
 """
 
 import importlib
@@ -70,7 +70,20 @@ def decode(trees: list[Path], o: Options) -> Pairs:
         yield label, in_each(trees, rounds, "bench.decoding", "ours", rows, settings | {"device": "cpu"}, shape)
 
 
-CASES: dict[str, Any] = {"shakespeare": shakespeare, **{name: partial(step, name) for name in STEPS}, "decode": decode}
+def sample(trees: list[Path], o: Options) -> Pairs:
+    timings = [Timing() for _ in trees]
+    for _ in range(7):
+        for tree, timing in zip(trees, timings, strict=True):
+            run_command(timing, tree / "sample.py", "--init_from=gpt2", "--num_samples=1", "--max_new_tokens=128")
+    yield "sample.py on GPT-2, whole process", timings
+
+
+CASES: dict[str, Any] = {
+    "shakespeare": shakespeare,
+    **{name: partial(step, name) for name in STEPS},
+    "decode": decode,
+    "sample": sample,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

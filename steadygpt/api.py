@@ -54,7 +54,7 @@ class LanguageModel:
             return []
         script.warn_if_too_long(max(ids, key=len), self.model)
         device = self._device()
-        model = device.prepare_to_decode(self.model, ragged=len(set(map(len, ids))) > 1)
+        model = device.prepare(self.model, decodes=True, ragged=len(set(map(len, ids))) > 1)
         *_, samples = script.complete_each(model, self.tokenizer, ids, sampling, device)
         return [sample.text for sample in samples]
 
@@ -64,6 +64,7 @@ class LanguageModel:
             return self.score([texts])[0]
         ids = [self.tokenizer.encode_opening(text) for text in texts_of(texts)]
         device = self._device()
+        device.plain_path = device.dtype == "float32"  # whole texts gain nothing from decoding's layers
         found = text_log_probabilities(device.prepare(self.model), ids, device)
         # What opens a document is no part of the text, and only its first token is unscored already.
         opening = len(self.tokenizer.bos) if self.tokenizer.documents else 0

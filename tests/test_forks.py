@@ -20,7 +20,7 @@ from steadygpt import LanguageModel
 from steadygpt.datasets.batching import BatchSettings, Rows
 from steadygpt.datasets.opening import DataSettings, open_dataset
 from steadygpt.distributed import World
-from steadygpt.fast import attention
+from steadygpt.fast import attention, trials
 from steadygpt.fast.lean_operations import HeadProduct
 from steadygpt.weights.loading import load_saved
 
@@ -169,7 +169,7 @@ def train_reference(reference, data, logged):
 def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, plain, monkeypatch):
     monkeypatch.setattr("steadygpt.fast.decoding.SMALL", 0)  # so that sampling swaps the layers
     strips, head = mock.Mock(wraps=attention.strips), mock.Mock(wraps=HeadProduct.apply)
-    monkeypatch.setattr(attention, "STRIPS", attention.STRIPS._replace(run=strips))
+    monkeypatch.setattr(trials, "STRIPS", attention.STRIPS._replace(run=strips))
     monkeypatch.setattr(HeadProduct, "apply", head)
     rollouts, generate = [], LanguageModel.generate
     monkeypatch.setattr(LanguageModel, "generate", lambda *a, **k: rollouts.append(generate(*a, **k)) or rollouts[-1])

@@ -1,8 +1,6 @@
 """Quicker kernels behind the model's one attention call. Each takes the model's own mask, scale and dropout."""
 
-import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,10 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention as plain_attention
-
-from steadygpt.device import Device
-from steadygpt.fast.checking import close, passes, some_tokens, stand_in
-from steadygpt.protocol import Model
 
 LONG = 256  # keys from which cutting the queries into strips pays
 SHORT = 512  # keys up to which the written-out formula wins in bf16
@@ -178,60 +172,3 @@ class QuickAttention:
 def is_usual(query: Tensor, key: Tensor, mask: Tensor) -> bool:
     whole_mask = mask.ndim == 4 and mask.shape[2:] == (query.size(-2), key.size(-2))
     return query.ndim == 4 and whole_mask and mask.dtype == torch.bool
-
-
-class Recorder(QuickAttention):
-    """Attends plainly, and keeps the calls."""
-
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
-
-    def choose(self, call: Call) -> Tensor:
-        self.calls.append(call)
-        return call.plain()
-
-
-def agrees(kernel: Kernel, calls: list[Call]) -> bool:
-    """On each layer's own mask and scale. In fp32, where a small difference shows."""
-    for call in calls:
-        call = call._replace(dropout=0.0)
-        if kernel is ONE_TOKEN:
-            call = call._replace(q=call.q[:, :, -1:], mask=call.mask[:, :1, -1:])
-        if kernel.assumes and not kernel.assumes(call.mask):
-            return False
-        with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
-            if not close(kernel.run(call), call.plain(), 1e-4):
-                return False
-    return True
-
-
-def candidates(device: Device, block_size: int, training: bool) -> list[Kernel]:
-    """In order of preference."""
-    if device.where.type == "cuda":
-        return [FLASH, FLEX, REPEATED_HEADS] if training else [REPEATED_HEADS]
-    kernels = []
-    if device.device == "cpu" and device.dtype == "bfloat16":
-        kernels += [ONE_TOKEN, WRITTEN_OUT]
-    if device.device == "cpu" and block_size >= LONG:
-        kernels.append(STRIPS)
-    return kernels
-
-
-def attend_with(model: Model, attend: QuickAttention) -> None:
-    for module in model.modules():
-        current = getattr(module, "attend", None)
-        if current is plain_attention or isinstance(current, QuickAttention):
-            vars(module)["attend"] = attend
-
-
-@torch.no_grad()
-def use_kernels(model: Model, kernels: list[Kernel], device: Device) -> None:
-    """Give the model those of the kernels that agree with its own attention."""
-    if not kernels:
-        return
-    trial, recorder = stand_in(model, device.where), Recorder()
-    attend_with(trial, recorder)
-    # A window shows only in a row that is longer, and flash attention would ignore it.
-    trial(some_tokens(model, 1, model.config.block_size if FLASH in kernels else 16, device))
-    kernels = [k for k in kernels if passes(k.name, functools.partial(agrees, k, recorder.calls), device.where)]
-    attend_with(model, QuickAttention(kernels))

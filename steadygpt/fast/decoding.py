@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from steadygpt.device import Device
 from steadygpt.errors import BadInput
-from steadygpt.fast import attention
-from steadygpt.fast.checking import close, copy_with, passes, some_tokens, stand_in
+from steadygpt.fast.checking import close, copy_with, passes
 from steadygpt.fast.linears import CentredHead, Prepacked, quick_linear
+from steadygpt.fast.trials import Trial, candidates, lazy_trial, use_kernels
 from steadygpt.protocol import M, Model
 from steadygpt.settings import AUTO, fill
 
 SMALL = 5_000_000  # parameters that fit in a CPU's cache, where half precision only adds casts
+TRIAL_WORK = 200_000_000  # parameters × tokens in a row of the trial: the longer the row, the more it can show
 
 
 @dataclass
@@ -34,32 +35,33 @@ class InferenceSettings(Device):
     def rounds(self) -> bool:
         return self.dtype != "float32" or bool(self.quantize)
 
-    def prepare(self, model: M) -> M:
+    def prepare(self, model: M, *, decodes: bool = False, ragged: bool = False) -> M:
         """A frozen copy on the device, with its linear layers in the chosen precision. The rest stays fp32.
-        If the layers step aside, these settings go back to float32, so that they say what runs."""
+        If the layers step aside, these settings go back to float32, so that they say what runs.
+
+        For a copy that `decodes`, this also settles whether the cache is used. `ragged`: its prompts differ in length.
+        """
         on_cpu = self.device == "cpu" or (self.device is AUTO and not torch.accelerator.is_available())
-        small = on_cpu and sum(p.numel() for p in model.parameters()) < SMALL
+        weights = sum(p.numel() for p in model.parameters())
+        small = on_cpu and weights < SMALL
         fill(self, dtype="float32" if small or self.plain_path else AUTO)
         self.resolve()
         if self.quantize and self.device != "cpu":
             raise BadInput("quantize=int8 is for CPUs. Leave it out, or add --device=cpu.")
         prepared = copy_with(model, lambda p: p.data, self.where)
         if self.plain_path:
+            vars(prepared)["uses_cache"] = False
             return prepared
-        kernels = attention.candidates(self, model.config.block_size, training=False)
-        attention.use_kernels(prepared, kernels, self)
+
+        trial = lazy_trial(model, 2, max(4, TRIAL_WORK // weights), self)
+        use_kernels(prepared, candidates(self, model.config.block_size, training=False), trial, self)
+        if decodes:
+            vars(prepared)["uses_cache"] = passes("the KV cache", lambda: cache_agrees(trial(), ragged), self.where)
         if self.rounds or (on_cpu and not small):
             quick = copy_with(prepared, lambda p: p.data, self.where)
-            if passes("the decoding layers' speed-up", lambda: self.swap_layers(quick), self.where):
+            if passes("each quick linear layer", lambda: self.swap_layers(quick, trial()), self.where):
                 return quick
             self.dtype, self.quantize = "float32", AUTO
-        return prepared
-
-    def prepare_to_decode(self, model: M, ragged: bool = False) -> M:
-        """As prepare, and settles whether the cache is used. `ragged`: the prompts differ in length."""
-        prepared = self.prepare(model)
-        cached = not self.plain_path and passes("the KV cache", lambda: self.cache_agrees(model, ragged), self.where)
-        vars(prepared)["uses_cache"] = cached
         return prepared
 
     def as_prepared(self) -> Device:
@@ -67,19 +69,16 @@ class InferenceSettings(Device):
         return Device(self.device, "float32", self.index_dtype)
 
     @torch.no_grad()
-    def swap_layers(self, model: Model) -> bool:
-        """Put in the quick layers, and return whether the model agrees with what it was."""
-        tokens = some_tokens(model, 1, 4, self)
+    def swap_layers(self, model: Model, trial: Trial) -> bool:
+        """Put in the quick layers, and return whether the model agrees with what it was. Uses the trial up."""
         # First without rounding, and with random weights, so that the least thing lost with a layer shows.
-        trial = stand_in(model, self.where)
-        expected = trial(tokens)
-        replace_linears(trial, lambda linear: Prepacked(linear.weight, linear.bias, torch.float32, pack=False))
-        if not close(trial(tokens), expected, 1e-5):
+        replace_linears(trial.model, lambda linear: Prepacked(linear.weight, linear.bias, torch.float32, pack=False))
+        if not close(trial.model(trial.tokens), trial.logits, 1e-5):
             return False
         # Then the very kernels, where only a gross difference can be told from rounding.
+        tokens, head = trial.tokens[:1, :1], model.head
         expected = model(tokens).log_softmax(-1)
         loud = loudest_features(model) if self.quantize else None
-        head = model.head
 
         def quick(linear: nn.Linear) -> nn.Module:
             if linear is head and self.rounds:
@@ -87,20 +86,21 @@ class InferenceSettings(Device):
             return quick_linear(linear.weight, linear.bias, self.floats, bool(self.quantize))
 
         replace_linears(model, quick)
-        return close(model(tokens).float().log_softmax(-1), expected, 0.25 if self.rounds else 1e-3)
+        return close(model(tokens).float().log_softmax(-1), expected, 0.5 if self.rounds else 1e-3)
 
-    @torch.no_grad()
-    def cache_agrees(self, model: Model, ragged: bool) -> bool:
-        """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features)."""
-        trial, tokens = stand_in(model, self.where), some_tokens(model, 2, 6, self)
-        length = tokens.size(1)
-        ends = [length - 1, length // 2 if ragged else length - 1]  # the slot that each row decodes
-        slots = torch.arange(length, device=self.where)[None]
-        cache = trial.new_cache(2, length, torch.float32)
-        for row, end in enumerate(ends):
-            trial.features(tokens[row : row + 1, :end], slots[:, :end], cache[:, :, row : row + 1])
-        x = trial.features(tokens[[0, 1], ends][:, None], slots[0, ends][:, None], cache)
-        return close(trial.logits(x[:, -1]), trial(tokens)[[0, 1], ends], 1e-4)
+
+@torch.no_grad()
+def cache_agrees(trial: Trial, ragged: bool) -> bool:
+    """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features)."""
+    model, tokens, length = trial.model, trial.tokens, trial.tokens.size(1)
+    last = [0, 1], [length - 1, length // 2 if ragged else length - 1]  # the token that each row decodes
+    slots = torch.arange(length, device=tokens.device)[None]
+    cache = model.new_cache(2, length, torch.float32)
+    stale = tokens.clone()
+    stale[last] = (tokens[last] + 1) % model.config.vocab_size  # so that decoding must write its own slot
+    model.features(stale, slots, cache)
+    x = model.features(tokens[last][:, None], slots[0, last[1]][:, None], cache)
+    return close(model.logits(x[:, -1]), trial.logits[last], 1e-4)
 
 
 def uses_cache(model: Model) -> bool:

@@ -1,7 +1,7 @@
 """Which fast paths a training run gets."""
 
 from steadygpt.device import Device, keep_freed_memory
-from steadygpt.fast import attention, loss
+from steadygpt.fast import attention, loss, trials
 from steadygpt.fast.compiling import compile_model
 from steadygpt.fast.recomputing import checkpoint_activations
 from steadygpt.protocol import Model
@@ -11,9 +11,11 @@ def speed_up(model: Model, device: Device, *, compiled: bool, recomputed: bool, 
     """`compiled` and `recomputed` have keys of their own. plain_path switches off the rest."""
     fast = not model.config.plain_path
     chunks = fast and loss.chunks_apply(model, device)  # checked before anything is wrapped, so it compiles nothing
+    kernels = trials.candidates(device, model.config.block_size, training=True)
     if fast:
-        kernels = attention.candidates(device, model.config.block_size, training=True)
-        attention.use_kernels(model, kernels, device)
+        # Flash attention would ignore a window, which shows only in a row that is longer.
+        length = model.config.block_size if attention.FLASH in kernels else 16
+        trials.use_kernels(model, kernels, trials.lazy_trial(model, 1, length, device), device)
     if fast and device.device == "cpu":
         keep_freed_memory()
     if pretrained and device.dtype != "float32":

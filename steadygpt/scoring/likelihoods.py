@@ -7,7 +7,6 @@ import torch
 
 from steadygpt.bars import Bar
 from steadygpt.device import Device
-from steadygpt.fast.loss import head_stands_alone
 from steadygpt.protocol import Model
 
 BUDGET = 2048  # positions in a batch
@@ -24,11 +23,13 @@ class Likelihood(NamedTuple):
 
 
 @torch.inference_mode()
-def likelihoods(model: Model, windows: list[Window], budget: int, device: Device) -> list[Likelihood]:
-    """Windows of like length go together, in batches of about `budget` positions."""
+def likelihoods(
+    model: Model, windows: list[Window], budget: int, device: Device, spare_the_head: bool = False
+) -> list[Likelihood]:
+    """Windows of like length go together, in batches of about `budget` positions. To `spare_the_head` is to
+    run it on the scored positions alone."""
     found: dict[int, Likelihood] = {}
     order = sorted(range(len(windows)), key=lambda i: -len(windows[i].ids))
-    spare_the_head = head_stands_alone(model, device)
     with Bar("scoring", len(windows), "row") as bar:
         while order:
             width = len(windows[order[0]].ids)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from steadygpt.device import Device
 from steadygpt.errors import BadInput
+from steadygpt.fast.loss import head_stands_alone
 from steadygpt.protocol import Model
 from steadygpt.scoring.likelihoods import Window, likelihoods
 from steadygpt.text.documents import unwrap
@@ -64,7 +65,7 @@ def score(
     model: Model, tokenizer: Tokenizer, examples: list[Example], block_size: int, budget: int, device: Device
 ) -> dict[str, float]:
     windows = [window for example in examples for window in windows_of(example, tokenizer, block_size)]
-    results = iter(likelihoods(model, windows, budget, device))
+    results = iter(likelihoods(model, windows, budget, device, head_stands_alone(model, device)))
     right = right_by_length = 0
     nats = 0.0
     for example in examples:

@@ -63,13 +63,23 @@ def adds_to_forward(model):
     type(model).forward = lambda self, tokens: self.logits(self.features(tokens).roll(1, -1))
 
 
-@pytest.mark.parametrize("edit", [shifts_tokens, adds_to_forward])
+def masks_by_shape(model):
+    """A window that takes no account of the cache, and that a short row wouldn't show."""
+
+    def attend(q, k, v, attn_mask, **_):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask & torch.ones_like(attn_mask).triu(-5))
+
+    for block in model.blocks:
+        block.attn.attend = attend
+
+
+@pytest.mark.parametrize("edit", [shifts_tokens, adds_to_forward, masks_by_shape])
 def test_the_cache_steps_aside_for_an_edit_that_it_would_lose(edit, capsys):
     model, tokens, device = own_model(), [1, 2, 3], InferenceSettings("cpu")
     edit(model)
     for _ in range(12):
         tokens.append(model(torch.tensor([tokens]))[0, -1].argmax().item())
     options = {"temperature": 0, "num_samples": 1, "max_new_tokens": 12}
-    assert generated(device.prepare_to_decode(model), tokens[:3], device, **options) == [tokens[3:]]
+    assert generated(device.prepare(model, decodes=True), tokens[:3], device, **options) == [tokens[3:]]
     assert capsys.readouterr().err.count("the KV cache steps aside") == 1
     assert generated(model, tokens[:3], **options) != [tokens[3:]]  # the cache would have been wrong

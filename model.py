@@ -91,7 +91,7 @@ class Layout(NamedTuple):
 def add_loss(module: nn.Module, name: str, value: Tensor) -> None:
     """Train on one more term, and log it under `name`. Call it from any module's forward, or from GPT.loss.
     `value` is a cost for each token, (B, T), or one number for their mean. Validation leaves it out."""
-    if module.training:
+    if module.training:  # the term waits on its own module, which suits compilation and activation checkpointing
         vars(module).setdefault("added_losses", []).append((name, value))
 
 
@@ -133,9 +133,11 @@ class Attention(nn.Module):
         # 1. Queries, keys and values, each (B, T, H, D).
         q, k, v = self.qkv(x).unflatten(-1, (-1, config.head_dim)).split(self.heads, dim=2)
         # 2. Norms and rotary positions, in fp32.
+        if config.qk_norm:
+            q, k = self.q_norm(q.float()), self.k_norm(k.float())
         if layout.rotation:
-            q = rotate(self.q_norm(q.float()), *layout.rotation).type_as(v)
-            k = rotate(self.k_norm(k.float()), *layout.rotation).type_as(v)
+            q, k = rotate(q, *layout.rotation), rotate(k, *layout.rotation)
+        q, k = q.type_as(v), k.type_as(v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
         # 3. In decoding, the new keys and values join those in the cache, (2, B, H, S, D).
         if cache is not None:
@@ -231,15 +233,16 @@ class GPT(nn.Module):
         positions (B, T) restart at each document of a packed row.
         """
         config = self.config
-        if self.training:  # a new pass forgets the last one's terms
+        if cache is None:  # drop any terms that an earlier pass left
             take_added_losses(self)
             self.loss_terms = {}
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
-        own = positions[:, None, :, None]  # (B or 1, 1, T, 1)
+        # A packed row with positions 0 1 2 0 1 has places 0 1 2 3 4, and starts 0 0 0 3 3. In a cache all starts are 0.
+        position = positions[:, None, :, None]  # (B or 1, 1, T, 1)
         key = torch.arange(tokens.size(1) if cache is None else cache.size(-2), device=tokens.device)  # (S,)
-        query = key[None, None, :, None] if cache is None else own  # each token's place in its row, or its slot
-        start = query - own
+        query = key[None, None, :, None] if cache is None else position
+        start = query - position
         rotation = rotary_angles(positions, config) if self.position is None else None
 
         x = self.embed(tokens).float()  # the residual stream stays fp32
@@ -258,15 +261,18 @@ class GPT(nn.Module):
         return self.head(x)[..., : self.config.vocab_size]
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        """Cross-entropy in nats, summed over the targets that aren't IGNORE. Only training calls this."""
+        """What training optimises: cross-entropy and any added terms, summed over the targets that aren't IGNORE."""
         logits = self.logits(x).float()  # (B, T, V)
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="sum")
+        nats = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="sum")
+        return nats + self.added_loss(targets)
 
     def added_loss(self, targets: Tensor) -> Tensor | float:
         """The terms that add_loss was given since the last call, summed over the same targets."""
         total: Tensor | float = 0.0
         for name, value in take_added_losses(self):
-            term = torch.where(targets != IGNORE, value.float().expand_as(targets), 0).sum()
+            if value.shape not in ((), targets.shape):
+                raise ValueError(f"{name} has shape {tuple(value.shape)}. Give add_loss (B, T), or one number.")
+            term = torch.where(targets != IGNORE, value.float(), 0).sum()
             self.loss_terms[name] = self.loss_terms.get(name, 0) + term.detach()
             total = total + term
         return total
@@ -274,6 +280,4 @@ class GPT(nn.Module):
     def forward(self, tokens: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
         """Logits (B, T, V); or with int64 targets (B, T), the summed loss."""
         x = self.features(tokens, positions)
-        if targets is None:
-            return self.logits(x)
-        return self.loss(x, targets) + self.added_loss(targets)
+        return self.logits(x) if targets is None else self.loss(x, targets)

@@ -23,7 +23,7 @@ Pairs = Iterator[tuple[str, list[Timing]]]  # some work, and its timing in each 
 STEPS: dict[str, tuple[dict[str, Any], int, int]] = {
     "step_small": (SHAPES["small"][0], 4, 100),  # the shape, steps in one repetition, and rounds
     "step_mid": (SHAPES["mid"][0], 1, 25),
-    "step_gpt2": (SHAPES["gpt2"][0], 1, 5),
+    "step_gpt2": (SHAPES["gpt2"][0], 1, 7),
     "step_padded": ({"size": "tiny", "block_size": 512, "batch_size": 4, "vocab_size": 50257}, 1, 15),
 }
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import platform
+import random
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -66,10 +67,10 @@ class Device:
         return contextlib.nullcontext() if self.dtype == "float32" else torch.autocast(self.where.type, self.floats)
 
     def seed(self, seed: int) -> None:
-        """Seed this device alone: torch.manual_seed is too slow to call for every batch."""
-        if self.device == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
+        """Seed Python, the CPU and this device alone: torch.manual_seed is too slow to call for every batch."""
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if self.device != "cpu":
             getattr(torch, self.where.type).manual_seed(seed)
 
     def name(self) -> str:

@@ -16,6 +16,15 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def read_code(path: Path) -> bytes:
+    """The same, whatever its line endings."""
+    return path.read_bytes().replace(b"\r\n", b"\n")
+
+
+def code_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
 def fingerprint(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 

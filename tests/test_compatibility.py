@@ -62,7 +62,7 @@ def test_the_released_model_py_trains_and_samples_here():
     with scripts_of(clone):
         sampled = ok("sample", "--out_dir=out/modern", *SAMPLE)
         ok("train", "--init_from=resume", "--out_dir=out/modern")
-    assert sampled.json["completion"] == EXPECTED["modern"]["sample"] and "steps aside" not in sampled.err
+    assert sampled.json["completion"] == EXPECTED["modern"]["sample"] and "note:" not in sampled.err
     assert_on_its_curve("out/modern", "modern")
     # Its cache can't hold prompts of two lengths, which the API must notice.
     (clone / "mine.py").write_text("""import steadygpt

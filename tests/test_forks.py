@@ -197,9 +197,9 @@ def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, pla
         start = load_saved("base").weights if kind is Reward else edited.GPT(edited.GPTConfig(**config)).state_dict()
 
     # The fast paths ran just where they should, and none stepped aside.
-    chunked = any(call.args[0].size(1) == 512 for call in head.call_args_list)
+    chunked = any(call.args[0].shape[:2] == (2, 256) for call in head.call_args_list)
     assert chunked == (large and not plain and kind is not Reward)  # whose rows are short
-    assert any(call.args[0].queries == 256 for call in strips.call_args_list) == (not plain)
+    assert any(call.args[0].q.shape[:3] == (3, 2, 256) for call in strips.call_args_list) == (not plain)
     assert "steps aside" not in said + evaluated.err + sampled.err
     # Resuming.
     assert state("out/my") == state("whole") and rows("out/my", "step") == rows("whole", "step")
@@ -269,9 +269,7 @@ def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
     edits["model"].append(
         ("        self.initialize()", "        self.unused = nn.Linear(2, 2)\n        self.initialize()")
     )
-    edits["train"].append(
-        ("AdamW(groups[1:], betas, fused)", "torch.optim.RMSprop(groups[1:], alpha=0.5)")
-    )  # beside Muon
+    edits["train"].append(("AdamW(others, betas, fused)", "torch.optim.RMSprop(others, alpha=0.5)"))  # beside Muon
     script = fork(**edits) / "train.py"
     flags = [*TOGETHER, "--learning_rate=0.003", "--batch_size=2", "--gradient_accumulation_steps=2"]
     launcher = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--standalone", "--nproc_per_node=2"]

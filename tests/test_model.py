@@ -76,6 +76,8 @@ def test_added_terms_count_once_for_each_target_and_only_in_training():
     expected = {"each": 2 * costs[counted].sum(), "mean": 0.5 * counted.sum()}
     assert_close(model(tokens, targets), plain + sum(expected.values()))
     assert_close(model.loss_terms, expected)
+    model(tokens)
+    assert model.eval()(tokens, targets) == plain
 
 
 @settings(max_examples=20)

@@ -17,7 +17,8 @@ from steadygpt.protocol import M, Model
 from steadygpt.settings import AUTO, fill
 
 SMALL = 5_000_000  # parameters that fit in a CPU's cache, where half precision only adds casts
-TRIAL_WORK = 200_000_000  # parameters × tokens in a row of the trial: the longer the row, the more it can show
+# The most parameters × tokens for which the trial is a whole context long. Else it is a few tokens, and shows less.
+WHOLE_TRIAL = {"cpu": 3e9, "cuda": 2e11}
 
 
 @dataclass
@@ -53,10 +54,13 @@ class InferenceSettings(Device):
             vars(prepared)["uses_cache"] = False
             return prepared
 
-        trial = lazy_trial(model, 2, max(4, TRIAL_WORK // weights), self)
-        use_kernels(prepared, candidates(self, model.config.block_size, training=False), trial, self)
-        if decodes:
-            vars(prepared)["uses_cache"] = passes("the KV cache", lambda: cache_agrees(trial(), ragged), self.where)
+        block = model.config.block_size
+        affordable = weights * block <= WHOLE_TRIAL.get(self.where.type, WHOLE_TRIAL["cpu"])
+        trial = lazy_trial(model, 2, block if decodes and affordable else 4, self)
+        use_kernels(prepared, candidates(self, block, training=False), trial, self)
+        graphed = self.where.type == "cuda"
+        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, graphed), self.where)
+        vars(prepared)["uses_cache"] = cached or not decodes
         if self.rounds or (on_cpu and not small):
             quick = copy_with(prepared, lambda p: p.data, self.where)
             if passes("each quick linear layer", lambda: self.swap_layers(quick, trial()), self.where):
@@ -86,19 +90,21 @@ class InferenceSettings(Device):
             return quick_linear(linear.weight, linear.bias, self.floats, bool(self.quantize))
 
         replace_linears(model, quick)
+        if uses_cache(model):  # its type must suit the keys and values that the layers now give
+            model.features(tokens, torch.zeros_like(tokens).long(), model.new_cache(1, 1, self.floats))
         return close(model(tokens).float().log_softmax(-1), expected, 0.5 if self.rounds else 1e-3)
 
 
 @torch.no_grad()
-def cache_agrees(trial: Trial, ragged: bool) -> bool:
+def cache_agrees(trial: Trial, ragged: bool, graphed: bool) -> bool:
     """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features)."""
     model, tokens, length = trial.model, trial.tokens, trial.tokens.size(1)
     last = [0, 1], [length - 1, length // 2 if ragged else length - 1]  # the token that each row decodes
     slots = torch.arange(length, device=tokens.device)[None]
-    cache = model.new_cache(2, length, torch.float32)
+    cache = model.new_cache(2, 2 * length if graphed else length, torch.float32)  # a graph reads empty slots too
     stale = tokens.clone()
     stale[last] = (tokens[last] + 1) % model.config.vocab_size  # so that decoding must write its own slot
-    model.features(stale, slots, cache)
+    model.features(stale, slots, cache[..., :length, :])
     x = model.features(tokens[last][:, None], slots[0, last[1]][:, None], cache)
     return close(model.logits(x[:, -1]), trial.logits[last], 1e-4)
 

@@ -19,7 +19,7 @@ from steadygpt.protocol import IGNORE, Model, added_loss
 LARGE_VOCABULARY = 4096
 
 
-def chunk_rows(device: torch.device) -> int:
+def chunk_tokens(device: torch.device) -> int:
     return 512 if device.type == "cpu" else 8192
 
 
@@ -36,11 +36,13 @@ class WithGradients(torch.autograd.Function):
         return None, None, *(gradient * upstream for gradient in ctx.saved_tensors)
 
 
-def chunked_loss(rows: int, own_loss: Callable[..., Tensor], model: Model, x: Tensor, targets: Tensor) -> Tensor:
+def chunked_loss(tokens: int, own_loss: Callable[..., Tensor], model: Model, x: Tensor, targets: Tensor) -> Tensor:
     """The model's own loss, a few rows at a time. Autograd takes each chunk's gradients at once, so that the
-    (B·T, V) logits never exist together."""
-    if targets.numel() <= rows or not x.requires_grad:
+    (B, T, V) logits never exist together. A chunk has about `tokens` tokens, but a row is never cut: the loss may
+    look along it."""
+    if targets.numel() <= tokens or not x.requires_grad:
         return own_loss(model, x, targets)
+    rows = max(1, tokens // targets.size(1))
     from_blocks = added_loss(model, targets)
     weights = [p for p in model.parameters() if p.requires_grad]
     total, x_grads = x.new_zeros((), dtype=torch.float32), []
@@ -50,14 +52,13 @@ def chunked_loss(rows: int, own_loss: Callable[..., Tensor], model: Model, x: Te
         operations = lean = LeanOperations(model.head.weight, model.config.vocab_size)
         if lean.head_grad is not None:
             weight_grads[model.head.weight] = lean.head_grad
-    for x_part, targets_part in zip(x.flatten(0, 1).split(rows), targets.flatten().split(rows), strict=True):
-        x_part, targets_part = x_part[None].detach().requires_grad_(), targets_part[None]
+    for x_part, targets_part in zip(x.split(rows), targets.split(rows), strict=True):
+        x_part = x_part.detach().requires_grad_()
         with operations:
             loss = own_loss(model, x_part, targets_part)
-        loss = loss + added_loss(model, targets_part)
         total += loss.detach()
         x_grads.append(differentiate(loss, x_part, weights, weight_grads))
-    gradients = [torch.cat(x_grads, dim=1).view_as(x), *weight_grads.values()]
+    gradients = [torch.cat(x_grads), *weight_grads.values()]
     return WithGradients.apply(total, gradients, x, *weight_grads) + from_blocks
 
 
@@ -77,12 +78,12 @@ def differentiate(loss: Tensor, x: Tensor, weights: list[nn.Parameter], sums: di
     return x_grad
 
 
-def in_chunks(model: Model, rows: int) -> None:
-    in_training(model, "loss", lambda own_loss: functools.partial(chunked_loss, rows, own_loss))
+def in_chunks(model: Model, tokens: int) -> None:
+    in_training(model, "loss", lambda own_loss: functools.partial(chunked_loss, tokens, own_loss))
 
 
 def chunks_agree(model: Model, device: Device) -> bool:
-    """They do if the loss is a sum over tokens, and not if it holds a mean or looks along a row."""
+    """They do if the loss is a sum over rows, and not if it holds a mean or sets one row against another."""
     trial = stand_in(model, device.where).train()
     for p in trial.parameters():
         p.requires_grad_(p.is_floating_point())
@@ -98,7 +99,7 @@ def chunks_agree(model: Model, device: Device) -> bool:
         return loss.detach(), [along_rows(grad) for grad in grads]
 
     plain_loss, plain_grads = loss_and_gradients()
-    in_chunks(trial, tokens.numel() * 2 // 3)
+    in_chunks(trial, tokens.size(1))
     loss, grads = loss_and_gradients()
     return close(loss, plain_loss, 2e-6) and all(close(a, b, 1e-4) for a, b in zip(grads, plain_grads, strict=True))
 

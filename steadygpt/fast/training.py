@@ -15,7 +15,7 @@ def speed_up(model: Model, device: Device, *, compiled: bool, recomputed: bool, 
     if fast:
         # Flash attention would ignore a window, which shows only in a row that is longer.
         length = model.config.block_size if attention.FLASH in kernels else 16
-        trials.use_kernels(model, kernels, trials.lazy_trial(model, 1, length, device), device)
+        trials.use_kernels(model, kernels, trials.lazy_trial(model, 1, length, device, training=True), device)
     if fast and device.device == "cpu":
         keep_freed_memory()
     if pretrained and device.dtype != "float32":
@@ -23,6 +23,6 @@ def speed_up(model: Model, device: Device, *, compiled: bool, recomputed: bool, 
     if compiled:
         compile_model(model, device.where)
     if chunks:
-        loss.in_chunks(model, loss.chunk_rows(device.where))
+        loss.in_chunks(model, loss.chunk_tokens(device.where))
     if recomputed:
         checkpoint_activations(model)

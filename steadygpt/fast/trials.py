@@ -79,7 +79,7 @@ class Trial(NamedTuple):
     calls: list[Call]  # of attention
 
 
-def lazy_trial(model: Model, rows: int, length: int, device: Device) -> Callable[[], Trial]:
+def lazy_trial(model: Model, rows: int, length: int, device: Device, training: bool = False) -> Callable[[], Trial]:
     """It is made inside the first check that needs it, so a model that can't take it only loses its fast paths."""
 
     @functools.cache
@@ -87,7 +87,7 @@ def lazy_trial(model: Model, rows: int, length: int, device: Device) -> Callable
     def trial() -> Trial:
         twin, tokens, recorder = stand_in(model, device.where), some_tokens(model, rows, length, device), Recorder()
         attend_with(twin, recorder)
-        logits = twin(tokens)
+        logits = twin.train(training)(tokens)
         attend_with(twin, QuickAttention([]))
         return Trial(twin, tokens, logits, recorder.calls)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from steadygpt.bars import Bar
 from steadygpt.datasets.batching import Step
-from steadygpt.errors import notice
+from steadygpt.errors import BadInput, notice
 from steadygpt.protocol import Model
 from steadygpt.runs.metrics import Metrics
 from steadygpt.runs.run import Run
@@ -26,8 +26,6 @@ class Monitor:
     mark_step: Callable[[], None]  # for the profiler
 
     def count(self, step: Step) -> None:
-        """One more step is done."""
-        self.run.progress.advance(step.tokens, self.run.settings.batch.rows)
         self.speed.count(step.tokens, step.positions)
         self.bar.advance(1, quiet=True)
         self.mark_step()
@@ -36,7 +34,10 @@ class Monitor:
         """A training row, of numbers or one-element tensors. The host waits for the device here."""
         progress = self.run.progress
         numbers = {name: float(value.detach() if hasattr(value, "detach") else value) for name, value in row.items()}
-        self.metrics.log(step=progress.step, tokens=progress.tokens, **numbers, **self.speed.read())
+        where, speed = {"step": progress.step, "tokens": progress.tokens}, self.speed.read()
+        if taken := sorted(numbers.keys() & {*where, *speed, "val_loss", "val_bpb"}):
+            raise BadInput(f"metrics.jsonl has a field called {taken[0]} already. Give yours another name.")
+        self.metrics.log(**where, **numbers, **speed)
         steps_left = self.run.settings.schedule.max_iters - progress.step
         self.bar.show(f"loss {numbers['loss']:.4f}, {self.speed}", self.speed.step_seconds * steps_left)
 

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import hashlib
 import platform
 import shutil
 import subprocess
@@ -14,7 +13,7 @@ import torch
 
 import steadygpt
 from steadygpt.datasets.preparation import cores
-from steadygpt.files import commit, fingerprint
+from steadygpt.files import code_hash, commit, fingerprint, read_code
 from steadygpt.settings import HOME
 
 PACKAGE = Path(steadygpt.__file__).parent
@@ -41,8 +40,8 @@ class Code:
                 paths["steadygpt" / path.relative_to(PACKAGE)] = path
         for path in sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("data/*/dataset.yaml")]):
             paths[path.relative_to(HOME)] = path
-        self.files = {name.as_posix(): path.read_bytes().replace(b"\r\n", b"\n") for name, path in paths.items()}
-        self.hashes = {name: hashlib.sha256(content).hexdigest()[:12] for name, content in self.files.items()}
+        self.files = {name.as_posix(): read_code(path) for name, path in paths.items()}
+        self.hashes = {name: code_hash(content) for name, content in self.files.items()}
         self.name = fingerprint(self.hashes)[:12]
 
     def describe(self) -> dict[str, Any]:

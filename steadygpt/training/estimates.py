@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from steadygpt.fast.loss import chunk_rows
+from steadygpt.fast.loss import chunk_tokens
 from steadygpt.protocol import Model
 from steadygpt.training.optimizers import block_matrices
 
@@ -33,7 +33,8 @@ def memory_per_device(model: Model, settings: Mapping[str, Any], ranks: int) -> 
     block = size * sum(p.shape[:-2].numel() * sum(p.shape[-2:]) for p in block_matrices(model.blocks[0])) + 24 * width
     depth = len(model.blocks)
     activations = tokens * (block + 4 * width * depth if settings["activation_checkpointing"] else block * depth)
-    logits = min(tokens, chunk_rows(torch.device(settings["device"]))) * vocab * (4 + 2 * size)
+    chunk = max(settings["block_size"], chunk_tokens(torch.device(settings["device"])))
+    logits = min(tokens, chunk) * vocab * (4 + 2 * size)
     casts = 2 * weights if size == 2 else 0
     return lasting + casts + activations + logits
 

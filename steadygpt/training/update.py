@@ -27,7 +27,7 @@ class GuardedUpdate:
     def __init__(
         self,
         model: Model,
-        optimizers: Iterable[Optimizer],
+        optimizers: Optimizer | Iterable[Optimizer],
         settings: OptimizerSettings,
         world: World,
         dtype: torch.dtype,
@@ -36,7 +36,7 @@ class GuardedUpdate:
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.optimizers: list[OnDevice | FromTorch] = []
         self.kinds: list[str] = []  # the optimizer of each group
-        for number, optimizer in enumerate(optimizers):
+        for number, optimizer in enumerate([optimizers] if isinstance(optimizers, Optimizer) else optimizers):
             kind = type(optimizer).__name__
             self.kinds += [kind] * len(optimizer.param_groups)
             if isinstance(optimizer, OnDevice):
@@ -46,6 +46,7 @@ class GuardedUpdate:
         self.multiples = [float(group["lr"]) / settings.learning_rate for group in self.groups]
         self.params = [p for group in self.groups for p in group["params"]]
         self.refuse_strays()
+        self.frozen = self.names.keys() - set(self.params)
         self.scales_loss = dtype == torch.float16
         device = self.params[0].device
         self.counts = {key: torch.zeros((), dtype=torch.int64, device=device) for key in ("skipped", "streak", "clean")}
@@ -84,6 +85,8 @@ class GuardedUpdate:
     def step(self, lr: float, loss: Tensor, wanted: bool = True) -> Tensor:
         """Update the weights, unless the loss or a gradient isn't finite. Returns the gradient norm.
         A step without targets isn't `wanted`: momentum and decay alone must not move the weights."""
+        if thawed := [self.names[p] for p in self.frozen if p.grad is not None]:
+            raise BadInput(f"{thawed[0]} was frozen when the groups were made, so nothing trains it. Freeze it later.")
         grads = [local(p.grad) for p in self.names if p.grad is not None]
         norm = torch.stack(torch._foreach_norm(grads)).norm()
         if self.world.sharded:

@@ -3,14 +3,17 @@
 import json
 import math
 import re
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from steadygpt.distributed import World
+from steadygpt.distributed import World, local
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import fingerprint, sha256
 from steadygpt.text.tokenizer import Tokenizer, load_tokenizer
@@ -77,11 +80,14 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder / TOKENIZER)
 
+    @property
+    def code(self) -> Path:
+        return self.folder.parent.parent / "code" / self.manifest["code"]["copy"]
+
     def misfit(self, detail: object) -> BadInput:
-        copy = self.folder.parent.parent / "code" / self.manifest["code"]["copy"]
         return BadInput(
             f"{self.folder} no longer fits model.py or train.py: {' '.join(str(detail).split())[:300]}\n"
-            f"The scripts that wrote it are in {copy}. Copy that model.py back, or run its scripts."
+            f"The scripts that wrote it are in {self.code}. Copy that model.py back, or run its scripts."
         )
 
     def restore_all(self, state: State, world: World) -> None:
@@ -90,11 +96,15 @@ class Checkpoint:
             holders.setdefault(EXTRA, Extras(state, (MODEL, OPTIMIZER)))
         elif EXTRA in holders:
             raise self.misfit(f"it has no state called {holders[EXTRA].names[0]}")
+        tensors = [tensor for holder in holders.values() for tensor in take_apart(read_state(holder))[0].values()]
+        owners = Counter(map(memory_of, tensors))
+        shared = {memory for memory, count in owners.items() if count > 1}
         for file, holder in holders.items():
-            self.restore(file, holder, world)
+            self.restore(file, holder, world, shared if file == EXTRA else ())
 
-    def restore(self, file: str, holder: Any, world: World) -> None:
-        """Live tensors are filled one at a time, so that no second copy of the state is ever held."""
+    def restore(self, file: str, holder: Any, world: World, shared: Container[int] = ()) -> None:
+        """Live tensors are filled one at a time, so that no second copy of the state is ever held. One that lies in
+        `shared` memory, as a first snapshot made by state_dict() does, gets its own."""
         current = read_state(holder)
         live, _ = take_apart(current)
         with safe_open(self.folder / file, "pt", backend="pread") as saved:
@@ -104,7 +114,8 @@ class Checkpoint:
                 if name not in live:
                     return value
                 if value.shape == live[name].shape:
-                    return world.fill(live[name], value)
+                    target = torch.empty_like(live[name]) if memory_of(live[name]) in shared else live[name]
+                    return world.fill(target, value)
                 if file != EXTRA:
                     raise self.misfit(f"{name} has shape {tuple(value.shape)} there and {tuple(live[name].shape)} here")
                 return value.to(live[name].device)
@@ -117,6 +128,10 @@ class Checkpoint:
             write_state(holder, current | nest if file == MODEL else nest)
         except (KeyError, ValueError, RuntimeError) as error:
             raise self.misfit(error) from None
+
+
+def memory_of(tensor: Tensor) -> int:
+    return local(tensor).untyped_storage().data_ptr()
 
 
 def by_file(state: State) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """One way to turn a run, a folder, a nanoGPT checkpoint or a hub name into a config, weights and a tokenizer."""
 
+import inspect
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import MARKER
+from steadygpt.files import MARKER, code_hash, read_code
 from steadygpt.hub import hub_folder
 from steadygpt.protocol import M
 from steadygpt.settings import AUTO
@@ -81,13 +82,19 @@ class SavedModel:
             weights.setdefault("head.weight", weights["embed.weight"])  # tied weights are stored once
         try:
             with NoRandomWeights():
-                return model_class.from_weights(config, weights).train(False)
+                model = model_class.from_weights(config, weights)
         except (TypeError, ValueError, RuntimeError) as error:
             if "allocate" in str(error):
                 raise
             if self.checkpoint:
                 raise self.checkpoint.misfit(error) from None
             raise BadInput(f"These weights don't fit model.py. Is either one edited? {str(error)[:500]}") from None
+        source = Path(inspect.getfile(model.from_weights))
+        if self.checkpoint and source.is_file():  # an edit can change the results of weights that still fit
+            then = self.checkpoint.manifest["code"]["hashes"]["model.py"]
+            if code_hash(read_code(source)) != then:
+                notice(f"note: model.py has changed since this run, whose own scripts are in {self.checkpoint.code}.")
+        return model.train(False)
 
 
 def load_saved(name: str, which: str = "best") -> SavedModel:

@@ -98,8 +98,9 @@ def test_strips_step_aside_for_a_model_that_sees_ahead(capsys):
 
 
 def test_a_mask_that_changes_after_the_check_stops_the_run():
-    model = edited(lambda self, layer, q, k, start: k <= q + self.training, block_size=256)
+    model = edited(lambda self, layer, q, k, start: k <= q + getattr(self, "ahead", 0), block_size=256)
     speed_up(model, CPU, compiled=False, recomputed=False, pretrained=False)
+    model.ahead = 1
     with pytest.raises(RuntimeError, match="plain_path"):
         model.train()(torch.randint(70, (1, 256)))
 

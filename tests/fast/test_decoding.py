@@ -1,12 +1,13 @@
 import pytest
 import torch
-from helpers import generated, random_model
+from helpers import CPU, generated, random_model
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 from model import GPT
-from steadygpt.fast.decoding import InferenceSettings
+from steadygpt.fast.decoding import InferenceSettings, cache_agrees
+from steadygpt.fast.trials import lazy_trial
 
 
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
@@ -39,13 +40,17 @@ def mixes_precisions(model):
     type(model).logits = lambda self, x: self.head(self.blocks[0].mlp(x) @ self.embed.weight[:32])[..., :70]
 
 
+def widens_the_values(model):
+    model.blocks[0].attn.qkv.__class__ = type("Own", (nn.Linear,), {})  # stays fp32, unlike the cache
+
+
 def own_model():
     model = random_model()
     model.__class__ = type("Edited", (GPT,), {})
     return model
 
 
-@pytest.mark.parametrize("edit", [reads_a_weight, hooks_a_layer, mixes_precisions])
+@pytest.mark.parametrize("edit", [reads_a_weight, hooks_a_layer, mixes_precisions, widens_the_values])
 def test_the_layers_step_aside_for_an_edit_that_they_would_lose(edit, capsys):
     model, tokens, device = own_model(), torch.randint(70, (2, 8)), InferenceSettings("cpu", "bfloat16")
     edit(model)
@@ -53,6 +58,16 @@ def test_the_layers_step_aside_for_an_edit_that_they_would_lose(edit, capsys):
         nn.init.zeros_(model.head.weight)  # which would hide it
     assert_close(device.prepare(model)(tokens), model(tokens))
     assert capsys.readouterr().err.count("steps aside") == 1 and device.dtype == "float32"
+
+
+def test_attention_that_ignores_the_mask_is_caught_where_empty_slots_are_read():
+    model = random_model()
+    for block in model.blocks:
+        block.attn.attend = lambda q, k, v, **_: F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1)
+    trial = lazy_trial(model, 2, 8, CPU)()
+    assert cache_agrees(trial, ragged=False, graphed=False)
+    assert not cache_agrees(trial, ragged=True, graphed=False) and not cache_agrees(trial, ragged=False, graphed=True)
+    assert cache_agrees(lazy_trial(random_model(), 2, 8, CPU)(), ragged=True, graphed=True)
 
 
 def shifts_tokens(model):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from model import GPT, IGNORE, add_loss
 from steadygpt.device import Device
 from steadygpt.fast.training import speed_up
+from steadygpt.fast.wrapping import in_training
 
 
 class Capped(GPT):
@@ -46,7 +47,13 @@ class AddsAMean(GPT):
 
 class LooksAlongTheRow(GPT):
     def loss(self, x, targets):
-        return super().loss(x, targets) + 0.1 * super().loss(x[:, :-1], targets[:, 1:])
+        late = targets.masked_fill(torch.arange(targets.size(1)) < 16, IGNORE)
+        return super().loss(x, late) + 0.1 * super().loss(x[:, :-1], targets[:, 1:])
+
+
+class ComparesRows(GPT):
+    def loss(self, x, targets):
+        return super().loss(x, targets) + (x - x.roll(1, 0)).square().sum()
 
 
 class KeepsABlocksOutput(GPT):
@@ -78,7 +85,7 @@ def compare(kind, device=CPU, tolerance=1e-5, frozen_head=False, **config):
 
 
 @pytest.mark.parametrize("lean", [True, False])
-@pytest.mark.parametrize("kind", [GPT, Capped, Smoothed, ReadsTheHeadTwice, WithTerms])
+@pytest.mark.parametrize("kind", [GPT, Capped, Smoothed, ReadsTheHeadTwice, WithTerms, LooksAlongTheRow])
 def test_the_chunked_loss_is_the_models_own(kind, lean, capsys, monkeypatch):
     if not lean:  # as on a GPU
         monkeypatch.setattr("steadygpt.fast.loss.lean_operations_apply", lambda *_: False)
@@ -100,9 +107,27 @@ def test_the_lean_operations_are_the_ones_that_run():
     assert calls["HeadProductBackward"] == calls["SummedCrossEntropyBackward"] == 3
 
 
-@pytest.mark.parametrize("kind", [AddsAMean, LooksAlongTheRow, KeepsABlocksOutput])
-def test_it_steps_aside_for_a_loss_that_is_no_sum_over_tokens(kind, capsys):
+@pytest.mark.parametrize("kind", [AddsAMean, ComparesRows, KeepsABlocksOutput])
+def test_it_steps_aside_for_a_loss_that_is_no_sum_over_rows(kind, capsys):
     assert compare(kind) == 35 * 32 and capsys.readouterr().err.count("the chunked loss steps aside") == 1
+
+
+def test_a_loss_with_terms_is_traced_as_it_would_be_for_a_gpu(monkeypatch):
+    graphs, real_compile, real_speed_up = [], torch.compile, speed_up
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def with_compiled_loss(model, device, **_):
+        in_training(model, "loss", lambda loss: real_compile(loss, backend=backend))
+        monkeypatch.setattr("steadygpt.fast.loss.chunks_apply", lambda *_: True)
+        real_speed_up(model, device, compiled=False, recomputed=False, pretrained=False)
+
+    monkeypatch.setattr("steadygpt.fast.loss.lean_operations_apply", lambda *_: False)
+    monkeypatch.setitem(globals(), "speed_up", with_compiled_loss)
+    compare(WithTerms)
+    assert any("cross_entropy" in graph and "logsumexp" in graph for graph in graphs)
 
 
 def test_plain_path_switches_it_off(capsys):

@@ -29,7 +29,7 @@ from bench import soak
 RUN = Path("out/my")
 ENDLESS = ["--max_iters=1000000", "--compile=false"]
 # A model whose loss is NaN in some of its process's training steps.
-LOSS = "        return self.loss(x, targets) + self.added_loss(targets)"
+LOSS = "        return self.logits(x) if targets is None else self.loss(x, targets)"
 POISON = """        self.calls = getattr(self, "calls", 0) + self.training
         x = x * math.nan if self.training and self.calls in {} else x
 """

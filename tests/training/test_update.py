@@ -104,7 +104,7 @@ NAMES = [
 )
 def test_any_torch_optimizer_is_scheduled_clipped_and_resumed_exactly(kind):
     def guarded(model):
-        return update_for(model, optimizers=[kind(model.parameters(), lr=0.004)], learning_rate=0.02, grad_clip=0.5)
+        return update_for(model, optimizers=kind(model.parameters(), lr=0.004), learning_rate=0.02, grad_clip=0.5)
 
     ours, theirs, tokens = random_model(), random_model(), torch.randint(70, (2, 8))
     update, plain = guarded(ours), kind(theirs.parameters(), lr=0.004)
@@ -138,6 +138,15 @@ def test_every_trainable_parameter_is_in_exactly_one_group():
     ]:
         with pytest.raises(BadInput, match=said):
             update_for(model, optimizers=[torch.optim.SGD(some) for some in params])
+
+
+def test_a_parameter_that_thaws_outside_the_groups_is_refused():
+    model, tokens = random_model(), torch.randint(70, (2, 8))
+    model.head.requires_grad_(False)
+    update = update_for(model)
+    model.head.requires_grad_(True)
+    with pytest.raises(BadInput, match="head.weight was frozen"):
+        step_on(model, update, tokens, tokens)()
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw", "RMSprop"])

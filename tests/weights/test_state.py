@@ -32,6 +32,19 @@ def test_what_cant_be_saved_is_named():
         take_apart({"seen": [{1}]})
 
 
+def test_a_snapshot_that_starts_as_a_view_of_the_weights_leaves_them_alone(text):
+    snapshot = """            if progress.step % 3 == 0:
+                state["snapshot"] = {name: value.clone() for name, value in model.state_dict().items()}
+"""
+    edits = [(STATE, STATE.replace("}", ', "snapshot": model.state_dict()}')), (COUNTED, COUNTED + snapshot)]
+    jitter = ("return self.norm(x)", "return self.norm(x) * (1 + self.training * __import__('random').random())")
+    with scripts_of(fork(train=edits, model=[jitter])):
+        for flags in (["--out_dir=whole"], ["--stop_at=5"], []):
+            ok("train", *TINY, text, *flags)
+    assert state("out/my") == state("whole")
+    assert "model.py has changed" in ok("eval").err
+
+
 def test_state_is_read_when_it_is_saved(text):
     """A buffer that is reassigned, one that holds an infinity, a shared block, and plain data that grows."""
     buffers = """        self.register_buffer("level", torch.zeros(()))

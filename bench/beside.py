@@ -43,8 +43,9 @@ def in_each(trees: list[Path], rounds: int, *call: Any) -> list[Timing]:
 
 def shakespeare(trees: list[Path], o: Options) -> Pairs:
     timings = [Timing() for _ in trees]
-    for seed in range(1, 10):
-        for tree, timing in zip(trees, timings, strict=True):
+    for seed in range(1, 13):
+        turns = list(zip(trees, timings, strict=True))
+        for tree, timing in turns if seed % 2 else reversed(turns):
             with tempfile.TemporaryDirectory() as folder:
                 flags = [f"--dataset={shakespeare_file(o)}", f"--out_dir={folder}/run", f"--data_dir={folder}"]
                 run_command(timing, tree / "train.py", "shakespeare_char_fast", *flags, f"--seed={seed}")

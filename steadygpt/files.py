@@ -62,6 +62,11 @@ def read_json(path: Path) -> Any:
         raise BadInput(f"Can't read {path} ({error}). Restore it, or make its folder again.") from None
 
 
+def folders_under(root: Path) -> list[Path]:
+    """Itself too. Unlike a glob, this isn't upset by a live trainer that prunes a checkpoint meanwhile."""
+    return [Path(folder) for folder, _, _ in os.walk(root)]
+
+
 def own_folder(path: Path, key: str) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)

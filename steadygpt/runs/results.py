@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import fingerprint, read_json
+from steadygpt.files import fingerprint, folders_under, read_json
 from steadygpt.runs.metrics import read_rows
 from steadygpt.runs.planning import SHARED_GROUPS
 from steadygpt.settings import marked
@@ -49,7 +49,7 @@ def read_groups(paths: list[str]) -> list[list[Result]]:
     """In the order of the paths, and within a folder in the order in which the runs were started."""
     folders: dict[Path, Path] = {}
     for path in (Path(name).expanduser() for name in paths):
-        found = [file.parent for file in path.glob("**/run.json") if (file.parent / "config.yaml").exists()]
+        found = [run for run in folders_under(path) if (run / "run.json").exists() and (run / "config.yaml").exists()]
         if not found:
             raise BadInput(f"There is no run at or under {path}. Pass a run's out_dir, or a folder of them.")
         for folder in sorted(found, key=lambda folder: (read_json(folder / "run.json")["started"], folder)):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from steadygpt.distributed import World, local
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import fingerprint, sha256
+from steadygpt.files import fingerprint, folders_under, sha256
 from steadygpt.text.tokenizer import Tokenizer, load_tokenizer
 from steadygpt.weights.state import Extras, State, put_together, read_state, take_apart, write_state
 
@@ -177,7 +177,7 @@ def find(run: Path, which: str, needed: tuple[str, ...]) -> Checkpoint:
 
 
 def latest_run(root: Path = Path("out")) -> Path:
-    saved = [path for path in root.glob("**/checkpoints") if folders(path.parent)]
+    saved = [run / "checkpoints" for run in folders_under(root) if folders(run)]
     if not saved:
         raise BadInput(f"There is no run under {root}/. Train one, or pass --out_dir=RUN or --init_from=gpt2.")
     return max(saved, key=lambda path: path.stat().st_mtime_ns).parent

@@ -3,6 +3,11 @@
 python compare.py RUN_OR_FOLDER ... [--plot=FILE.png]
 """
 
+if __name__ == "__main__":
+    from steadygpt.process import before_imports
+
+    before_imports()
+
 import statistics
 import string
 from collections.abc import Sequence
@@ -25,6 +30,7 @@ class CompareSettings:
 
 
 GROUPS = [CompareSettings]
+VALIDATION = ("dataset", "val_dataset", "val_fraction", "final_eval_tokens")  # these choose what is scored
 UNITS = {"val_loss": "validation loss", "val_bpb": "validation bits per byte"}
 
 
@@ -41,7 +47,7 @@ def differences(groups: list[list[Result]]) -> list[str]:
     given = {key for group in groups for key in group[0].given}
     # A file that some runs lack counts only through the files that import it.
     edited = {key for key in keys if key.endswith(".py") and len({i[key] for i in identities if key in i}) > 1}
-    chosen = [key for key in differing if key in given or key in edited or key == "data"]
+    chosen = [key for key in differing if key in given or key in edited or key in ("data", "changed")]
     if len({repr([identity.get(key) for key in chosen]) for identity in identities}) < len(groups):
         chosen = differing
     # After the first, a group shows only where it departs from the first.
@@ -126,8 +132,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"{letter(i)}: {label or group[0].folder}")
     print(f"\n{UNITS[metric]}{'' if same_tokens else ', since the tokenizers differ'}: means with 95% intervals")
     print(table(groups, metric))
-    if len({(group[0].identity["dataset"], group[0].identity["val_fraction"]) for group in groups}) > 1:
-        print("\nThe groups name different data, so their validation texts may differ too.")
+    if apart := [key for key in VALIDATION if len({group[0].identity.get(key) for group in groups}) > 1]:
+        print(f"\nThe groups differ in {' and '.join(apart)}, so their losses may be measured on different text.")
     if s.plot:
         folders = [group[0].folder.parent.name for group in groups]  # a sweep each: its name says it shortest
         plot(groups, folders if len(set(folders)) == len(groups) > 1 else labels, metric, Path(s.plot).expanduser())

@@ -3,8 +3,13 @@
 python eval.py [--out_dir=RUN | --init_from=gpt2] [--dataset=...] [--task=lambada|choices --task_file=F --limit=N]
 """
 
+if __name__ == "__main__":
+    from steadygpt.process import before_imports
+
+    before_imports()
+
+import contextlib
 import itertools
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -14,13 +19,16 @@ from typing import Any, Literal
 from model import GPT
 from steadygpt.datasets.batching import Rows
 from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.datasets.token_files import Dataset
 from steadygpt.device import keep_freed_memory
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice, run_script
 from steadygpt.fast.decoding import InferenceSettings
+from steadygpt.files import json_line
 from steadygpt.scoring import tasks
-from steadygpt.scoring.loss import evaluate
+from steadygpt.scoring.loss import evaluate, perplexity
 from steadygpt.settings import AUTO, Count, build, fill, parse, warn_unused
+from steadygpt.text.sources import anchored, file_name
 from steadygpt.text.tokenizer import Tokenizer
 from steadygpt.weights.checkpoints import Checkpoint
 from steadygpt.weights.loading import LoadSettings
@@ -42,6 +50,30 @@ class EvalSettings:
 GROUPS = [LoadSettings, EvalSettings, DataSettings, InferenceSettings]
 
 
+def open_data(
+    tokenizer: Tokenizer, checkpoint: Checkpoint | None, given: dict[str, Any], whole: bool
+) -> tuple[Dataset, DataSettings, dict[str, Any]]:
+    """The run's own data, wherever it lies now, is read and split as it was in training.
+    The last result is the run's settings, or nothing for any other data."""
+    if checkpoint:
+        trained, own_tokens = checkpoint.manifest["settings"], checkpoint.manifest["data"]
+        settings = build(DataSettings, trained | given)
+        if anchored(settings.dataset, settings.data_dir) == trained["dataset"]:
+            data = open_dataset(settings, tokenizer, whole)
+            if not whole and data.fingerprint != own_tokens:
+                notice(
+                    "warning: the data or its split has changed since training, so the model may have seen this text."
+                )
+            return data, settings, trained
+        with contextlib.suppress(BadInput):  # other data needn't suit the run's settings
+            if not whole and (data := open_dataset(settings, tokenizer)).fingerprint == own_tokens:
+                return data, settings, trained
+        if not whole and file_name(settings.dataset) == file_name(trained["dataset"]):
+            notice("warning: the run's data differs. If this is a version of it, the model may have seen this text.")
+    settings = build(DataSettings, given)
+    return open_dataset(settings, tokenizer, whole), settings, {}
+
+
 def score_dataset(
     model: GPT,
     tokenizer: Tokenizer,
@@ -50,9 +82,7 @@ def score_dataset(
     given: dict[str, Any],
     device: InferenceSettings,
 ) -> dict[str, float]:
-    trained = checkpoint.manifest["settings"] if checkpoint and "dataset" not in given else {}
-    settings = build(DataSettings, trained | given)
-    data = open_dataset(settings, tokenizer, whole=s.split == "all")
+    data, settings, trained = open_data(tokenizer, checkpoint, given, whole=s.split == "all")
     if data.val.length < 2:
         raise BadInput(
             f"The {s.split} split of {settings.dataset} has nothing to predict. Add text, or try --split=all."
@@ -65,9 +95,10 @@ def score_dataset(
     rows = Rows(data.val, batching, s.block_size, model.config.vocab_size)
     windows = itertools.islice(rows.sliding(s.stride) if slides else rows.spread(rows.count), s.limit)
     part = "all" if s.split == "all" else "the validation split (--split=all for everything)"
-    notice(f"scoring {part} of {settings.dataset}")
+    has_own_split = settings.val_dataset and s.split == "val"
+    notice(f"scoring {settings.val_dataset}" if has_own_split else f"scoring {part} of {settings.dataset}")
     score = evaluate(model, rows, windows, s.batch_size, data.tokenizer, device.as_prepared(), World())
-    return {"loss": score.loss, "perplexity": math.exp(min(score.loss, 700)), "bpb": score.bpb, "tokens": score.tokens}
+    return {"loss": score.loss, "perplexity": perplexity(score.loss), "bpb": score.bpb, "tokens": score.tokens}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -93,7 +124,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         result = tasks.score(model, tokenizer, examples, s.block_size, s.batch_size * s.block_size, device)
     else:
         result = score_dataset(model, tokenizer, checkpoint, s, given, device)
-    print(json.dumps(result))
+    if lost := [name for name, value in result.items() if not math.isfinite(value)]:
+        notice(
+            f"warning: {lost[0]} isn't finite, and is printed as null. The model has diverged, or its dtype overflows."
+        )
+    print(json_line(result))
 
 
 if __name__ == "__main__":

@@ -3,14 +3,21 @@
 python export.py [--out_dir=RUN] --format=hf|gguf --to=PATH
 """
 
+if __name__ == "__main__":
+    from steadygpt.process import before_imports
+
+    before_imports()
+
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from safetensors import SafetensorError
+
 from model import GPT
-from steadygpt.errors import BadInput, run_script
+from steadygpt.errors import BadInput, RunFailed, run_script
 from steadygpt.files import commit
 from steadygpt.settings import AUTO, build, fill, parse
 from steadygpt.text.vocabularies import EXPORTED
@@ -47,11 +54,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     config, weights = stock_model(model, tokenizer)
     to.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=to.parent, prefix=".export") as temporary:
-        if s.format == "gguf":
-            write_gguf(Path(temporary) / to.name, config, weights, tokenizer)
-        else:
-            write_folder(Path(temporary), config, weights, tokenizer)
-            to.mkdir(exist_ok=True)
+        try:
+            if s.format == "gguf":
+                write_gguf(Path(temporary) / to.name, config, weights, tokenizer)
+            else:
+                write_folder(Path(temporary), config, weights, tokenizer)
+                to.mkdir(exist_ok=True)
+        except (OSError, SafetensorError) as error:
+            raise RunFailed(f"Can't write {to} ({error}). Free some disk space, or choose another --to.") from None
         for file in sorted(Path(temporary).iterdir(), key=lambda path: path.name == "config.json"):  # that one last
             commit(file, to if s.format == "gguf" else to / file.name)
     print(to)

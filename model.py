@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 AUTO: Any = None  # a default that is worked out from the other settings
 Count = Annotated[int, ">= 1"]
+Size = Annotated[Count, "<= 16777216"]  # of a tensor, along one dimension
 ADJUSTABLE = "adjustable"  # marks a setting that may change for weights that are already trained
 IGNORE = -1  # a target that the loss leaves out
 
@@ -36,13 +37,13 @@ class GPTConfig:
 
     arch: Literal["modern", "gpt2"] = "modern"  # modern is Qwen3's design, gpt2 is OpenAI's
     size: str = "tiny"  # tiny, small, medium, large, gpt2, gpt2-medium, gpt2-large or gpt2-xl
-    n_layer: Count = AUTO  # blocks; follows size
-    n_head: Count = AUTO  # query heads; follows size
-    n_embd: Count = AUTO  # width of the residual stream; follows size
-    block_size: Annotated[Count, ADJUSTABLE] = AUTO  # context length in tokens; follows size
-    n_kv_head: Count = AUTO  # key and value heads; n_head (modern only)
-    head_dim: Count = AUTO  # width of a head; n_embd / n_head (modern only)
-    mlp_width: Count = AUTO  # hidden units; about 8/3 n_embd in modern, 4 n_embd in gpt2
+    n_layer: Annotated[Count, "<= 10000"] = AUTO  # blocks; follows size
+    n_head: Size = AUTO  # query heads; follows size
+    n_embd: Size = AUTO  # width of the residual stream; follows size
+    block_size: Annotated[Size, ADJUSTABLE] = AUTO  # context length in tokens; follows size
+    n_kv_head: Size = AUTO  # key and value heads; n_head (modern only)
+    head_dim: Size = AUTO  # width of a head; n_embd / n_head (modern only)
+    mlp_width: Size = AUTO  # hidden units; about 8/3 n_embd in modern, 4 n_embd in gpt2
     dropout: Annotated[float, ">= 0", "< 1", ADJUSTABLE] = 0.0  # share of activations dropped in training
     bias: bool = AUTO  # biases: all layers in gpt2 (on), attention alone in modern (off)
     qk_norm: bool = True  # normalise queries and keys (modern only)

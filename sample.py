@@ -4,9 +4,9 @@ python sample.py [--out_dir=RUN | --init_from=gpt2] [--start=TEXT | --start=FILE
 """
 
 if __name__ == "__main__":
-    import gc
+    from steadygpt.process import before_imports
 
-    gc.disable()  # a third of torch's import time is garbage collection; run_script turns it back on
+    before_imports()
 
 import codecs
 import functools

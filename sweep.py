@@ -5,6 +5,11 @@ python sweep.py [CONFIG.yaml ...] --out_dir=FOLDER --seed=1,2,3 --key=a,b
 Takes train.py's keys. Commas in a flag part its values; write \\, for a comma itself.
 """
 
+if __name__ == "__main__":
+    from steadygpt.process import before_imports
+
+    before_imports()
+
 import itertools
 import re
 import signal
@@ -12,12 +17,15 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import compare
 import train
 from steadygpt.errors import BadInput, notice, run_script
 from steadygpt.files import fingerprint
-from steadygpt.settings import build, parse, split_arguments
+from steadygpt.runs.configs import read_command
+from steadygpt.runs.signals import stop_signals
+from steadygpt.settings import build, split_arguments
 
 
 def folder_name(point: dict[str, str], varied: list[str]) -> str:
@@ -30,8 +38,10 @@ def folder_name(point: dict[str, str], varied: list[str]) -> str:
 def run_training(arguments: list[str]) -> int:
     """train.py in a process of its own, which is left to save if the sweep is told to stop."""
     with subprocess.Popen([sys.executable, train.__file__, *arguments], stdout=subprocess.DEVNULL) as child:
-        passed_on = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-        before = {number: signal.signal(number, lambda number, _: child.send_signal(number)) for number in passed_on}
+        passed_on = [number for number in stop_signals() if number != signal.SIGINT]
+        before: dict[int, Any] = {
+            number: signal.signal(number, lambda number, _: child.send_signal(number)) for number in passed_on
+        }
         before[signal.SIGINT] = signal.signal(signal.SIGINT, lambda *_: None)  # the terminal tells the child too
         try:
             return child.wait()
@@ -54,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         point = dict(zip(grid, values, strict=True))
         run = folder / folder_name(point, varied)
         commands[run] = [*configs, *(f"--{key}={value}" for key, value in point.items()), f"--out_dir={run}"]
-        given = parse(commands[run], train.GROUPS, None)  # a fault in the last run is found before the first
+        given = read_command(commands[run], train.GROUPS, None)  # a fault in any run is found before the first
         for group in train.GROUPS:
             build(group, given)
     failed = []

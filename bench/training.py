@@ -16,7 +16,8 @@ from steadygpt.fast.training import speed_up
 from steadygpt.runs.planning import Settings
 from steadygpt.settings import build
 from steadygpt.training.update import GuardedUpdate
-from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, Progress
+from steadygpt.weights.checkpoints import MODEL, OPTIMIZER
+from steadygpt.weights.progress import Progress
 from steadygpt.weights.saving import Saver
 
 

@@ -6,13 +6,16 @@ from pathlib import Path
 
 from steadygpt import __version__
 from steadygpt.errors import notice
-from steadygpt.settings import HOME
+from steadygpt.process import before_imports
 
 SCRIPTS = {name: f"{name}.py" for name in ("train", "sample", "eval", "export", "compare", "sweep")}
 SCRIPTS["prepare"] = "data/prepare.py"
 
 
 def main() -> None:
+    before_imports()
+    from steadygpt.settings import HOME
+
     command = sys.argv[1] if len(sys.argv) > 1 else ""
     if command not in SCRIPTS:
         asked = command in ("-h", "--help", "--version")

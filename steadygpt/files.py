@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from steadygpt.errors import BadInput
 
 MARKER = ".steadygpt"  # marks a folder as steadygpt's own, so that it is never read as text to train on
+REPLACED = "replaced"  # in a run's folder: the runs that --overwrite has moved out of the way
 
 
 def sha256(path: Path) -> str:
@@ -55,6 +58,11 @@ def write_text(path: Path, text: str) -> None:
     commit(temporary, path)
 
 
+def json_line(row: Mapping[str, float]) -> str:
+    """JSON has no NaN, so a number that isn't finite is written as null."""
+    return json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()})
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
@@ -63,8 +71,13 @@ def read_json(path: Path) -> Any:
 
 
 def folders_under(root: Path) -> list[Path]:
-    """Itself too. Unlike a glob, this isn't upset by a live trainer that prunes a checkpoint meanwhile."""
-    return [Path(folder) for folder, _, _ in os.walk(root)]
+    """Itself too, and no replaced run. Unlike a glob, this isn't upset by a live trainer that prunes meanwhile."""
+    found = []
+    for folder, children, files in os.walk(root):
+        found.append(Path(folder))
+        if MARKER in files and REPLACED in children:
+            children.remove(REPLACED)
+    return found
 
 
 def own_folder(path: Path, key: str) -> Path:

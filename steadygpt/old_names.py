@@ -31,7 +31,7 @@ MOVED = {  # an old module, and where to look for its names now
     "results": ["runs.results"],
     "resuming": ["runs.resuming"],
     "run": ["old_training"],
-    "saving": ["weights.saving"],
+    "saving": ["weights.saving", "weights.pruning"],
     "schedule": ["training.schedule"],
     "signals": ["runs.signals"],
     "sources": ["text.sources"],
@@ -42,7 +42,7 @@ MOVED = {  # an old module, and where to look for its names now
     "to_gguf": ["weights.to_gguf"],
     "to_hf": ["weights.to_hf"],
     "tokenizer": ["text.tokenizer"],
-    "tokens": ["datasets.token_files"],
+    "tokens": ["datasets.token_files", "datasets.disk_arrays"],
     "vocabularies": ["text.vocabularies"],
 }
 RENAMED = {"Source": "SavedModel", "SourceSettings": "LoadSettings", "load_source": "load_saved"}

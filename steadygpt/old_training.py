@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,11 +13,13 @@ from steadygpt.datasets.opening import DataSettings
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.distributed import World
 from steadygpt.protocol import Model
+from steadygpt.runs.ending import summarize
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.origin import Origin, RunSettings, choose_folder
 from steadygpt.runs.planning import SHARED_GROUPS
 from steadygpt.runs.provenance import Code
-from steadygpt.runs.run import make_record, summarize
+from steadygpt.runs.records import Records
+from steadygpt.runs.run import make_record
 from steadygpt.settings import AUTO, Fixed, build
 from steadygpt.training import rates
 from steadygpt.training.optimizers import AdamW, Muon
@@ -72,12 +74,11 @@ class Run:
             self.disk = RunFolder(choose_folder(given), world, build(RunSettings, given).read_only)
             stack.callback(self.disk.close)
             self.folder = self.disk.path
-            groups = [*SHARED_GROUPS, OptimizerSettings]
-            self.origin = Origin(given, groups, self.folder, self.disk.held_a_run, world.restarted)
+            self.groups = [*SHARED_GROUPS, OptimizerSettings]
+            self.origin = Origin(given, self.groups, self.folder, self.disk.held_a_run, world.restarted)
             self.stack = stack.pop_all()
         self.code, self.values, self.pretrained = Code(scripts), self.origin.values, self.origin.pretrained
         self.state, self.source = self.origin.checkpoint, self.origin.weights
-        self.changed_by_user = self.origin.changed_by_user
 
     def __enter__(self) -> Self:
         return self
@@ -85,8 +86,13 @@ class Run:
     def __exit__(self, *exception: object) -> None:
         self.stack.close()
 
+    def changed_by_user(self) -> dict[str, Any]:
+        """The keys that were set. To that script a run's config.yaml sets them all, and so says nothing."""
+        return {} if self.origin.given.keys() >= self.origin.rules.following else self.origin.given
+
     def open_data(self, settings: DataSettings) -> Dataset:
         scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory())) if self.origin.asked.dry_run else None
+        self.disk.guard_data(settings)
         return self.origin.open_data(settings, scratch)
 
     def check(self, values: dict[str, Any], model: dict[str, Any], data: Dataset) -> None:
@@ -94,10 +100,14 @@ class Run:
         self.about, self.tokenizer = make_record(self.origin, values, model, data, self.code), data.tokenizer
         self.disk.guard_unsaved_run(self.origin, self.about["settings"])
         self.progress = self.origin.progress(self.about)
+        self.progress.history.validated = self.progress.history.last_loss = None  # that script doesn't note them
 
     def start(self, device_name: str) -> None:
         self.disk.rewind(self.origin.mode, self.state)
-        self.disk.write_records(self.origin.mode, self.about, self.code, self.tokenizer, device_name)
+        if self.disk.writes:
+            self.code.copy_into(self.folder / "code")
+            records = Records(self.disk, self.groups, self.tokenizer, device_name)
+            records.write(self.about | {"history": asdict(self.progress.history)})
 
     def summary(self, max_iters: int, already: bool = False) -> str:
         return summarize(self.folder, self.progress, self.progress.step >= max_iters, already)

@@ -33,6 +33,7 @@ T = TypeVar("T")
 Free = Annotated[T, "free"]  # changes at will, since it doesn't shape what is learnt
 Follows = Annotated[T, "follows"]  # is worked out again at each start, unless the user has set it
 OneOff = Annotated[T, "free", "one-off"]  # is an order for one command, which the run doesn't remember
+Remembered = Annotated[T, "free", "remembered"]  # stays as it was when a later command leaves it out
 Fixed = Annotated[T, "fixed"]  # never changes
 
 # The scripts, configs/ and data/ lie beside this package in a clone, and inside it in a wheel.

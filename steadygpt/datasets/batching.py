@@ -20,6 +20,8 @@ from steadygpt.errors import BadInput
 from steadygpt.protocol import IGNORE
 from steadygpt.settings import AUTO, Count, Follows, Free, fill
 
+MOST_ROWS = 1 << 24  # in a step
+
 
 @dataclass
 class BatchSettings:
@@ -29,12 +31,18 @@ class BatchSettings:
     gradient_accumulation_steps: Free[Count] = 1  # batches in one step, over all processes
     batching: Follows[Literal["stream", "packed", "bucketed", "padded"]] = AUTO  # packed for documents, else stream
 
+    def fill_size(self, block_size: int) -> None:
+        fill(self, batch_size=max(4, 2048 // block_size))
+
     def resolve(self, data: Dataset, block_size: int, ranks: int) -> None:
-        fill(self, batch_size=max(4, 2048 // block_size), batching="stream" if data.train.ends is None else "packed")
+        self.fill_size(block_size)
+        fill(self, batching="stream" if data.train.ends is None else "packed")
         if self.batching != "stream" and data.train.ends is None:
             raise BadInput(
                 f"batching={self.batching} needs documents. Add --documents=line or paragraph, or use stream."
             )
+        if self.rows > MOST_ROWS:
+            raise BadInput(f"batch_size × gradient_accumulation_steps is {self.rows:,} rows. Keep it to {MOST_ROWS:,}.")
         if self.rows % ranks:
             unit = ranks // math.gcd(ranks, self.batch_size)
             raise BadInput(

@@ -1,27 +1,22 @@
 """The data settings, and the one way in: open a dataset's tokens, preparing them on first use."""
 
 import codecs
-import copy
-import shutil
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from steadygpt.datasets import token_files
-from steadygpt.datasets.preparation import prepare
+from steadygpt.datasets.cache import Text
 from steadygpt.datasets.token_files import Dataset
-from steadygpt.errors import BadInput
-from steadygpt.files import commit, fingerprint, own_folder, sha256
+from steadygpt.errors import BadInput, notice
 from steadygpt.settings import AUTO, Fixed, Free, combine, fill
 from steadygpt.text import records, sources
-from steadygpt.text.documents import Reader
 from steadygpt.text.encodings import ending
 from steadygpt.text.tokenizer import Tokenizer
 from steadygpt.text.vocabularies import check_name, named_tokenizer
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key"
-HASHED_BYTES = 1 << 28  # sources up to this size are told apart by content; larger ones by size and time
 
 
 @dataclass
@@ -71,9 +66,10 @@ def open_dataset(
     if token_files.is_prepared(Path(settings.dataset)) and not whole:
         data = token_files.open_prepared(Path(settings.dataset))
         data.unused = [(True, f"tokenizer val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
+        settings.tokenizer = AUTO
     else:
         tally: Counter[str] = Counter()
-        files, val_files = (files_of(name, settings, tally) for name in (settings.dataset, settings.val_dataset))
+        files, val_files = files_of("dataset", settings, tally), files_of("val_dataset", settings, tally)
         fraction, val_files = (1.0, []) if whole else (settings.val_fraction, val_files)
         if ready := token_files.among(files):
             data = open_ready(settings, ready, val_files, fraction, model_tokenizer)
@@ -97,14 +93,26 @@ def open_dataset(
     return data
 
 
-def files_of(name: str, settings: DataSettings, tally: Counter[str]) -> list[Path]:
-    if not name:
-        return []
-    named = sources.description(name, settings.data_dir)
+def source_of(name: str, data_dir: str) -> tuple[str, str]:
+    """A path, a glob or a URL, and the SHA-256 that a named dataset expects of it."""
+    named = sources.description(name, data_dir)
     source = named.get("source", name)
     if named and "://" not in source and "{" not in source:  # a path counts from the dataset's own folder
-        source = str(Path(settings.data_dir) / name / source)
-    return sources.find_files(source, Path(settings.data_dir) / "prepared", tally, named.get("sha256", ""))
+        source = str(Path(data_dir) / name / source)
+    return source, named.get("sha256", "")
+
+
+def files_of(key: str, settings: DataSettings, tally: Counter[str]) -> list[Path]:
+    if not getattr(settings, key):
+        return []
+    source, checksum = source_of(getattr(settings, key), settings.data_dir)
+    return sources.find_files(source, Path(settings.data_dir) / "prepared", tally, checksum, key)
+
+
+def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
+    names = [sources.anchored(name, settings.data_dir) for name in (settings.dataset, settings.val_dataset) if name]
+    found = [path for name in names for path in sources.matches(source_of(name, settings.data_dir)[0])]
+    return any(folder.resolve().is_relative_to(path.resolve()) for path in found)
 
 
 def open_ready(
@@ -117,6 +125,9 @@ def open_ready(
         raise BadInput("dataset holds ready-made tokens, so val_dataset must too. Pass its .bin files.")
     if (folder / "meta.pkl").is_file():
         tokenizer = token_files.nanogpt_tokenizer(folder / "meta.pkl")
+        if settings.tokenizer not in (AUTO, "char"):
+            notice(f"warning: tokenizer has no effect beside {folder / 'meta.pkl'}.")
+            settings.tokenizer = AUTO
     elif token_files.shard_type(files[0]) == "<u4" and model_tokenizer and model_tokenizer.vocab_size > 1 << 16:
         tokenizer = model_tokenizer  # the shards don't say which large vocabulary made them
     elif (settings.tokenizer or "").startswith(("char", "bpe:")):
@@ -143,33 +154,11 @@ def open_tokenized(
         key: value for key, value in asdict(settings).items() if key.endswith(("_key", "encoding"))
     }
     options["documents"] = settings.documents or ("" if one_text else "file")
-    small = sum(path.stat().st_size for path in files + val_files) <= HASHED_BYTES
-    stamps = [
-        [(ending(f), sha256(f) if small else (str(f), f.stat().st_size, f.stat().st_mtime_ns)) for f in group]
-        for group in (files, val_files)
-    ]
-    key = [
-        token_files.FORMAT_VERSION,
-        stamps,
-        options,
-        fraction,
-        tokenizer if isinstance(tokenizer, str) else tokenizer.spec,
-    ]
+    text = Text(sources.short_name(settings.dataset), files, val_files, options, fraction)
     cache = Path(settings.data_dir) / "prepared"
-    folder = cache / f"{sources.short_name(settings.dataset)}-{fingerprint(key)[:12]}"
-    if not folder.exists():
-        from filelock import FileLock
-
-        cache = scratch or cache
-        folder = cache / folder.name
-        with FileLock(own_folder(cache, "data_dir") / f".{folder.name}.lock"):  # one process prepares, the rest wait
-            temporary = cache / f".{folder.name}.tmp"
-            try:
-                if not folder.exists():
-                    shutil.rmtree(temporary, ignore_errors=True)
-                    temporary.mkdir()
-                    prepare(temporary, files, val_files, Reader(**options, tally=tally), fraction, copy.copy(tokenizer))
-                    commit(temporary, folder)
-            finally:
-                shutil.rmtree(temporary, ignore_errors=True)
-    return token_files.open_prepared(folder)
+    if isinstance(tokenizer, Tokenizer) and settings.tokenizer:  # a run's own tokens lie under its tokenizer's name
+        own = cache / text.folder_name(settings.tokenizer)
+        if own.exists() and (data := token_files.open_prepared(own)).tokenizer.spec == tokenizer.spec:
+            return data
+    folder = cache / text.folder_name(tokenizer)
+    return token_files.open_prepared(folder if folder.exists() else text.prepare_in(scratch or cache, tokenizer, tally))

@@ -1,13 +1,17 @@
 """Which pieces of which documents make up each row. The plan is made once and kept beside the tokens."""
 
 import bisect
+import contextlib
+import functools
 import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from steadygpt.datasets.token_files import DiskArray
+from steadygpt.datasets.disk_arrays import DamagedData, DiskArray, checksums_of, open_array, write_checksums
 from steadygpt.errors import notice
 from steadygpt.files import commit
 
@@ -51,36 +55,72 @@ def document_bounds(ends: DiskArray) -> Iterator[np.ndarray]:
         yield np.concatenate([before, ends.read(first, min(first + WINDOW, len(ends)))])
 
 
+def write_plan(ends: DiskArray, block_size: int, packed: bool, paths: list[Path]) -> None:
+    """`paths` are those of the pieces, and of where each row starts among them."""
+    with tempfile.TemporaryDirectory(dir=paths[0].parent, prefix=".plan") as folder:
+        temporary = [Path(folder, path.name) for path in paths]
+        with temporary[0].open("wb") as pieces_file, temporary[1].open("wb") as rows_file:
+            rows_file.write(bytes(8))
+            written = longer = 0
+            for bounds in document_bounds(ends):
+                longer += int((np.diff(bounds) > block_size).sum())
+                pieces = pieces_of(bounds, block_size)
+                pieces = pieces[np.argsort(pieces[:, 0] * 2654435761 % 2**32)]  # part the file's neighbours
+                rows = list(pack(pieces[:, 1].tolist(), block_size)) if packed else None
+                order = np.concatenate(rows) if rows else np.argsort(pieces[:, 1], kind="stable")
+                sizes = [len(row) for row in rows] if rows else [1] * len(pieces)
+                pieces_file.write(pieces[order].astype("<i8").tobytes())
+                rows_file.write((written + np.cumsum(sizes)).astype("<i8").tobytes())
+                written += len(pieces)
+        for source, path in zip(temporary, paths, strict=True):
+            write_checksums(source)
+            commit(checksums_of(source), checksums_of(path))
+            commit(source, path)
+    if longer:
+        notice(f"{longer:,} {ends.paths[0].stem} documents exceed block_size={block_size}, and are split.")
+
+
+def open_plan(paths: list[Path], documents: int) -> tuple[DiskArray, DiskArray] | None:
+    """Nothing, if it is missing or damaged."""
+    if not all(path.exists() for path in paths):
+        return None
+    with contextlib.suppress(DamagedData):
+        pieces, rows = (open_array(path, "<i8") for path in paths)
+        planned = rows.read(len(rows) - 1, len(rows))[0] if len(rows) else -1
+        if planned >= documents and 2 * planned == len(pieces):  # all that a plan without checksums can be held to
+            return pieces, rows
+    notice(f"warning: the plan {paths[1].with_suffix('')} is damaged, so it is made again.")
+    return None
+
+
+@functools.cache
+def stand_in_for(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process."""
+    notice(f"note: {folder} is read-only, so its rows are planned at each start, until a run may write there.")
+    return tempfile.TemporaryDirectory()
+
+
 class Plan:
     """Rows of (start, length) pieces: packed together, or one a row in order of length."""
 
     def __init__(self, ends: DiskArray, block_size: int, packed: bool) -> None:
-        stem = f"{ends.paths[0].stem}.{'packed' if packed else 'sorted'}{block_size}"
-        paths = [ends.paths[0].with_name(f"{stem}.{kind}") for kind in ("pieces", "rows")]
-        if not all(path.exists() for path in paths):
-            temporary = [path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in paths]
-            with temporary[0].open("wb") as pieces_file, temporary[1].open("wb") as rows_file:
-                rows_file.write(bytes(8))
-                written = longer = 0
-                for bounds in document_bounds(ends):
-                    longer += int((np.diff(bounds) > block_size).sum())
-                    pieces = pieces_of(bounds, block_size)
-                    pieces = pieces[np.argsort(pieces[:, 0] * 2654435761 % 2**32)]  # part the file's neighbours
-                    rows = list(pack(pieces[:, 1].tolist(), block_size)) if packed else None
-                    order = np.concatenate(rows) if rows else np.argsort(pieces[:, 1], kind="stable")
-                    sizes = [len(row) for row in rows] if rows else [1] * len(pieces)
-                    pieces_file.write(pieces[order].astype("<i8").tobytes())
-                    rows_file.write((written + np.cumsum(sizes)).astype("<i8").tobytes())
-                    written += len(pieces)
-            for source, path in zip(temporary, paths, strict=True):
-                commit(source, path)
-            if longer:
-                notice(f"{longer:,} {ends.paths[0].stem} documents exceed block_size={block_size}, and are split.")
-        self.pieces, self.rows = (DiskArray([path], "<i8") for path in paths)
+        folder, stem = ends.paths[0].parent, f"{ends.paths[0].stem}.{'packed' if packed else 'sorted'}{block_size}"
+        paths = [folder / f"{stem}.{kind}" for kind in ("pieces", "rows")]
+        found = open_plan(paths, len(ends))
+        if not found and not os.access(folder, os.W_OK):
+            paths = [Path(stand_in_for(folder.absolute()).name, path.name) for path in paths]
+            found = open_plan(paths, len(ends))
+        if not found:
+            write_plan(ends, block_size, packed, paths)
+        self.pieces, self.rows = found or (open_array(path, "<i8") for path in paths)
+        self.block_size = block_size
 
     def __len__(self) -> int:
         return len(self.rows) - 1
 
     def __getitem__(self, row: int) -> list[list[int]]:
         first, last = self.rows.read(row, row + 2).tolist()
-        return self.pieces.read(2 * first, 2 * last).reshape(-1, 2).tolist()
+        pieces = self.pieces.read(2 * first, 2 * last).reshape(-1, 2).tolist()
+        if not 0 < sum(length for _, length in pieces) <= self.block_size:
+            raise DamagedData(self.pieces.paths[0])
+        return pieces

@@ -15,9 +15,9 @@ from typing import IO, Any
 import numpy as np
 
 from steadygpt.bars import Bar
-from steadygpt.datasets.token_files import FORMAT_VERSION
+from steadygpt.datasets.disk_arrays import write_checksums
+from steadygpt.datasets.token_files import FORMAT_VERSION, fingerprint_of, id_type
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import fingerprint, sha256
 from steadygpt.text.documents import Reader, Span
 from steadygpt.text.encodings import CHUNK
 from steadygpt.text.tokenizer import TEMPLATE, HubTokenizer, Tokenizer, char_tokenizer
@@ -131,7 +131,7 @@ class Writer:
         if tokenizer.template:
             kinds.append("scored")
         self.files = {kind: stack.enter_context((folder / f"{side}.{kind}").open("wb")) for kind in kinds}
-        self.tokenizer, self.dtype, self.count = tokenizer, "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4", 0
+        self.tokenizer, self.dtype, self.count = tokenizer, id_type(tokenizer), 0
         if tokenizer.documents:
             self.write([tokenizer.eot], False)
 
@@ -168,8 +168,8 @@ def make_tokenizer(name: str, corpus: Corpus, documents: bool) -> Tokenizer:
     return train_bpe(training_text(), int(name[4:]))
 
 
-def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path, workers: int) -> str:
-    """Returns the ids' type. Threads suffice: the tokenizers release the interpreter's lock."""
+def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path, workers: int) -> None:
+    """Threads suffice: the tokenizers release the interpreter's lock."""
 
     def encode(job: list[Item]) -> list[tuple[Item, np.ndarray]]:
         return [(item, tokenizer.encode(item[1].text, item[3])) for item in job]
@@ -195,7 +195,6 @@ def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path, workers: in
             if isinstance(tokenizer, HubTokenizer):  # some have no id for some bytes, and drop them unasked
                 lost = len(span.text.encode()) - int(tokenizer.byte_lengths[ids].sum())
                 corpus.reader.tally["bytes dropped by the model's tokenizer"] += max(lost, 0)
-    return writers[0].dtype
 
 
 def prepare(
@@ -211,14 +210,16 @@ def prepare(
                 "This model's tokenizer has no end-of-text token to mark documents. Pass one plain text file."
             )
         chosen.documents, chosen.template = documents, TEMPLATE if corpus.chats else None
-        dtype = write_tokens(corpus, chosen, folder, cores())
+        write_tokens(corpus, chosen, folder, cores())
     (folder / "tokenizer.json").write_text(chosen.to_json(), encoding="utf-8")
     written = sorted(folder.iterdir())
+    for path in written:
+        write_checksums(path)
     meta = {
         "version": FORMAT_VERSION,
-        "dtype": dtype,
-        "sizes": {path.name: path.stat().st_size for path in written},
-        "fingerprint": fingerprint([sha256(path) for path in written]),
+        "dtype": id_type(chosen),
+        "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
+        "fingerprint": fingerprint_of(folder, [path.name for path in written]),
         "counts": dict(+reader.tally),
     }
     (folder / "meta.json").write_text(json.dumps(meta, indent=1), encoding="utf-8")

@@ -1,57 +1,24 @@
 """Token files on disk: steadygpt's prepared folders, nanoGPT's folders and llm.c's shards."""
 
-import bisect
 import hashlib
-import itertools
+import json
 import pickle
 import re
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from steadygpt.errors import BadInput
-from steadygpt.files import fingerprint, read_json
+from steadygpt.datasets.disk_arrays import SAMPLES, DamagedData, DiskArray, checksums_of, open_array
+from steadygpt.errors import BadInput, notice
+from steadygpt.files import fingerprint, sha256
 from steadygpt.text.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
+HASHED_BYTES = 1 << 28  # files up to this size in all are quick to hash at each start
 SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32s that head an llm.c shard
-
-
-class DiskArray:
-    """Numbers in one or more files, read a slice at a time. Unlike a memory map, it adds nothing to a
-    process's resident memory however much of it is read."""
-
-    def __init__(self, paths: Sequence[Path], dtype: str, header: int = 0) -> None:
-        self.paths, self.dtype, self.header = list(paths), np.dtype(dtype), header
-        sizes = [(path.stat().st_size - header) // self.dtype.itemsize for path in paths]
-        self.bounds = [0, *itertools.accumulate(sizes)]
-        self.opened: tuple[int, Any] = (-1, None)
-        self.lock = threading.Lock()  # the prefetching thread reads too
-
-    def __len__(self) -> int:
-        return self.bounds[-1]
-
-    def __del__(self) -> None:
-        if getattr(self, "opened", (-1,))[0] >= 0:
-            self.opened[1].close()
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        data = b""
-        with self.lock:
-            while start < stop:
-                i = bisect.bisect_right(self.bounds, start) - 1
-                if self.opened[0] != i:
-                    self.__del__()
-                    self.opened = i, self.paths[i].open("rb")
-                count, file = min(stop, self.bounds[i + 1]) - start, self.opened[1]
-                file.seek(self.header + (start - self.bounds[i]) * self.dtype.itemsize)
-                data += file.read(count * self.dtype.itemsize)
-                start += count
-        return np.frombuffer(data, self.dtype)
 
 
 @dataclass
@@ -77,26 +44,55 @@ class Dataset:
 
 
 def is_prepared(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in ("meta.json", "tokenizer.json", "train.bin"))
+    """Even if a file is missing, so that what is left isn't taken for nanoGPT's tokens."""
+    whole = all((folder / name).is_file() for name in ("meta.json", "tokenizer.json", "train.bin"))
+    return whole or checksums_of(folder / "train.bin").is_file()
+
+
+def id_type(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+
+
+def read_meta(folder: Path) -> tuple[dict[str, int], str]:
+    """Each file's size, and the fingerprint of them all."""
+    try:
+        meta = json.loads((folder / "meta.json").read_bytes())
+        if meta["version"] > FORMAT_VERSION:
+            raise BadInput(f"{folder} has data format {meta['version']}, not {FORMAT_VERSION}. Upgrade steadygpt.")
+        if {"train.bin", "val.bin", "tokenizer.json"} <= meta["sizes"].keys():
+            return meta["sizes"], str(meta["fingerprint"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise DamagedData(folder / "meta.json")
 
 
 def open_prepared(folder: Path) -> Dataset:
-    meta = read_json(folder / "meta.json")
-    if meta.get("version") != FORMAT_VERSION:
-        raise BadInput(f"{folder} has data format {meta.get('version')}, not {FORMAT_VERSION}. Upgrade steadygpt.")
-    for name, size in meta["sizes"].items():
+    sizes, identity = read_meta(folder)
+    for name, size in sizes.items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise BadInput(f"{folder / name} is damaged. Delete {folder}, and the tokens will be prepared again.")
+            raise DamagedData(folder / name)
+    has_checksums = checksums_of(folder / "train.bin").exists()
+    too_large_to_hash = sum(sizes.values()) > HASHED_BYTES
+    if not (has_checksums or too_large_to_hash) and identity != fingerprint_of(folder, sizes):
+        raise DamagedData(folder / "*")
+    open_array(folder / "tokenizer.json", "u1").read(0, sizes["tokenizer.json"])  # which checks it
+    tokenizer = load_tokenizer(folder / "tokenizer.json")
 
     def split(side: str) -> Split:
-        tokens, ends, scored = (
-            DiskArray([folder / f"{side}.{kind}"], dtype) if f"{side}.{kind}" in meta["sizes"] else None
-            for kind, dtype in (("bin", meta["dtype"]), ("ends", "<i8"), ("scored", "u1"))
-        )
-        assert tokens is not None
+        tokens = open_array(folder / f"{side}.bin", id_type(tokenizer))
+        ends = open_array(folder / f"{side}.ends", "<i8") if tokenizer.documents else None
+        scored = open_array(folder / f"{side}.scored", "u1") if tokenizer.template else None
         return Split(tokens, 0, len(tokens), ends, scored)
 
-    return Dataset(split("train"), split("val"), load_tokenizer(folder / "tokenizer.json"), meta["fingerprint"], folder)
+    train, val = split("train"), split("val")
+    if too_large_to_hash and not has_checksums:
+        notice(f"note: {folder} has no checksums, so only samples of it are checked. Prepared anew, it would have.")
+        check_samples([train, val], tokenizer)
+    return Dataset(train, val, tokenizer, identity, folder)
+
+
+def fingerprint_of(folder: Path, names: Iterable[str]) -> str:
+    return fingerprint([sha256(folder / name) for name in sorted(names)])
 
 
 class DataOnly(pickle.Unpickler):
@@ -146,14 +142,24 @@ def open_in_place(files: list[Path], val_files: list[Path], val_fraction: float,
     else:
         cut = int(len(train) * (1 - val_fraction))
         splits = Split(train, 0, cut), Split(train, cut, len(train) - cut)
+    identity = fingerprint([check_samples(splits, tokenizer), [split.length for split in splits]])
+    return Dataset(*splits, tokenizer, identity, files[0].parent)
+
+
+def check_samples(splits: Sequence[Split], tokenizer: Tokenizer) -> str:
+    """What can be done for tokens with no checksums: reading them all would take minutes. Returns the samples' hash."""
     digest = hashlib.sha256()
-    for split in splits:  # a spread of samples: hashing whole shards would take minutes
-        for start in range(0, split.length, max(1 << 16, split.length // 64)):
+    for split in splits:
+        for start in range(0, split.length, max(1 << 16, split.length // SAMPLES)):
             sample = split.read(start, min(start + (1 << 16), split.length))
             check_ids(sample, tokenizer.vocab_size)
+            if len(sample) >= 256 and not sample.any():
+                raise BadInput(
+                    f"The tokens in {split.tokens.paths[0].parent} hold {len(sample):,} zeros in a row, as a damaged "
+                    "file does. Download or prepare them again."
+                )
             digest.update(sample.tobytes())
-    identity = fingerprint([digest.hexdigest(), [split.length for split in splits]])
-    return Dataset(*splits, tokenizer, identity, files[0].parent)
+    return digest.hexdigest()
 
 
 def check_ids(ids: np.ndarray, vocab_size: int) -> None:

@@ -1,26 +1,21 @@
-"""A run's folder on the disk: its lock, its records, and making it agree with the step that training starts from."""
+"""A run's folder on the disk: its lock, and making it agree with the step that training starts from."""
 
-import hashlib
-import json
 import shutil
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
+from steadygpt.datasets.opening import DataSettings, is_read_as_data
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import MARKER, own_folder, read_json, write_text
-from steadygpt.runs import provenance, resuming
+from steadygpt.files import MARKER, own_folder
+from steadygpt.runs import replacing, resuming
 from steadygpt.runs.metrics import keep_rows_until
+from steadygpt.runs.naming import recorded_settings
 from steadygpt.runs.origin import Mode, Origin
-from steadygpt.text.tokenizer import Tokenizer
-from steadygpt.weights import checkpoints, saving
-from steadygpt.weights.checkpoints import FILES, Checkpoint, Damaged
-
-HEADER = "# Every setting of this run, resolved. train.py accepts this file as a config.\n"
+from steadygpt.weights import checkpoints, pruning, saving
+from steadygpt.weights.checkpoints import Checkpoint
 
 
 class RunFolder:
@@ -30,6 +25,8 @@ class RunFolder:
         self.path, self.world = path, world
         self.writes = world.rank == 0 and not read_only
         self.lock = FileLock(path / ".lock")
+        if not read_only and replacing.is_replaced(path):
+            raise BadInput(f"{path} is a replaced run, which is deleted in time. Move it elsewhere to train it.")
         if (path / MARKER).exists():
             self.take_lock()
         elif not checkpoints.folders(path):  # else a copy of a run that left the hidden files behind
@@ -49,15 +46,22 @@ class RunFolder:
             except Timeout:
                 raise BadInput(f"Another trainer is using {self.path}. Stop it, or choose another --out_dir.") from None
 
+    def guard_data(self, settings: DataSettings) -> None:
+        """A run's folder is never read as data, so it must not be one that holds some."""
+        holds_the_users_files = self.path.is_dir() and any(self.path.iterdir()) and not (self.path / MARKER).exists()
+        if self.writes and holds_the_users_files and is_read_as_data(self.path, settings):
+            raise BadInput(f"{self.path} is part of the dataset, and a run would hide it. Choose a new --out_dir.")
+
     def guard_unsaved_run(self, origin: Origin, settings: dict[str, Any]) -> None:
         """A run that stopped before its first checkpoint starts again, but only as the same run."""
-        metrics, config = self.path / "metrics.jsonl", self.path / "config.yaml"
-        if origin.checkpoint or origin.asked.overwrite or origin.asked.read_only or not metrics.exists():
+        metrics = self.path / "metrics.jsonl"
+        if self.held_a_run or origin.asked.read_only or not metrics.exists():
             return
-        if b'"loss"' in metrics.read_bytes():
-            before = yaml.safe_load(config.read_bytes()) if config.exists() else {}
-            resuming.refuse(self.path, resuming.changed_settings(before or {}, settings, origin.given, origin.rules))
-        notice(f"{self.path} stopped before its first checkpoint, so it starts again from step 0.")
+        if not (origin.checkpoint or origin.asked.overwrite) and b'"loss"' in metrics.read_bytes():
+            before = {key: value for key, value in recorded_settings(self.path).items() if value is not None}
+            changes = resuming.changed_settings(before, settings, origin.given, origin.rules)
+            resuming.refuse(self.path, changes, can_resume=False)
+        notice(f"{self.path} stopped before its first checkpoint, so it starts again, with new metrics.")
 
     def rewind(self, mode: Mode, start: Checkpoint | None) -> None:
         """Drop what lies beyond the starting step. Every rank calls this, once it has read what it needs."""
@@ -74,33 +78,15 @@ class RunFolder:
         for leftover in (self.path / "checkpoints").glob(".step_*.tmp"):
             notice(f"removing {leftover}, which an interrupted save left")
             shutil.rmtree(leftover)
-        for saved_step, folder in checkpoints.folders(self.path).items():
-            if not mode.goes_on or saved_step > step:
-                try:
-                    saving.remove(Checkpoint(folder, FILES if mode.goes_on else ()).folder)
-                except Damaged:
-                    saving.set_aside(folder)
         metrics = self.path / "metrics.jsonl"
-        if not mode.goes_on:
-            (self.path / saving.SAVED).unlink(missing_ok=True)
+        if mode.goes_on:
+            for saved_step, folder in checkpoints.folders(self.path).items():
+                if saved_step > step:
+                    notice(f"the damaged {folder} is now {pruning.set_aside(folder).name}")
+        else:
+            if self.held_a_run:
+                replacing.move_aside(self.path)
             metrics.unlink(missing_ok=True)
             if start and (history := start.folder.parent.parent / metrics.name).exists():
                 shutil.copyfile(history, metrics)
         keep_rows_until(metrics, step)
-
-    def write_records(
-        self, mode: Mode, record: dict[str, Any], code: provenance.Code, tokenizer: Tokenizer, device_name: str
-    ) -> None:
-        if not self.writes:
-            return
-        code.copy_into(self.path / "code")
-        settings, path = record["settings"], self.path / "run.json"
-        summary = {key: record[key] for key in ("id", "code", "data", "given", "free")} | {
-            "vocabulary": hashlib.sha256(b"\0".join(tokenizer.pieces)).hexdigest(),
-            "steps": settings["max_iters"],
-            "started": read_json(path)["started"] if mode.goes_on and path.exists() else datetime.now(UTC).isoformat(),
-        }
-        write_text(path, json.dumps(summary | provenance.describe_machine(device_name, self.world.size), indent=1))
-        if settings.get("epochs"):  # a config may set only one of the two
-            settings = settings | {"max_iters": None}
-        write_text(self.path / "config.yaml", HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import mmap
 import os
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.errors import notice
+from steadygpt.files import json_line
 from steadygpt.settings import AUTO, Count, Follows, Free
 
 
@@ -82,11 +82,9 @@ class Metrics:
             notice(f"warning: wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
 
     def log(self, **row: float) -> None:
-        """JSON has no NaN, so a value that isn't finite is written as null."""
         if self.path:
-            finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(finite) + "\n")
+                file.write(json_line(row) + "\n")
         if self.wandb:
             with self.guard():
                 self.wandb.log(row)

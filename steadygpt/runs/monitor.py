@@ -1,6 +1,7 @@
 """What a run shows as it goes: its rows of metrics, its progress bar, its speed and a profiler's trace."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,18 +15,20 @@ from steadygpt.runs.run import Run
 from steadygpt.scoring.loss import Score
 from steadygpt.training.estimates import flops_per_token
 from steadygpt.training.throughput import Speedometer, profiler
-from steadygpt.weights.checkpoints import Progress
+from steadygpt.weights.progress import Progress
 
 
-@dataclass(frozen=True)
+@dataclass
 class Monitor:
     run: Run[Any]
     metrics: Metrics
     speed: Speedometer
     bar: Bar
     mark_step: Callable[[], None]  # for the profiler
+    has_loss: bool = True  # the last step had something to predict
 
     def count(self, step: Step) -> None:
+        self.has_loss = step.targets > 0
         self.speed.count(step.tokens, step.positions)
         self.bar.advance(1, quiet=True)
         self.mark_step()
@@ -34,6 +37,8 @@ class Monitor:
         """A training row, of numbers or one-element tensors. The host waits for the device here."""
         progress = self.run.progress
         numbers = {name: float(value.detach() if hasattr(value, "detach") else value) for name, value in row.items()}
+        if not self.has_loss:
+            numbers["loss"] = math.nan
         where, speed = {"step": progress.step, "tokens": progress.tokens}, self.speed.read()
         if taken := sorted(numbers.keys() & {*where, *speed, "val_loss", "val_bpb"}):
             raise BadInput(f"metrics.jsonl has a field called {taken[0]} already. Give yours another name.")
@@ -44,6 +49,7 @@ class Monitor:
     def log_validation(self, score: Score) -> None:
         step, tokens = self.run.progress.step, self.run.progress.tokens
         self.metrics.log(step=step, tokens=tokens, val_loss=score.loss, val_bpb=score.bpb, elapsed=self.speed.elapsed())
+        self.run.progress.history.validated = step
         notice(f"step {step}: val_loss {score.loss:.4f}, {score.bpb:.4f} bits a byte, on {score.tokens:,} tokens")
 
     def progress(self) -> Progress:
@@ -60,4 +66,7 @@ def monitoring(run: Run[Any], model: Model) -> Iterator[Monitor]:
         profiler(folder.path / "trace.json" if s.run.profile and folder.writes else None) as mark_step,
     ):
         speed = Speedometer(run.progress.elapsed, flops_per_token(model, s.model.block_size), s.device, run.world.size)
-        yield Monitor(run, metrics, speed, bar, mark_step)
+        try:
+            yield Monitor(run, metrics, speed, bar, mark_step)
+        finally:
+            run.progress.elapsed = speed.elapsed()

@@ -1,8 +1,9 @@
 """What a command means for its folder: a new run, a fine-tuning, a continuation, a resume or a branch."""
 
 import contextlib
-import dataclasses
+import copy
 import enum
+import math
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from typing import Any
 
 from steadygpt.datasets.opening import DataSettings, open_dataset
 from steadygpt.datasets.token_files import Dataset
-from steadygpt.errors import BadInput
+from steadygpt.errors import BadInput, notice
 from steadygpt.runs import resuming
+from steadygpt.runs.naming import default_folder, recorded_settings
 from steadygpt.settings import AUTO, Count, Free, OneOff, build
-from steadygpt.text import sources
 from steadygpt.weights import checkpoints
-from steadygpt.weights.checkpoints import FILES, Checkpoint, Progress
+from steadygpt.weights.checkpoints import FILES, Checkpoint
 from steadygpt.weights.loading import SavedModel, load_saved
+from steadygpt.weights.progress import Progress
 
 
 @dataclass
@@ -27,7 +29,7 @@ class RunSettings:
     out_dir: Free[str] = AUTO  # the run's folder; out/ and the dataset's name
     init_from: str = "scratch"  # scratch, resume, gpt2, a hub name, a model's folder, another run or a ckpt.pt
     checkpoint: str = AUTO  # with init_from=RUN: best or last takes its weights, a step branches its whole state
-    overwrite: OneOff[bool] = False  # replace the run that is in out_dir
+    overwrite: OneOff[bool] = False  # replace the run in out_dir, which is kept until this one has finished well
     stop_at: OneOff[Count] = AUTO  # save and stop at this step; the schedule is unchanged
     eval_only: OneOff[bool] = False  # evaluate, print the result and write nothing
     dry_run: OneOff[bool] = False  # print the run's size, compute and memory, and write nothing
@@ -68,7 +70,8 @@ def choose_folder(given: dict[str, Any]) -> Path:
         return checkpoints.latest_run()
     if asked.names_a_step:
         raise BadInput("A branch needs a folder of its own. Add --out_dir=NEW.")
-    return Path("out") / sources.short_name(given.get("dataset", ""))
+    dataset, data_dir = given.get("dataset", ""), given.get("data_dir", DataSettings.data_dir)
+    return default_folder(dataset, data_dir, asked.init_from == "resume", asked.overwrite and not asked.read_only)
 
 
 def choose_mode(asked: RunSettings, holds_a_run: bool) -> Mode:
@@ -79,6 +82,18 @@ def choose_mode(asked: RunSettings, holds_a_run: bool) -> Mode:
     if asked.init_from == "scratch":
         return Mode.NEW
     return Mode.BRANCH if asked.names_a_step else Mode.FINE_TUNE
+
+
+def choose_what_to_score(asked: RunSettings, folder: Path, holds_a_run: bool) -> Mode:
+    """Under eval_only: the folder's run, unless init_from names a model that the run didn't come from."""
+    asked.overwrite = False
+    names_another = asked.init_from not in ("scratch", recorded_settings(folder).get("init_from"))
+    mode = choose_mode(asked, holds_a_run and not names_another)
+    if mode is Mode.NEW:
+        raise BadInput(f"{folder} holds no run to evaluate. Check --out_dir, or name a model with --init_from.")
+    if not mode.goes_on:
+        notice(f"evaluating {asked.init_from}, and no run in {folder}")
+    return mode
 
 
 def refuse_own_folder(asked: RunSettings, folder: Path) -> None:
@@ -99,9 +114,13 @@ class Origin:
             asked.overwrite = False
         if not asked.read_only:
             refuse_own_folder(asked, folder)
-        self.mode = choose_mode(asked, holds_a_run)
-        # A resume keeps what earlier commands set. So does a branch, each time that its command is run.
-        self.remembers = self.mode is Mode.RESUME or (asked.names_a_step and asked.init_from != "scratch")
+        if asked.eval_only:
+            self.mode = choose_what_to_score(asked, folder, holds_a_run)
+        else:
+            self.mode = choose_mode(asked, holds_a_run)
+        # These keep what earlier commands set; a branch does each time that its command is run.
+        branches = asked.names_a_step and asked.init_from != "scratch"
+        self.remembers = self.mode is Mode.RESUME or asked.eval_only or branches
 
         self.checkpoint: Checkpoint | None = None  # the whole state to go on from
         self.weights: SavedModel | None = None  # or just weights to start from
@@ -119,12 +138,8 @@ class Origin:
         if self.checkpoint:
             values, self.pinned = resuming.inherit(manifest, given, self.remembers, self.rules)
         elif self.weights:
-            values = resuming.adopt(self.weights.config, given, asked.init_from, self.rules)
+            values, self.pinned = resuming.adopt(self.weights.config, given, asked.init_from, self.rules)
         self.values = values | {"out_dir": str(folder)}
-
-    def changed_by_user(self) -> dict[str, Any]:
-        """The keys that were set. A run's own config.yaml sets them all, and so says nothing."""
-        return {} if self.given.keys() >= self.rules.following else self.given
 
     def open_data(self, settings: DataSettings, scratch: Path | None) -> Dataset:
         """In the ids that the weights know, if there are any."""
@@ -136,6 +151,11 @@ class Origin:
         data = open_dataset(settings, tokenizer if self.pretrained else None, scratch=scratch)
         if data.tokenizer.same_vocabulary(tokenizer):
             return data
+        # The same kind of tokenizer learns another vocabulary from other text. The run keeps its own.
+        trained_with = self.checkpoint.manifest["settings"]["tokenizer"]
+        if settings.tokenizer != trained_with and (trained_with or "tokenizer" in self.given):
+            resuming.refuse_fixed(self.checkpoint, {"tokenizer": (trained_with, settings.tokenizer)}, self.rules)
+        settings.tokenizer = trained_with
         if self.remembers:
             return open_dataset(settings, tokenizer, scratch=scratch)
         with contextlib.suppress(BadInput):  # progress() refuses this command anyway, and names what changed
@@ -144,14 +164,39 @@ class Origin:
 
     def progress(self, record: dict[str, Any]) -> Progress:
         """Where the run stands. Refuses what has changed unasked, and says what a deliberate change does."""
-        if not self.checkpoint:
+        saved = self.checkpoint
+        if not saved:
             return Progress()
-        progress = dataclasses.replace(self.checkpoint.progress)
-        deliberate = self.mode is not Mode.CONTINUE or self.asked.read_only
-        windows_moved = resuming.review(self.checkpoint, record, self.given, deliberate, self.rules)
-        if windows_moved or self.mode is Mode.BRANCH:
-            progress.best_step = progress.best_loss = None
-            sized_anew = resuming.VALIDATION & self.given.keys()
-            if sized_anew:
-                progress.eval_rows = 0
+        settings, others = resuming.differences(saved, record, self.given, self.rules)
+        changes = settings | others
+        if self.mode is Mode.CONTINUE and not self.asked.read_only:
+            resuming.refuse(saved.folder.parent.parent, changes)
+        resuming.refuse_fixed(saved, changes, self.rules)
+        if settings and not self.asked.read_only:
+            self.refuse_if_no_step_is_left(saved, record["settings"]["max_iters"], settings)
+        resuming.announce(saved, record["settings"], changes)
+
+        progress = copy.deepcopy(saved.progress)
+        history = progress.history
+        for key, (old, new) in changes.items():
+            if key not in ("init_from", "checkpoint"):
+                history.changes.append({"step": progress.step, "key": key, "old": old, "new": new})
+        if resuming.DATA in changes:
+            history.first_loss = None
+        if changes.keys() & resuming.VALIDATION & self.given.keys():
+            progress.eval_rows = 0  # to be sized anew
+        if self.mode is Mode.BRANCH:  # its folder has none of the earlier checkpoints
+            history.former_bests, progress.best_step, progress.best_loss = [], None, None
+        elif changes.keys() & {*resuming.VALIDATION, resuming.DATA}:
+            progress.choose_best_anew()
         return progress
+
+    def refuse_if_no_step_is_left(self, saved: Checkpoint, max_iters: int, changes: resuming.Changes) -> None:
+        step = saved.progress.step
+        last_validation_failed = step == max_iters and saved.finished and saved.progress.is_unvalidated
+        if step >= min(max_iters, self.asked.stop_at or math.inf) and not last_validation_failed:
+            key = "max_iters" if step >= max_iters else "stop_at"
+            raise BadInput(
+                f"{saved.folder} is at step {step} already, so no step is left to take with this:"
+                f"{resuming.listed(changes)}\nSet --{key} above {step}."
+            )

@@ -1,5 +1,6 @@
 """All the settings of a run, and the one order in which those left unset are worked out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -11,6 +12,7 @@ from steadygpt.datasets.opening import DataSettings
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.device import Device
 from steadygpt.distributed import World
+from steadygpt.errors import notice
 from steadygpt.fast.compiling import compile_pays
 from steadygpt.protocol import Config, M, Model
 from steadygpt.runs.metrics import ReportSettings
@@ -71,19 +73,36 @@ def resolve(s: Settings[R], data: Dataset, pretrained: bool, world: World) -> Ro
     """In order: the device and the data (both settled by now), batches, rates, the schedule, then intervals.
     Last of all comes compilation, in size_up, since it needs the model."""
     s.model.vocab_size = data.tokenizer.vocab_size
+    sized_by_user = s.batch.batch_size or s.schedule.max_iters or s.schedule.epochs
     s.batch.resolve(data, s.model.block_size, world.size)
     rows = Rows(data.train, s.batch.batching, s.model.block_size, s.model.vocab_size)
+    if pretrained and not sized_by_user:  # or a single step could be many passes over a few records
+        s.batch.batch_size = min(s.batch.batch_size, math.ceil(rows.count / world.size) * world.size)
+    follow_settings(s, pretrained, rows.per_pass(s.batch.rows) / s.batch.rows)
+    return rows
+
+
+def follow_settings(s: Settings[R], pretrained: bool, steps_per_pass: float) -> None:
+    """All that follows from other settings and from the data's length."""
+    s.batch.fill_size(s.model.block_size)
     s.recipe.resolve(s.model.n_embd, s.model.arch, pretrained, adapters=s.train.lora_rank > 0)
     warm_up = pretrained or (s.model.arch, s.recipe.optimizer) != ("modern", "muon")
-    s.schedule.resolve(s.recipe.learning_rate, rows.per_pass(s.batch.rows) / s.batch.rows, pretrained, warm_up)
+    s.schedule.resolve(s.recipe.learning_rate, steps_per_pass, pretrained, warm_up)
     fill(s.report, eval_interval=min(250, max(10, s.schedule.max_iters // 20)))
     fill(s.save, checkpoint_interval=s.report.eval_interval)
-    fill(s.train, backend="nccl" if s.device.where.type == "cuda" else "gloo")
-    return rows
+    fill(s.train, backend="nccl" if str(s.device.device).startswith("cuda") else "gloo")
+
+
+def size_is_overruled(config: Any, origin: Origin) -> bool:
+    if origin.pretrained or not {"size", "n_layer", "n_head", "n_embd", "block_size"} <= origin.given.keys():
+        return False
+    preset = type(config)(size=config.size)
+    return (preset.n_layer, preset.n_embd) != (config.n_layer, config.n_embd)
 
 
 def warn_of_idle_keys(s: Settings[R], origin: Origin, data: Dataset, world: World) -> None:
     rules = [
+        (size_is_overruled(s.model, origin), "size", "beside n_layer, n_head, n_embd and block_size"),
         (s.model.arch == "gpt2", "n_kv_head head_dim qk_norm embed_norm rope_theta", "with arch=gpt2"),
         (s.model.arch == "modern", "exact_gelu", "with arch=modern"),
         (s.model.tie_embeddings, "embedding_lr_scale", "on a tied embedding, which follows head_lr_scale"),
@@ -94,7 +113,10 @@ def warn_of_idle_keys(s: Settings[R], origin: Origin, data: Dataset, world: Worl
         (world.size == 1, "parallel backend", "on one process"),
         *data.unused,
     ]
-    warn_unused(origin.changed_by_user(), map(type, vars(s).values()), rules)
+    warn_unused(origin.given, map(type, vars(s).values()), rules)
+    end = s.schedule.lr_decay_iters
+    if end < s.schedule.max_iters and s.schedule.rate(s.recipe.learning_rate, s.schedule.max_iters - 1) == 0:
+        notice(f"warning: nothing is learnt after step {end}, where the rate reaches 0. Raise lr_decay_iters.")
 
 
 def make_model(model_class: type[M], s: Settings[R], origin: Origin) -> M:

@@ -11,7 +11,10 @@ from steadygpt.errors import BadInput, notice
 from steadygpt.files import fingerprint, folders_under, read_json
 from steadygpt.runs.metrics import read_rows
 from steadygpt.runs.planning import SHARED_GROUPS
-from steadygpt.settings import marked
+from steadygpt.settings import build, marked
+from steadygpt.training.schedule import Schedule
+
+FREE_BUT_TELLING = {"batch_size", "gradient_accumulation_steps", "final_eval_tokens"}  # these move the final loss
 
 
 @dataclass
@@ -30,19 +33,33 @@ def read_result(folder: Path) -> Result | None:
     record = read_json(folder / "run.json")
     try:
         settings = yaml.safe_load((folder / "config.yaml").read_bytes())
-        evaluations = [row for row in read_rows(folder / "metrics.jsonl") if "val_loss" in row]
+        rows = [row for row in read_rows(folder / "metrics.jsonl") if row["step"] <= record["steps"]]
     except (OSError, yaml.YAMLError) as error:
         notice(f"warning: {folder} is left out: {error}")
         return None
+    evaluations = [row for row in rows if "val_loss" in row]
     if not evaluations or evaluations[-1]["step"] < record["steps"] or evaluations[-1]["val_loss"] is None:
         notice(f"warning: {folder} is left out: it hasn't finished, or has diverged.")
         return None
     free = set(record.get("free") or marked(SHARED_GROUPS, "free"))  # the first release didn't record them
-    beside_the_point = (free - {"batch_size", "gradient_accumulation_steps"}) | {"seed", "eval_iters"}
+    beside_the_point = (free - FREE_BUT_TELLING) | {"seed", "eval_iters"}
     identity = {key: value for key, value in settings.items() if key not in beside_the_point}
     identity |= {"max_iters": record["steps"], "data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
     identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
+    identity["changed"] = changes_on_the_way(record, settings, rows)
     return Result(folder, settings["seed"], identity, set(record["given"]), evaluations)
+
+
+def changes_on_the_way(record: dict[str, Any], settings: dict[str, Any], rows: list[dict[str, Any]]) -> str | None:
+    """A run's settings are those that it ended with, and it may have begun with others."""
+    changes = [f"{change['key']} from {change['old']} at step {change['step']}" for change in record.get("changes", [])]
+    if "changes" not in record:  # release 0.1 recorded none, but its rows show a change of the rate
+        schedule, peak = build(Schedule, settings), settings["learning_rate"]
+        others = [
+            row for row in rows if "lr" in row and not math.isclose(row["lr"], schedule.rate(peak, row["step"] - 1))
+        ]
+        changes = [f"the rate from {row['lr']:.3g} after step {row['step']}" for row in others[-1:]]
+    return f"({'; '.join(changes)})" if changes else None
 
 
 def read_groups(paths: list[str]) -> list[list[Result]]:

@@ -17,13 +17,19 @@ from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
 from steadygpt.protocol import M, Model
 from steadygpt.runs import planning
+from steadygpt.runs.ending import advising, saving_last, summarize
 from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.metrics import keep_rows_until
 from steadygpt.runs.origin import Mode, Origin, RunSettings, choose_folder
 from steadygpt.runs.planning import R, Settings
 from steadygpt.runs.provenance import Code
+from steadygpt.runs.records import Records
+from steadygpt.runs.replacing import delete_replaced
 from steadygpt.scoring.loss import Score, evaluate
 from steadygpt.settings import build
-from steadygpt.weights.checkpoints import Checkpoint, Progress
+from steadygpt.weights import checkpoints
+from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, Checkpoint
+from steadygpt.weights.progress import Progress
 from steadygpt.weights.saving import Saver
 from steadygpt.weights.state import State
 
@@ -34,6 +40,7 @@ class Run(Generic[R]):
     settings: Settings[R]
     world: World
     folder: RunFolder
+    records: Records
     data: Dataset
     rows: Rows  # of the training split
     pretrained: bool  # its first weights were another model's
@@ -50,6 +57,15 @@ class Run(Generic[R]):
     @property
     def should_stop(self) -> bool:
         return self.finished or self.progress.step >= (self.settings.run.stop_at or math.inf)
+
+    @property
+    def validation_is_due(self) -> bool:
+        return self.finished or self.progress.step % self.settings.report.eval_interval == 0
+
+    @property
+    def owes_validation(self) -> bool:
+        """At the start of a run, or after an error in the very validation."""
+        return self.progress.step == 0 or (self.validation_is_due and self.progress.is_unvalidated)
 
     def describe(self) -> str:
         s = self.settings
@@ -70,25 +86,47 @@ class Run(Generic[R]):
 
     @contextlib.contextmanager
     def saving(self, state: State) -> Iterator[Saver]:
-        """Restore the state if the run goes on from a checkpoint, and start writing to the folder."""
-        s, tokenizer = self.settings, self.data.tokenizer
+        """Restore the state if the run goes on from a checkpoint, and start writing to the folder.
+        Whatever ends the block, what has been learnt is saved if that can be done."""
+        s, folder, update = self.settings, self.folder, state[OPTIMIZER]
         if self.checkpoint:
+            if self.progress.best_step is None:
+                self.score_former_bests(state[MODEL])
             self.checkpoint.restore_all(state, self.world)
+            if self.checkpoint.manifest["settings"]["dtype"] != s.device.dtype:
+                update.reset_scale()
             notice(f"continuing from {self.checkpoint.folder}")
-        saver = Saver(self.folder.path, s.save, state, tokenizer.to_json(), self.record, self.folder.writes)
-        self.folder.rewind(self.mode, self.checkpoint)
-        self.folder.write_records(self.mode, self.record, self.code, tokenizer, s.device.name())
-        with contextlib.closing(saver):
-            yield saver
+        tokenizer = self.data.tokenizer.to_json()
+        saver = Saver(folder.path, s.save, state, tokenizer, self.record, folder.writes, self.records.follow)
+        folder.rewind(self.mode, self.checkpoint)
+        with advising(folder.path), contextlib.closing(saver):
+            self.records.start(self.mode, self.checkpoint, self.record, self.code)
+            with saving_last(saver, self.progress, update, alone=self.world.size == 1):
+                yield saver
+        if self.finished and folder.writes and not self.progress.trouble():
+            delete_replaced(folder.path)
+
+    def score_former_bests(self, model: Model) -> None:
+        """Validation has changed, so they compete again on its new windows."""
+        for step in self.progress.history.former_bests:
+            try:
+                former = checkpoints.find(self.folder.path, str(step), (MODEL,))
+            except BadInput as error:
+                notice(f"warning: {error}")
+                continue
+            former.restore(MODEL, model, self.world)
+            loss = self.score(model).loss
+            self.progress.consider(step, loss)
+            notice(f"step {step}, a former best, is kept. On the new validation windows its loss is {loss:.4f}")
 
     def steps(self) -> Iterator[Step]:
-        """From where the run stands, without end."""
+        """From where the run stands to where it should stop."""
         s = self.settings
         batches = self.rows.training_steps(self.progress.rows, s.train.seed, s.batch, self.world)
         if s.device.where.type == "cuda":
             batches = prefetched(batches)
-        for number, own in enumerate(batches, start=self.progress.step):
-            yield Step.of(own, mix(s.train.seed, number), self.world)
+        while not self.should_stop:
+            yield Step.of(next(batches), mix(s.train.seed, self.progress.step), self.world)
 
     def score(self, model: Model, final: bool = False) -> Score:
         """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
@@ -97,22 +135,17 @@ class Run(Generic[R]):
         count = max(1, s.report.final_eval_tokens // s.model.block_size) if final else self.progress.eval_rows
         return evaluate(model, rows, rows.spread(count), s.batch.batch_size, self.data.tokenizer, s.device, self.world)
 
+    def leave_as_it_is(self) -> str:
+        """With no step to take, only clear away what a killed command left beyond the last checkpoint."""
+        if self.checkpoint and self.folder.writes:
+            keep_rows_until(self.folder.path / "metrics.jsonl", self.progress.step)
+            self.records.agree_with(self.checkpoint)
+        return self.summary(already=True)
+
     def summary(self, already: bool = False) -> str:
+        if self.finished and (trouble := self.progress.trouble()):
+            notice(f"warning: {self.folder.path} has finished, but {trouble}")
         return summarize(self.folder.path, self.progress, self.finished, already)
-
-
-def summarize(folder: Path, progress: Progress, finished: bool, already: bool) -> str:
-    state = "finished" if finished else "stopped"
-    if already:
-        state = f"has already {state}"
-    sentences = [f"{folder} {state} at step {progress.step}, after {progress.tokens:,} tokens."]
-    if progress.best_step is not None:
-        sentences.append(f"Its best checkpoint is step {progress.best_step}.")
-    if not finished:
-        sentences.append(f"To go on: --init_from=resume --out_dir={folder}")
-    elif already:
-        sentences.append("To train further, add --init_from=resume and a larger --max_iters.")
-    return " ".join(sentences)
 
 
 def make_record(
@@ -146,6 +179,7 @@ def open_run(
         s.device.resolve(world.local_rank if world.size > 1 else None)
         if s.train.lora_rank and not origin.pretrained:
             raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
+        folder.guard_data(s.data)
         data = origin.open_data(s.data, scratch)
         rows = planning.resolve(s, data, origin.pretrained, world)
         planning.warn_of_idle_keys(s, origin, data, world)
@@ -162,6 +196,7 @@ def open_run(
             s,
             world,
             folder,
+            Records(folder, groups, data.tokenizer, s.device.name()),
             data,
             rows,
             origin.pretrained,

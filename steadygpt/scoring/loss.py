@@ -5,6 +5,7 @@ It is taken from the model's logits, and never from its loss, so nothing else th
 
 import itertools
 import math
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 from steadygpt.datasets.batching import Row, Rows
 from steadygpt.device import Device
 from steadygpt.distributed import World
+from steadygpt.errors import BadInput
 from steadygpt.protocol import IGNORE, Model
 from steadygpt.text.tokenizer import Tokenizer
 
@@ -26,6 +28,10 @@ class Score(NamedTuple):
     loss: float  # nats a token
     bpb: float
     tokens: int
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -62,4 +68,10 @@ def evaluate(
     world.reshard(model)
     nats = math.fsum(world.sum_on_device(torch.stack(losses)).tolist())
     tokens, size = world.sum(tokens, size)
-    return Score(nats / tokens, nats / math.log(2) / size, tokens) if tokens else Score(math.nan, math.nan, 0)
+    if not tokens:
+        raise BadInput(
+            "The rows to be scored hold nothing to predict, as when they are all prompt. Raise val_fraction, or pass "
+            "a val_dataset with responses; if the split has some, score more of it (eval_iters, final_eval_tokens, "
+            "limit)."
+        )
+    return Score(nats / tokens, nats / math.log(2) / size, tokens)

@@ -1,7 +1,6 @@
 """Scoring local task files by the likelihood of continuations, as lm-evaluation-harness does."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from steadygpt.errors import BadInput
 from steadygpt.fast.loss import head_stands_alone
 from steadygpt.protocol import Model
 from steadygpt.scoring.likelihoods import Window, likelihoods
+from steadygpt.scoring.loss import perplexity
 from steadygpt.text.documents import unwrap
 from steadygpt.text.records import plain, read_records
 from steadygpt.text.tokenizer import Tokenizer
@@ -77,4 +77,4 @@ def score(
         nats -= log_p[example.label or 0]
     count = len(examples)
     normalised = {} if examples[0].label is None else {"accuracy_norm": right_by_length / count}
-    return {"accuracy": right / count, **normalised, "perplexity": math.exp(min(nats / count, 700)), "examples": count}
+    return {"accuracy": right / count, **normalised, "perplexity": perplexity(nats / count), "examples": count}

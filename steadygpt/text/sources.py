@@ -46,13 +46,23 @@ def anchored(name: str, data_dir: str) -> str:
     return os.path.abspath(path)
 
 
-def short_name(dataset: str) -> str:
-    """`my` for `notes/my.txt`: names the run's folder and the prepared tokens' folder."""
+def file_name(dataset: str) -> str:
+    """`my.v2.txt` for `notes/my.v2.txt`, and `notes` for `notes/*.txt`."""
     parts = [part for part in re.split(r"[/\\]", dataset) if part and not re.search(r"[*?]", part)]
-    return re.sub(r"[^\w-]+", "_", (parts or [""])[-1].lstrip(".").partition(".")[0])[:40] or "data"
+    return re.sub(r"[^\w.-]+", "_", (parts or [""])[-1].lstrip("."))
 
 
-def find_files(source: str, cache: Path, tally: Counter[str], checksum: str = "") -> list[Path]:
+def short_name(dataset: str) -> str:
+    """`my` for `notes/my.v2.txt`: names the run's folder and the prepared tokens' folder."""
+    return file_name(dataset).partition(".")[0][:40] or "data"
+
+
+def matches(source: str) -> list[Path]:
+    source = source.replace("{stdlib}", glob.escape(sysconfig.get_path("stdlib")))
+    return [Path(source)] if os.path.exists(source) else [*map(Path, sorted(glob.glob(source, recursive=True)))]
+
+
+def find_files(source: str, cache: Path, tally: Counter[str], checksum: str = "", key: str = "dataset") -> list[Path]:
     if source.startswith(("http://", "https://")):
         return [download(source, cache, checksum)]
     if source.startswith("hf://"):
@@ -62,12 +72,19 @@ def find_files(source: str, cache: Path, tally: Counter[str], checksum: str = ""
         patterns = [match[2], f"{match[2].rstrip('/')}/*"] if match[2] else None
         source = os.path.join(glob.escape(str(hub_folder(match[1], patterns, "dataset", PASS_A_FILE))), match[2])
         tally = Counter()  # the hub's own dot files are no news
-    source = source.replace("{stdlib}", glob.escape(sysconfig.get_path("stdlib")))
-    matches = [source] if os.path.exists(source) else sorted(glob.glob(source, recursive=True))
-    if not matches:
+    found = matches(source)
+    if not found:
         names = ", ".join(sorted(path.parent.name for path in (HOME / "data").glob("*/dataset.yaml")))
-        raise BadInput(f"Nothing is at {source}. Pass a file, folder, glob or URL, or one of these names: {names}.")
-    files = list(dict.fromkeys(file for match in matches for file in walk(Path(match), tally, set())))
+        raise BadInput(
+            f"Nothing is at {source}. If it has moved, say where: --{key}=NEW. "
+            f"That takes a file, folder, glob or URL, or one of these names: {names}."
+        )
+    files = list(dict.fromkeys(file for match in found for file in walk(match, tally, set())))
+    if not files and (found[0] / MARKER).exists():
+        raise BadInput(
+            f"{found[0]} was given to steadygpt to write in, so it isn't read as data. "
+            f"Move the text out of it, or move steadygpt's files out, {MARKER} too."
+        )
     if not files:
         raise BadInput(f"{source} holds no files to read. Pass a file of text, or a folder of them.")
     return files

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from steadygpt.errors import BadInput, notice
 from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative, fill
 
 
@@ -11,7 +12,7 @@ from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative,
 class Schedule:
     """Schedule"""
 
-    max_iters: Count = AUTO  # steps in the run; 1,000, or 15 passes over the data (3 in fine-tuning) if that is fewer
+    max_iters: Count = AUTO  # steps in the run; 15 passes, within 20 to 1,000; in fine-tuning at most 3 passes
     epochs: Free[Annotated[float, "> 0"]] = AUTO  # passes over the data, in place of max_iters
     schedule: Literal["linear", "cosine"] = "linear"  # the shape of the decay
     decay_lr: bool = True  # false keeps the rate constant, with no warm-up
@@ -22,8 +23,14 @@ class Schedule:
 
     def resolve(self, peak: float, steps_per_pass: float, pretrained: bool, warm_up: bool) -> None:
         if self.epochs:
-            self.max_iters = math.ceil(round(self.epochs * steps_per_pass, 6))
-        fill(self, max_iters=min(1000, max(20, math.ceil((3 if pretrained else 15) * steps_per_pass))))
+            if self.epochs * steps_per_pass >= 2**63:
+                raise BadInput(f"epochs={self.epochs:g} is more steps than an int64 holds. Lower it.")
+            self.max_iters = max(1, math.ceil(round(self.epochs * steps_per_pass, 6)))
+        if pretrained and not self.max_iters:
+            self.max_iters = min(1000, max(1, math.floor(round(3 * steps_per_pass, 6))))
+            if 3 * steps_per_pass < 1:
+                notice(f"warning: one step is {1 / steps_per_pass:.1f} passes over the data. Lower batch_size.")
+        fill(self, max_iters=min(1000, max(20, math.ceil(15 * steps_per_pass))))
         fill(self, warmup_iters=self.max_iters // 20 if warm_up else 0, lr_decay_iters=self.max_iters)
         cosine = self.schedule == "cosine"
         fill(self, decay_fraction=1.0 if cosine else 0.7, min_lr=peak / 10 if cosine else 0.0)

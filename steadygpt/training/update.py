@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from steadygpt.distributed import World, local
-from steadygpt.errors import BadInput, RunFailed, notice
+from steadygpt.errors import BadInput, Diverged, notice
 from steadygpt.protocol import Model
 from steadygpt.training.optimizers import OnDevice
 from steadygpt.training.rates import OptimizerSettings
@@ -50,8 +50,10 @@ class GuardedUpdate:
         self.scales_loss = dtype == torch.float16
         device = self.params[0].device
         self.counts = {key: torch.zeros((), dtype=torch.int64, device=device) for key in ("skipped", "streak", "clean")}
-        self.counts["loss_scale"] = torch.full((), 2.0**16 if self.scales_loss else 1.0, device=device)
+        self.counts["loss_scale"] = torch.ones((), device=device)
+        self.reset_scale()
         self.reported = 0  # skips that the user has been told of
+        self.begun = 0  # updates that this process has begun
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -77,6 +79,9 @@ class GuardedUpdate:
                 lines.append(f"  {group.get('name', 'group'):<9} {count:>13,} parameters: {kind}, {rates}")
         return "\n".join(lines)
 
+    def reset_scale(self) -> None:
+        self.counts["loss_scale"].fill_(2.0**16 if self.scales_loss else 1.0)
+
     def scale(self, loss: Tensor) -> Tensor:
         """The loss to call backward() on: magnified in fp16, so that small gradients survive."""
         return loss * self.counts["loss_scale"] if self.scales_loss else loss
@@ -87,14 +92,16 @@ class GuardedUpdate:
         A step without targets isn't `wanted`: momentum and decay alone must not move the weights."""
         if thawed := [self.names[p] for p in self.frozen if p.grad is not None]:
             raise BadInput(f"{thawed[0]} was frozen when the groups were made, so nothing trains it. Freeze it later.")
+        self.begun += 1
         grads = [local(p.grad) for p in self.names if p.grad is not None]
         norm = torch.stack(torch._foreach_norm(grads)).norm()
         if self.world.sharded:
             norm = self.world.sum_on_device(norm.square()).sqrt()
-        norm = norm / self.counts["loss_scale"]
+        scale = self.counts["loss_scale"] if self.scales_loss else 1.0  # a run may have left fp16 on a resume
+        norm = norm / scale
         ok = (norm + loss).isfinite()
         clip = (self.grad_clip / (norm + 1e-6)).clamp(max=1) if self.grad_clip else 1.0
-        torch._foreach_mul_(grads, torch.where(ok, clip / self.counts["loss_scale"], 0.0))
+        torch._foreach_mul_(grads, torch.where(ok, clip / scale, 0.0))
         for group, multiple in zip(self.groups, self.multiples, strict=True):
             group["lr"] = lr * multiple
         if wanted:
@@ -120,10 +127,9 @@ class GuardedUpdate:
         """Read the count of skipped updates on the host, and end a run that has diverged."""
         skipped, streak = torch.stack([self.counts["skipped"], self.counts["streak"]]).tolist()
         if streak >= MAX_SKIPS:
-            raise RunFailed(
+            raise Diverged(
                 f"The run diverged by step {step}: the loss or its gradient wasn't finite {MAX_SKIPS} steps in a row. "
-                "No such update reached the weights. Branch from an earlier checkpoint with a lower rate: "
-                "--init_from=THIS_RUN --checkpoint=STEP --out_dir=NEW --learning_rate=..."
+                "No such update reached the weights."
             )
         if skipped > self.reported:
             notice(

@@ -1,11 +1,9 @@
 """The checkpoint format: finding, checking and reading a run's checkpoints. docs/reliability.md describes it."""
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Container
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,9 @@ from torch import Tensor
 
 from steadygpt.distributed import World, local
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import fingerprint, folders_under, sha256
+from steadygpt.files import REPLACED, fingerprint, folders_under, sha256
 from steadygpt.text.tokenizer import Tokenizer, load_tokenizer
+from steadygpt.weights.progress import History, Progress
 from steadygpt.weights.state import Extras, State, put_together, read_state, take_apart, write_state
 
 FORMAT, FORMAT_VERSION = "steadygpt checkpoint", 1
@@ -27,31 +26,6 @@ FILES = (MANIFEST, MODEL, OPTIMIZER, EXTRA, TOKENIZER)  # EXTRA only if train.py
 
 class Damaged(BadInput):
     pass
-
-
-@dataclass
-class Progress:
-    """Where a run stands. The counts are Python integers, saved as JSON integers: they never overflow or round."""
-
-    step: int = 0  # updates done
-    tokens: int = 0  # real tokens seen
-    rows: int = 0  # the position in the data
-    elapsed: float = 0.0  # seconds spent in the loop
-    eval_rows: int = 0  # fixed at the start, so that the best checkpoint is always chosen on the same windows
-    best_step: int | None = None
-    best_loss: float | None = None
-
-    def advance(self, tokens: int, rows: int) -> None:
-        self.step += 1
-        self.tokens += tokens
-        self.rows += rows
-
-    def improves(self, loss: float) -> bool:
-        """Whether this is the best validation loss of any trained step, which is then noted."""
-        best = self.step > 0 and loss < (math.inf if self.best_loss is None else self.best_loss)
-        if best:
-            self.best_step, self.best_loss = self.step, loss
-        return best
 
 
 class Checkpoint:
@@ -75,7 +49,12 @@ class Checkpoint:
             raise Damaged(f"{folder} is damaged: {MANIFEST} is unreadable.") from None
         if wrong:
             raise Damaged(f"{folder} is damaged: {wrong[0]} doesn't match its checksum.")
-        self.progress = Progress(**self.manifest["progress"])
+        self.progress = Progress(**self.manifest["progress"], history=History(**self.manifest.get("history", {})))
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run ended here, as its length then stood."""
+        return self.progress.step >= self.manifest["settings"]["max_iters"]
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder / TOKENIZER)
@@ -164,6 +143,8 @@ def find(run: Path, which: str, needed: tuple[str, ...]) -> Checkpoint:
     if which == "best" and found:
         best = find(run, "last", ()).progress.best_step
         order.sort(key=lambda step: step != best)
+        if best is not None and best not in folders(run):
+            notice(f"warning: the best checkpoint of {run}, step {best}, is gone. Looking for another.")
     for step in order:
         try:
             return Checkpoint(found[step], needed)
@@ -173,7 +154,8 @@ def find(run: Path, which: str, needed: tuple[str, ...]) -> Checkpoint:
     if folders(run) != found:
         return find(run, which, needed)
     advice = "train it afresh with --overwrite=true" if run.exists() else "train it first"
-    raise BadInput(f"{run} has no whole checkpoint. Name another --out_dir, restore a backup, or {advice}.")
+    earlier = f" What it replaced is in {run / REPLACED}." if (run / REPLACED).exists() else ""
+    raise BadInput(f"{run} has no whole checkpoint. Name another --out_dir, restore a backup, or {advice}.{earlier}")
 
 
 def latest_run(root: Path = Path("out")) -> Path:

@@ -1,9 +1,9 @@
-"""Writing checkpoints in the background, and pruning old ones."""
+"""Writing checkpoints in the background."""
 
-import contextlib
 import json
 import shutil
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,21 +16,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from steadygpt.distributed import whole
-from steadygpt.errors import RunFailed
+from steadygpt.errors import Diverged, RunFailed
 from steadygpt.files import commit, fingerprint, sha256, sync
-from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative
-from steadygpt.weights import checkpoints
-from steadygpt.weights.checkpoints import (
-    FILES,
-    FORMAT,
-    FORMAT_VERSION,
-    MANIFEST,
-    OPTIMIZER,
-    TOKENIZER,
-    Checkpoint,
-    Damaged,
-    Progress,
-)
+from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative, Remembered
+from steadygpt.weights import checkpoints, pruning
+from steadygpt.weights.checkpoints import FORMAT, FORMAT_VERSION, MANIFEST, OPTIMIZER, TOKENIZER
+from steadygpt.weights.progress import Progress
 from steadygpt.weights.state import State, read_state, take_apart
 
 SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting afresh would lose work
@@ -43,7 +34,7 @@ class SaveSettings:
     checkpoint_interval: Free[Follows[Natural]] = AUTO  # steps between checkpoints; eval_interval; 0 for none by step
     checkpoint_minutes: Free[NonNegative] = 15.0  # longest time between checkpoints; 0 for none by time
     always_save_checkpoint: Free[bool] = True  # save at every evaluation, and not only at a new best
-    keep_checkpoints: Free[Count] = 3  # the newest ones kept, besides the best
+    keep_checkpoints: Remembered[Count] = 3  # the newest ones kept, besides the best; a run remembers it
     keep_every: Free[Natural] = 0  # steps between milestones, which are never pruned; 0 for none
 
 
@@ -66,9 +57,11 @@ class Saver:
         tokenizer_json: str,
         about: dict[str, Any],  # the manifest's fixed part
         writes: bool,  # false on all ranks but the first
+        after_writing: Callable[[dict[str, Any]], None] = lambda manifest: None,
     ) -> None:
         self.run, self.settings, self.state, self.writes = run, settings, state, writes
-        self.tokenizer_json, self.about = tokenizer_json, about
+        self.tokenizer_json, self.about, self.after_writing = tokenizer_json, about, after_writing
+        self.last_saved: tuple[int, int | None] | None = None  # its step, and the step last validated
         self.copies: dict[str, Snapshot] = {}  # by file
         self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
         self.pending: Future[None] | None = None
@@ -91,7 +84,7 @@ class Saver:
             torch.cuda.synchronize()
         if self.writes:
             self.pending = self.pool.submit(self.write, asdict(progress))
-        self.last_time = time.monotonic()
+        self.last_time, self.last_saved = time.monotonic(), (progress.step, progress.history.validated)
 
     def snapshot(self, file: str, holder: Any) -> Snapshot:
         tensors, metadata = take_apart(read_state(holder))
@@ -120,9 +113,7 @@ class Saver:
             for name in snapshot.learnt:
                 copy = snapshot.tensors[name]
                 if copy.dtype == torch.float32 and not np.isfinite(copy.numpy()).all():
-                    raise RunFailed(
-                        f"{name} overflowed by step {progress['step']}, so it wasn't saved. Lower learning_rate."
-                    )
+                    raise Diverged(f"The run diverged by step {progress['step']}: {name} overflowed, and wasn't saved.")
         try:
             temporary.mkdir(parents=True)
             (temporary / TOKENIZER).write_text(self.tokenizer_json, encoding="utf-8")
@@ -130,33 +121,24 @@ class Saver:
                 save_file(snapshot.tensors, temporary / file, snapshot.metadata)
                 shutil.copymode(temporary / TOKENIZER, temporary / file)  # safetensors ignores the umask
             files = {name: sha256(temporary / name) for name in (*self.copies, TOKENIZER)}
-            manifest = {"format": FORMAT, "version": FORMAT_VERSION, "progress": progress, **self.about, "files": files}
+            history = progress.pop("history")  # apart, because release 0.1 takes no more fields in `progress`
+            manifest = {"format": FORMAT, "version": FORMAT_VERSION, "progress": progress, "history": history}
+            manifest |= self.about | {"files": files}
             (temporary / MANIFEST).write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}, indent=1))
             if (self.run / "metrics.jsonl").exists():
                 sync(self.run / "metrics.jsonl")  # a checkpoint never runs ahead of its rows
-            if final.exists():  # left over because it holds files of the user's
-                set_aside(final)
+            in_the_way = pruning.set_aside(final) if final.exists() else None
             commit(temporary, final)
             (self.run / SAVED).touch()
         except (OSError, SafetensorError) as error:
             shutil.rmtree(temporary, ignore_errors=True)
             raise RunFailed(
-                f"Can't write {final} ({error}). The earlier checkpoints are whole. "
-                "Free some disk space, and run the same command again."
+                f"Can't write {final} ({error}). Free some disk space. The earlier checkpoints are whole."
             ) from None
-        self.prune()
-
-    def prune(self) -> None:
-        found = checkpoints.folders(self.run)
-        keep: set[int | None] = {*list(found)[: self.settings.keep_checkpoints]}
-        for step, folder in found.items():
-            with contextlib.suppress(Damaged):  # what can't be read isn't known to be ours
-                saved = Checkpoint(folder)
-                every = (self.settings.keep_every, saved.manifest["settings"].get("keep_every"))
-                if step in keep:  # each kept one's best too, in case the run must fall back on it
-                    keep.add(saved.progress.best_step)
-                elif not any(n and step % n == 0 for n in every):
-                    remove(folder)
+        self.after_writing(manifest)
+        if in_the_way:  # the same step before its validation, or a folder with files of the user's
+            pruning.remove(in_the_way)
+        pruning.prune(self.run, self.settings.keep_checkpoints, self.settings.keep_every)
 
 
 def host_buffer(like: Tensor, earlier: Tensor | None) -> Tensor:
@@ -165,16 +147,3 @@ def host_buffer(like: Tensor, earlier: Tensor | None) -> Tensor:
     if like.dtype == torch.float32 and not like.is_cuda:
         return torch.from_numpy(np.empty(like.shape, np.float32))  # numpy asks for huge pages: a faster first fill
     return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
-
-
-def remove(folder: Path) -> None:
-    """Delete a checkpoint's own files. It loses its name first, so that a crash leaves no half of one."""
-    if {path.name for path in folder.iterdir()} <= set(FILES):
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.tmp")))
-    else:
-        for name in FILES:
-            (folder / name).unlink(missing_ok=True)
-
-
-def set_aside(folder: Path) -> None:
-    folder.rename(folder.with_name(f"{folder.name}.set_aside.{time.time_ns()}"))

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadygpt.datasets.batching import IGNORE, BatchSettings, Rows, prefetched, shuffled
+from steadygpt.datasets.disk_arrays import DiskArray
 from steadygpt.datasets.opening import DataSettings, open_dataset
 from steadygpt.datasets.packing import pack
-from steadygpt.datasets.token_files import DiskArray, Split
+from steadygpt.datasets.token_files import Split
 from steadygpt.distributed import World
 
 MODES = ["stream", "packed", "bucketed", "padded"]

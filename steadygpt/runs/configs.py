@@ -1,0 +1,99 @@
+"""A run's config.yaml, written and read back, and how train.py's configs and flags lie on top of each other.
+
+The file holds every value, and marks those that were worked out. Read back, they are worked out again, so the
+file with changes on top means what the first command would have meant with them.
+"""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from steadygpt.errors import BadInput, notice
+from steadygpt.files import read_json
+from steadygpt.runs.planning import Settings, follow_settings
+from steadygpt.settings import AUTO, Key, combine, fields_of, read_config, split_arguments
+
+HEADER = """# Every setting of this run. train.py accepts this file as a config.
+# A value that its `auto:` comment repeats was worked out, and will be again. Change it, or delete that, to set it.
+"""
+FIRST_HEADER = "# Every setting of this run, resolved."  # of release 0.1, which marked nothing
+MARKED = re.compile(r"^(\w+): (.+)  # auto: \2\s*$", re.MULTILINE)
+STANDING = {"out_dir", "device", "dtype"}  # not marked, so that a run repeats alike on another machine
+SHAPE = ("n_layer", "n_head", "n_embd", "block_size", "n_kv_head", "head_dim", "mlp_width")
+Layer = tuple[str, list[tuple[str, Any]]]  # where it comes from, and each key's text
+
+
+def config_text(settings: Mapping[str, Any], given: Sequence[str], groups: Sequence[type]) -> str:
+    keys, lines = fields_of(groups), []
+    for name, value in settings.items():
+        if name == "max_iters" and settings.get("epochs"):  # a config may set only one of the two
+            value = None
+        line = yaml.safe_dump({name: value}, allow_unicode=True, width=math.inf).rstrip("\n")
+        if name not in given and name in keys and may_be_worked_out(keys[name], value) and "\n" not in line:
+            line += f"  # auto: {line.partition(': ')[2]}"
+        lines.append(line + "\n")
+    return HEADER + "".join(lines)
+
+
+def may_be_worked_out(key: Key, value: Any) -> bool:
+    """A plain default stands as it is, since a fork may change it later."""
+    if key.name in STANDING or key.optional or key.container or value is None:
+        return False
+    return key.default is AUTO or value != key.default or key.name == "size"
+
+
+def read_command(argv: Sequence[str] | None, groups: Sequence[type], usage: str | None) -> dict[str, Any]:
+    """The keys that the user set, with typed values: config files left to right, then flags."""
+    files, flags = split_arguments(argv, groups, usage)
+    layers: list[Layer] = []
+    for layer in [*(read_layer(name, groups) for name in files), ("the command line", flags)]:
+        displaced = displaced_by_size(combine(layers, groups), combine([layer], groups))
+        layers += [(layer[0], [(key, None) for key in displaced]), layer]
+    return combine(layers, groups)
+
+
+def displaced_by_size(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> list[str]:
+    """A later `size` that would change neither the depth nor the width replaces the shape that was set before it."""
+    resized = "size" in later and later["size"] != earlier.get("size")
+    if not (resized and "n_layer" in earlier and "n_embd" in earlier):
+        return []
+    keys = [key for key in SHAPE if key in earlier and key not in later]
+    if keys:
+        notice(f"size={later['size']} replaces the earlier {', '.join(keys)}")
+    return keys
+
+
+def read_layer(name: str, groups: Sequence[type]) -> Layer:
+    source, pairs = read_config(name)
+    content = Path(source).read_bytes()
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    worked_out = {match[1] for match in MARKED.finditer(text)}
+    if text.startswith(FIRST_HEADER):
+        worked_out = unmarked_but_worked_out(combine([(source, pairs)], groups), Path(source).parent, groups)
+    return source, [(key, None if key in worked_out else value) for key, value in pairs]
+
+
+def unmarked_but_worked_out(values: dict[str, Any], folder: Path, groups: Sequence[type]) -> set[str]:
+    """The keys whose values follow from the file's others, unless the run's record says that they were set."""
+    pretrained = values.get("init_from", "scratch") != "scratch"
+    values = values | {"epochs": None, "max_iters": values.get("max_iters") or values.get("lr_decay_iters")}
+    known = {"max_iters", "init_from", "size", *(("batch_size", *SHAPE) if pretrained else ())}
+    if (folder / "run.json").exists():
+        given = read_json(folder / "run.json").get("given", [])
+        if "backend" not in given:  # else that run began from such a file too, which set every key
+            known.update(given)
+    found = set()
+    for key in fields_of(groups).values():
+        if key.name not in known and may_be_worked_out(key, values.get(key.name)):
+            with contextlib.suppress(BadInput):  # without it, the others don't fit
+                s = Settings.build(groups, {name: value for name, value in values.items() if name != key.name})
+                follow_settings(s, pretrained, steps_per_pass=1)
+                if s.flat()[key.name] == values[key.name]:
+                    found.add(key.name)
+    return found

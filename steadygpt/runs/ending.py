@@ -1,0 +1,79 @@
+"""How a loop ends: a last save whatever stopped it, and what to tell the user."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from steadygpt.errors import Diverged, notice
+from steadygpt.runs.replacing import replaced_runs
+from steadygpt.training.update import GuardedUpdate
+from steadygpt.weights import checkpoints
+from steadygpt.weights.progress import Progress
+from steadygpt.weights.saving import Saver
+
+
+@contextlib.contextmanager
+def saving_last(saver: Saver, progress: Progress, update: GuardedUpdate, alone: bool) -> Iterator[None]:
+    """Save what the loop left unsaved. After an error, that needs a process that is `alone`: among several, the
+    others may be gone, or half-way through an exchange."""
+    first_step = progress.step
+    saver.last_saved = progress.step, progress.history.validated
+
+    def save() -> None:
+        if progress.step == 0 or saver.last_saved == (progress.step, progress.history.validated):
+            return
+        update.check(progress.step)
+        saver.save(progress)
+        saver.wait()
+
+    try:
+        yield
+    except BaseException as error:
+        between_updates = update.begun == progress.step - first_step
+        if alone and between_updates and not isinstance(error, Diverged):
+            try:
+                save()
+            except Exception as second:  # the first error is the one to end with
+                notice(f"warning: step {progress.step} couldn't be saved. {second}")
+        raise
+    save()
+
+
+@contextlib.contextmanager
+def advising(run: Path) -> Iterator[None]:
+    """Add to any error how to go on from what the folder holds by then."""
+    try:
+        yield
+    except BaseException as error:
+        error.add_note(advice(run, isinstance(error, Diverged)))
+        if replaced := replaced_runs(run):
+            error.add_note(f"What this run was to replace is whole, in {', '.join(map(str, replaced))}.")
+        raise
+
+
+def advice(run: Path, diverged: bool) -> str:
+    steps = sorted(checkpoints.folders(run))
+    if diverged and steps:
+        return (
+            f"Branch from one of its checkpoints, {steps}, with a lower rate: "
+            f"--init_from={run} --checkpoint=STEP --out_dir=NEW --learning_rate=..."
+        )
+    if diverged:
+        return "It has no checkpoint yet. Start it again with a lower --learning_rate and --overwrite=true."
+    if steps:
+        return f"The run is saved up to step {steps[-1]}. To go on: --init_from=resume --out_dir={run}"
+    return "The run has no checkpoint yet, so the same command starts it again."
+
+
+def summarize(folder: Path, progress: Progress, finished: bool, already: bool) -> str:
+    state = "finished" if finished else "stopped"
+    if already:
+        state = f"has already {state}"
+    sentences = [f"{folder} {state} at step {progress.step}, after {progress.tokens:,} tokens."]
+    if progress.best_step is not None:
+        sentences.append(f"Its best checkpoint is step {progress.best_step}.")
+    if not finished:
+        sentences.append(f"To go on: --init_from=resume --out_dir={folder}")
+    elif already:
+        sentences.append("To train further, add --init_from=resume and a larger --max_iters.")
+    return " ".join(sentences)

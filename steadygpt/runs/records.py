@@ -1,0 +1,65 @@
+"""A run's config.yaml and run.json, kept in step with its checkpoints."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from steadygpt.files import fingerprint, read_json, write_text
+from steadygpt.runs import provenance
+from steadygpt.runs.configs import config_text
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.origin import Mode
+from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.weights.checkpoints import Checkpoint
+
+
+class Records:
+    """They describe the newest checkpoint or, before there is one, the command."""
+
+    def __init__(self, folder: RunFolder, groups: Sequence[type], tokenizer: Tokenizer, device_name: str) -> None:
+        self.folder, self.groups, self.tokenizer, self.device_name = folder, groups, tokenizer, device_name
+        self.path = folder.path / "run.json"
+        self.saved_once = False
+
+    def start(
+        self, mode: Mode, checkpoint: Checkpoint | None, record: Mapping[str, Any], code: provenance.Code
+    ) -> None:
+        if self.folder.writes:
+            code.copy_into(self.folder.path / "code")
+            if mode.goes_on and checkpoint:
+                self.agree_with(checkpoint)
+            else:
+                self.write(record)
+
+    def follow(self, manifest: Mapping[str, Any]) -> None:
+        """After each save. A command's first is the one that makes its changes part of the run."""
+        if not self.saved_once:
+            self.write(manifest)
+            self.saved_once = True
+
+    def agree_with(self, checkpoint: Checkpoint) -> None:
+        """After a kill between a save and its records, or a fall back on an earlier checkpoint."""
+        wanted = subject(checkpoint.manifest)
+        if not self.path.exists() or read_json(self.path).get("subject", wanted) != wanted:
+            self.write(checkpoint.manifest)
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        before = read_json(self.path) if self.path.exists() else {}
+        summary = {key: record[key] for key in ("id", "code", "data", "given", "free") if key in record} | {
+            "subject": subject(record),
+            "changes": record.get("history", {}).get("changes", []),
+            "vocabulary": hashlib.sha256(b"\0".join(self.tokenizer.pieces)).hexdigest(),
+            "steps": record["settings"]["max_iters"],
+            "started": before["started"] if before.get("id") == record["id"] else datetime.now(UTC).isoformat(),
+        }
+        machine = provenance.describe_machine(self.device_name, self.folder.world.size)
+        write_text(self.path.with_name("config.yaml"), config_text(record["settings"], record["given"], self.groups))
+        write_text(self.path, json.dumps(summary | machine, indent=1))
+
+
+def subject(record: Mapping[str, Any]) -> str:
+    """Tells whether the records are those of this manifest."""
+    changes = record.get("history", {}).get("changes", [])
+    return fingerprint([changes, *(record[key] for key in ("id", "settings", "given", "data", "code"))])[:12]

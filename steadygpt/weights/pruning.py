@@ -1,0 +1,53 @@
+"""Which checkpoints stay, and how the others go. Only steadygpt's own files are ever moved or deleted."""
+
+import contextlib
+import shutil
+import time
+from pathlib import Path
+
+from steadygpt.errors import notice
+from steadygpt.weights import checkpoints
+from steadygpt.weights.checkpoints import FILES, Checkpoint, Damaged
+
+
+def prune(run: Path, keep_checkpoints: int, keep_every: int) -> None:
+    found = checkpoints.folders(run)
+    newest = list(found)[:keep_checkpoints]
+    bests: set[int | None] = set()
+    for step, folder in found.items():
+        with contextlib.suppress(Damaged):  # what can't be read isn't known to be ours
+            saved = Checkpoint(folder)
+            then = saved.manifest["settings"]
+            milestone = any(every and step % every == 0 for every in (keep_every, then["keep_every"]))
+            if step in newest or saved.finished:  # each one's best too, in case the run must fall back on it
+                bests |= {saved.progress.best_step, *saved.progress.history.former_bests}
+            elif step not in bests and not milestone:
+                if then["keep_checkpoints"] > keep_checkpoints:
+                    notice(f"deleting {folder}, since keep_checkpoints is now {keep_checkpoints}")
+                remove(folder)
+
+
+def holds_only_ours(folder: Path) -> bool:
+    return {path.name for path in folder.iterdir()} <= set(FILES)
+
+
+def remove(folder: Path) -> None:
+    """It loses its name first, so that a crash leaves no half of a checkpoint."""
+    if holds_only_ours(folder):
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.tmp")))
+    else:
+        for name in FILES:
+            (folder / name).unlink(missing_ok=True)
+
+
+def move(folder: Path, to: Path) -> None:
+    if holds_only_ours(folder):
+        shutil.move(folder, to)
+    else:
+        to.mkdir()
+        for path in [path for path in folder.iterdir() if path.name in FILES]:
+            shutil.move(path, to)
+
+
+def set_aside(folder: Path) -> Path:
+    return folder.rename(folder.with_name(f"{folder.name}.set_aside.{time.time_ns()}"))

@@ -19,8 +19,9 @@ test: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m bench $(ARGS)
 
-soak: install
+soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak --kills=100
+	COMMANDS=1000 $(BIN)/pytest -q tests/runs/test_any_commands.py
 
 # Uses the Python that is there and installs nothing, so that it works on a GPU machine with no network.
 gpu-check:

@@ -1,9 +1,11 @@
 """Writing files so that a crash leaves the old state or the new, never half of each."""
 
+import contextlib
 import hashlib
 import json
 import math
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -80,11 +82,18 @@ def folders_under(root: Path) -> list[Path]:
     return found
 
 
+def is_writable(folder: Path) -> bool:
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder):
+        return True
+    return False
+
+
 def own_folder(path: Path, key: str) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
         if not (path / MARKER).exists():
             (path / MARKER).touch()
+        tempfile.TemporaryFile(dir=path).close()  # it may be ours, and read-only
     except OSError as error:
         raise BadInput(f"Can't write to {path} ({error.strerror}). Choose another --{key}.") from None
     return path

@@ -7,6 +7,7 @@ text and is read by that type alone, so YAML's guesses (`no` is false, `010` is 
 
 import dataclasses
 import difflib
+import functools
 import inspect
 import math
 import operator
@@ -54,6 +55,7 @@ class Key(NamedTuple):
     notes: tuple[Any, ...]  # its bounds and marks
 
 
+@functools.cache
 def keys_of(group: type) -> list[Key]:
     hints = typing.get_type_hints(group, include_extras=True)
     keys = []
@@ -213,15 +215,16 @@ def convert_one(key: Key, text: str) -> Any:
             f"{key.name} has a type that can't be set: {key.kind}. Declare it as int, float, bool, str or a Literal, "
             "or as a list or tuple of one of them, with `| None` if you like."
         )
-    bounds = [note for note in key.notes if str(note).startswith(tuple(BOUNDS))]
-    wanted = f"{'a whole number' if key.kind is int else 'a number'} {' and '.join(bounds)}".strip()
+    bounds = [note.split() for note in key.notes if str(note).startswith(tuple(BOUNDS))]
     try:
         value = int(word) if key.kind is int and re.fullmatch(r"[-+]?[\d_]+", word) else float(word)
         fits = math.isfinite(value) and (key.kind is float or (value == int(value) and abs(value) < 2**63))
     except (ValueError, OverflowError):
         fits = False
-    if not fits or not all(BOUNDS[sign](value, float(limit)) for sign, limit in map(str.split, bounds)):
-        raise BadInput(f"{key.name} must be {wanted}, not {text!r}.")
+    broken = [f"{sign} {limit}" for sign, limit in bounds if not (fits and BOUNDS[sign](value, float(limit)))]
+    if broken or not fits:
+        wanted = ["a whole number" if key.kind is int else "a number", *broken[:1]]
+        raise BadInput(f"{key.name} must be {' '.join(wanted)}, not {text!r}.")
     return key.kind(value)
 
 
@@ -229,7 +232,7 @@ def build(group: type[T], values: Mapping[str, Any]) -> T:
     """One dataclass, from those of the values that are its own."""
     names = {f.name for f in dataclasses.fields(group)}  # type: ignore[arg-type]
     own = {name: value for name, value in values.items() if name in names}
-    for key in keys_of(group):
+    for key in fields_of([group]).values():
         if key.container and own.get(key.name) is not None:  # YAML and JSON have only lists
             own[key.name] = key.container(own[key.name])
     try:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import resource
 import shutil
 import socket
 import subprocess
@@ -17,8 +18,10 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+import yaml
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from warm import Warm
 
 import train
 from model import GPT, GPTConfig
@@ -76,10 +79,17 @@ def merged(arguments):
 
 
 def call(script, *arguments):
-    """A script's main() in this process."""
-    main = importlib.import_module("data.prepare" if script == "prepare" else script).main
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
-        status = exit_status(lambda: main(merged(arguments)))
+    """A script's main() in this process. A run's closing sample is cut short: it takes longer than the run."""
+    module = importlib.import_module("data.prepare" if script == "prepare" else script)
+    with contextlib.ExitStack() as stack:
+        if script == "train":
+            sampling = module.Sampling
+            stack.enter_context(
+                mock.patch.object(module, "Sampling", lambda **s: sampling(**s | {"max_new_tokens": 12}))
+            )
+        out = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        err = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        status = exit_status(lambda: module.main(merged(arguments)))
     return Result(status, out.getvalue(), err.getvalue())
 
 
@@ -95,12 +105,16 @@ def refused(script, *arguments):
     return result.err
 
 
-def start(*arguments, env=(), **options):
+def start(*arguments, env=(), cold=False, **options):
     """Python in a process of its own. Its stderr goes to a file, at `.log`."""
     log = Path(f"stderr-{time.monotonic_ns()}.log").absolute()
+    arguments, environment = merged(arguments), os.environ | {"PYTHONPATH": str(ROOT)} | dict(env)
     with log.open("w") as file:
-        command, environment = [sys.executable, *merged(arguments)], os.environ | {"PYTHONPATH": str(ROOT)} | dict(env)
-        process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=file, text=True, **options)
+        if cold or options or dict(env).keys() - {"PYTHONPATH"} or not arguments[0].endswith(".py"):
+            streams = {"stdout": subprocess.PIPE, "stderr": file, "text": True}
+            process = subprocess.Popen([sys.executable, *arguments], env=environment, **streams | options)
+        else:
+            process = Warm(arguments, environment, log)
     process.log = log
     return process
 
@@ -188,6 +202,19 @@ def rewrite_checkpoint(folder, **progress):
     for other in set(checkpoints.folders(Path(folder)).values()) - {last.folder}:
         shutil.rmtree(other)
     last.folder.rename(last.folder.with_name(f"step_{manifest['progress']['step']}"))
+
+
+def recorded(folder):
+    return yaml.safe_load(Path(folder, "config.yaml").read_bytes())
+
+
+def weights_under(folder):
+    """The bytes of every model saved anywhere under a folder."""
+    return {path.read_bytes() for path in Path(folder).rglob("model.safetensors")}
+
+
+def small_disk(size):
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def random_model(vocab_size=70, **config):

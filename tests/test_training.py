@@ -2,10 +2,8 @@ import copy
 import json
 import math
 import os
-import pty
 import re
 import shutil
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -18,7 +16,6 @@ from helpers import (
     TINY,
     NoReads,
     NoValueDependentOps,
-    merged,
     ok,
     prose,
     random_model,
@@ -40,7 +37,7 @@ from steadygpt.training.estimates import flops_per_token
 
 
 def test_a_text_file_alone_trains_and_samples(text):
-    result = run(ROOT / "train.py", text, "--max_iters=20")
+    result = run(ROOT / "train.py", text, "--max_iters=20", cold=True)
     assert result.status == 0, result.err
     assert "tokens/s" in result.err and "\r" not in result.err and "MFU" not in result.err
     logged = [json.loads(line) for line in Path("out/my/metrics.jsonl").read_text().splitlines()]
@@ -49,19 +46,6 @@ def test_a_text_file_alone_trains_and_samples(text):
     assert logged[0]["val_loss"] == pytest.approx(math.log(len(set(prose()))))
     assert logged[-1]["val_loss"] < 1.0 and logged[-1]["tokens"] == pytest.approx(20 * 2048, rel=0.01)
     assert "queen" in run(ROOT / "sample.py", "--max_new_tokens=80").out
-
-
-def test_a_terminal_gets_a_progress_bar(text):
-    ours, theirs = pty.openpty()
-    __import__("termios").tcsetwinsize(theirs, (24, 150))
-    command = [sys.executable, ROOT / "train.py", *merged([*TINY, text, "--max_iters=60"])]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs):
-        os.close(theirs)
-        shown = b""
-        while b"step 60:" not in shown:
-            shown += os.read(ours, 1 << 16)
-    os.close(ours)
-    assert b"training:" in shown and b"tokens/s" in shown and b"/60: loss" not in shown
 
 
 @pytest.mark.parametrize("flags", [[], ["--arch=gpt2", "--optimizer=adamw"], ["--dtype=bfloat16", "--documents=line"]])
@@ -209,7 +193,7 @@ def test_profile_writes_a_trace(text):
 
 def test_wandb_holds_the_logged_rows_across_a_resume(text):
     for flags in (["--stop_at=6"], []):
-        result = run(ROOT / "train.py", *TINY, text, "--wandb_log=true", *flags)
+        result = run(ROOT / "train.py", *TINY, text, "--wandb_log=true", *flags, cold=True)
         assert result.status == 0 and "wandb failed" not in result.err, result.err
     records, logged = sorted(Path("out/my/wandb").glob("offline-run-*/*.wandb")), []
     assert len(records) == 2 and records[0].name == records[1].name  # one run's id

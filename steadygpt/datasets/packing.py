@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import functools
-import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import numpy as np
 
 from steadygpt.datasets.disk_arrays import DamagedData, DiskArray, checksums_of, open_array, write_checksums
 from steadygpt.errors import notice
-from steadygpt.files import commit
+from steadygpt.files import commit, is_writable
 
 WINDOW = 1 << 16  # documents planned together: enough to fit well, and memory stays flat
 
@@ -107,7 +106,7 @@ class Plan:
         folder, stem = ends.paths[0].parent, f"{ends.paths[0].stem}.{'packed' if packed else 'sorted'}{block_size}"
         paths = [folder / f"{stem}.{kind}" for kind in ("pieces", "rows")]
         found = open_plan(paths, len(ends))
-        if not found and not os.access(folder, os.W_OK):
+        if not found and not is_writable(folder):
             paths = [Path(stand_in_for(folder.absolute()).name, path.name) for path in paths]
             found = open_plan(paths, len(ends))
         if not found:

@@ -83,11 +83,10 @@ def unmarked_but_worked_out(values: dict[str, Any], folder: Path, groups: Sequen
     """The keys whose values follow from the file's others, unless the run's record says that they were set."""
     pretrained = values.get("init_from", "scratch") != "scratch"
     values = values | {"epochs": None, "max_iters": values.get("max_iters") or values.get("lr_decay_iters")}
-    known = {"max_iters", "init_from", "size", *(("batch_size", *SHAPE) if pretrained else ())}
-    if (folder / "run.json").exists():
-        given = read_json(folder / "run.json").get("given", [])
-        if "backend" not in given:  # else that run began from such a file too, which set every key
-            known.update(given)
+    given = read_json(folder / "run.json").get("given", []) if (folder / "run.json").exists() else []
+    if not given or "backend" in given:  # no record, or a run that began from such a file too, which set every key
+        given = ["n_layer", "n_head", "n_embd", "block_size"]
+    known = {*given, "max_iters", "init_from", "size", *(("batch_size", *SHAPE) if pretrained else ())}
     found = set()
     for key in fields_of(groups).values():
         if key.name not in known and may_be_worked_out(key, values.get(key.name)):

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import platform
 import shutil
 import subprocess
@@ -72,14 +73,15 @@ def local_modules(folder: Path) -> list[Path]:
     for name in names:  # which grows on the way
         for path in [*folder.glob(f"{name}.py"), *sorted((folder / name).rglob("*.py"))]:
             found.append(path)
-            names += sorted(imported_names(path) - {"steadygpt", *names})
+            names += sorted(imported_names(path.read_bytes()) - {"steadygpt", *names})
     return found
 
 
-def imported_names(path: Path) -> set[str]:
+@functools.cache
+def imported_names(source: bytes) -> set[str]:
     modules = []
     with contextlib.suppress(SyntaxError):  # a half-written file that this run doesn't import
-        for node in ast.walk(ast.parse(path.read_bytes())):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 modules += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

@@ -10,7 +10,6 @@ from steadygpt.files import fingerprint, read_json, write_text
 from steadygpt.runs import provenance
 from steadygpt.runs.configs import config_text
 from steadygpt.runs.folder import RunFolder
-from steadygpt.runs.origin import Mode
 from steadygpt.text.tokenizer import Tokenizer
 from steadygpt.weights.checkpoints import Checkpoint
 
@@ -21,23 +20,13 @@ class Records:
     def __init__(self, folder: RunFolder, groups: Sequence[type], tokenizer: Tokenizer, device_name: str) -> None:
         self.folder, self.groups, self.tokenizer, self.device_name = folder, groups, tokenizer, device_name
         self.path = folder.path / "run.json"
-        self.saved_once = False
+        self.up_to_date = False  # with this command
 
-    def start(
-        self, mode: Mode, checkpoint: Checkpoint | None, record: Mapping[str, Any], code: provenance.Code
-    ) -> None:
-        if self.folder.writes:
-            code.copy_into(self.folder.path / "code")
-            if mode.goes_on and checkpoint:
-                self.agree_with(checkpoint)
-            else:
-                self.write(record)
-
-    def follow(self, manifest: Mapping[str, Any]) -> None:
-        """After each save. A command's first is the one that makes its changes part of the run."""
-        if not self.saved_once:
-            self.write(manifest)
-            self.saved_once = True
+    def write_once(self, record: Mapping[str, Any]) -> None:
+        """A command's changes become part of a run with its first checkpoint."""
+        if not self.up_to_date:
+            self.write(record)
+            self.up_to_date = True
 
     def agree_with(self, checkpoint: Checkpoint) -> None:
         """After a kill between a save and its records, or a fall back on an earlier checkpoint."""

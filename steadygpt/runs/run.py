@@ -97,14 +97,23 @@ class Run(Generic[R]):
                 update.reset_scale()
             notice(f"continuing from {self.checkpoint.folder}")
         tokenizer = self.data.tokenizer.to_json()
-        saver = Saver(folder.path, s.save, state, tokenizer, self.record, folder.writes, self.records.follow)
+        saver = Saver(folder.path, s.save, state, tokenizer, self.record, folder.writes, self.records.write_once)
         folder.rewind(self.mode, self.checkpoint)
         with advising(folder.path), contextlib.closing(saver):
-            self.records.start(self.mode, self.checkpoint, self.record, self.code)
+            self.write_records()
             with saving_last(saver, self.progress, update, alone=self.world.size == 1):
                 yield saver
         if self.finished and folder.writes and not self.progress.trouble():
             delete_replaced(folder.path)
+
+    def write_records(self) -> None:
+        if not self.folder.writes:
+            return
+        self.code.copy_into(self.folder.path / "code")
+        if self.checkpoint and self.mode.goes_on:
+            self.records.agree_with(self.checkpoint)
+        else:
+            self.records.write_once(self.record | {"history": asdict(self.progress.history)})
 
     def score_former_bests(self, model: Model) -> None:
         """Validation has changed, so they compete again on its new windows."""

@@ -76,8 +76,8 @@ def find_files(source: str, cache: Path, tally: Counter[str], checksum: str = ""
     if not found:
         names = ", ".join(sorted(path.parent.name for path in (HOME / "data").glob("*/dataset.yaml")))
         raise BadInput(
-            f"Nothing is at {source}. If it has moved, say where: --{key}=NEW. "
-            f"That takes a file, folder, glob or URL, or one of these names: {names}."
+            f"Nothing is at {source}. If it has moved, say where with --{key}=NEW, and name the run with --out_dir. "
+            f"A dataset is a file, folder, glob or URL, or one of these names: {names}."
         )
     files = list(dict.fromkeys(file for match in found for file in walk(match, tally, set())))
     if not files and (found[0] / MARKER).exists():

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from steadygpt.distributed import whole
-from steadygpt.errors import Diverged, RunFailed
+from steadygpt.errors import Diverged, RunFailed, notice
 from steadygpt.files import commit, fingerprint, sha256, sync
 from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative, Remembered
 from steadygpt.weights import checkpoints, pruning
@@ -127,8 +127,7 @@ class Saver:
             (temporary / MANIFEST).write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}, indent=1))
             if (self.run / "metrics.jsonl").exists():
                 sync(self.run / "metrics.jsonl")  # a checkpoint never runs ahead of its rows
-            in_the_way = pruning.set_aside(final) if final.exists() else None
-            commit(temporary, final)
+            put_in_place(temporary, final, files)
             (self.run / SAVED).touch()
         except (OSError, SafetensorError) as error:
             shutil.rmtree(temporary, ignore_errors=True)
@@ -136,9 +135,17 @@ class Saver:
                 f"Can't write {final} ({error}). Free some disk space. The earlier checkpoints are whole."
             ) from None
         self.after_writing(manifest)
-        if in_the_way:  # the same step before its validation, or a folder with files of the user's
-            pruning.remove(in_the_way)
         pruning.prune(self.run, self.settings.keep_checkpoints, self.settings.keep_every)
+
+
+def put_in_place(temporary: Path, final: Path, files: dict[str, str]) -> None:
+    if all((final / name).exists() and sha256(final / name) == digest for name, digest in files.items()):
+        commit(temporary / MANIFEST, final / MANIFEST)  # the step was saved before its validation
+        shutil.rmtree(temporary)
+        return
+    if final.exists():  # left over, as when it holds files of the user's
+        notice(f"{final} is now {pruning.set_aside(final).name}")
+    commit(temporary, final)
 
 
 def host_buffer(like: Tensor, earlier: Tensor | None) -> Tensor:

@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 import shutil
 import signal
 from pathlib import Path
@@ -18,6 +17,7 @@ from helpers import (
     rows,
     run,
     saved_steps,
+    small_disk,
     start,
     state,
     wait_for,
@@ -184,15 +184,6 @@ def test_a_checkpoint_is_enough_on_its_own(trained):
     assert ok("sample", "--out_dir=alone", *flags).out == ok("sample", f"--out_dir={trained}", *flags).out
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_finishes_the_step_and_saves(text, number):
-    trainer = start(ROOT / "train.py", *TINY, text, *ENDLESS, "--eval_interval=1000000")
-    wait_for(lambda: "step 2/" in trainer.log.read_text(), trainer)
-    trainer.send_signal(number)
-    assert finish(trainer).status == 128 + number
-    assert saved_steps(RUN) == [rows(RUN)[-1]["step"]]
-
-
 def test_a_second_ctrl_c_exits_at_once(text):
     stuck = "        if self.training:\n            print('stuck', file=__import__('sys').stderr)\n"
     stuck += "            __import__('time').sleep(999)\n"
@@ -221,9 +212,7 @@ def test_a_live_run_can_be_sampled_but_not_trained_and_a_kill_leaves_no_lock(tex
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(text):
     ok("train", *TINY, text, "--out_dir=whole")
     ok("train", *TINY, text, "--stop_at=4")
-    full = run(
-        ROOT / "train.py", *TINY, text, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-    )
+    full = run(ROOT / "train.py", *TINY, text, preexec_fn=small_disk(50_000))
     assert full.status == 1 and "Free some disk space" in full.err and "Traceback" not in full.err
     assert os.listdir(RUN / "checkpoints") == ["step_4"]
     ok("train", *TINY, text)

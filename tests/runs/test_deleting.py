@@ -1,0 +1,96 @@
+"""Nothing is deleted until what replaces it is safe, and what goes beyond routine pruning is announced."""
+
+from pathlib import Path
+
+import pytest
+from helpers import (
+    ROOT,
+    TINY,
+    call,
+    ok,
+    prose,
+    recorded,
+    refused,
+    rows,
+    run,
+    saved_steps,
+    small_disk,
+    state,
+    weights_under,
+)
+
+RUN = Path("out/my")
+
+
+@pytest.mark.parametrize("rate", ["3e4", "30"], ids=["diverges", "finishes worse"])
+def test_an_overwritten_run_stays_until_its_successor_has_finished_well(text, rate):
+    ok("train", *TINY, text)
+    before, weights, curve = state(RUN), weights_under(RUN), rows(RUN)
+    result = call("train", *TINY, text, "--overwrite=true", f"--learning_rate={rate}")
+    assert weights <= weights_under(RUN) and "out/my/replaced/1" in result.err
+    assert state(RUN / "replaced/1") == before and rows(RUN / "replaced/1") == curve
+    assert ok("sample", "--out_dir=out/my/replaced/1", "--max_new_tokens=2").out
+    assert "Move it elsewhere" in refused("train", "--init_from=resume", "--out_dir=out/my/replaced/1")
+    assert "deleting" not in ok("train", *TINY, text, "--overwrite=true", "--seed=2", "--stop_at=5").err
+    assert "None of these runs has finished" in refused("compare", "out") and weights <= weights_under(RUN)
+    assert "deleting out/my/replaced/1" in ok("train", "--init_from=resume").err
+    assert not (RUN / "replaced").exists() and not weights & weights_under(RUN)
+
+
+def test_each_dataset_gets_a_folder_of_its_own():
+    Path("other").mkdir()
+    for seed, name in enumerate(["corpus.v1.txt", "corpus.v2.txt", "other/corpus.v1.txt"]):
+        Path(name).write_text(prose(seed=seed), encoding="utf-8")
+    for name in ("corpus.v1.txt", "corpus.v2.txt"):
+        ok("train", *TINY, f"--dataset={name}", "--overwrite=true", "--stop_at=4")
+    assert "on other data" in refused("train", *TINY, "--dataset=other/corpus.v1.txt", "--overwrite=true")
+    for name, folder in (("corpus.v1.txt", "out/corpus"), ("corpus.v2.txt", "out/corpus.v2.txt")):
+        assert f"continuing from {folder}/" in ok("train", *TINY, f"--dataset={name}").err
+        assert recorded(folder)["dataset"].endswith(name)
+
+
+def test_the_advice_on_a_full_disk_goes_on_and_doesnt_overwrite(text):
+    # The metrics are the first file to outgrow the limit, after some checkpoints.
+    flags = [
+        *TINY,
+        text,
+        "--overwrite=true",
+        "--n_layer=1",
+        "--n_embd=4",
+        "--mlp_width=4",
+        "--max_iters=200",
+        "--eval_interval=20",
+    ]
+    full = run(ROOT / "train.py", *flags, preexec_fn=small_disk(20_000))
+    assert full.status == 1 and saved_steps(RUN) and "same command" not in full.err, full.err
+    advice = full.err.partition("To go on: ")[2].split()
+    assert "continuing from" in ok("train", *advice).err
+    assert saved_steps(RUN)[-1] == 200
+
+
+@pytest.mark.parametrize("change", ["eval_iters", "data"])
+def test_a_former_best_is_kept_and_competes_on_the_new_windows(text, change):
+    Path("val.txt").write_text("éê" * 200, encoding="utf-8")  # training only makes this worse
+    ok("train", *TINY, text, "--val_dataset=val.txt", "--max_iters=60", "--stop_at=20")
+    best = state(RUN)[1]["best_step"]
+    if change == "data":
+        Path("my.txt").write_text(prose() + "the king.\n", encoding="utf-8")
+    ok("train", "--init_from=resume", *(["--eval_iters=1"] if change == "eval_iters" else []))
+    assert best < 20 and best in saved_steps(RUN)
+    assert f"step_{best}\n" in ok("sample", "--max_new_tokens=1").err
+
+
+def test_a_former_best_and_a_finished_result_outlast_better_ones(text):
+    ok("train", *TINY, text, "--stop_at=4")
+    ok("train", "--init_from=resume", "--eval_iters=1")
+    ok("train", "--init_from=resume", "--max_iters=40")
+    assert state(RUN)[1]["best_step"] > 30 and saved_steps(RUN) == [4, 12, 32, 36, 40]
+
+
+def test_keep_checkpoints_is_remembered_and_lowering_it_is_announced(text):
+    flags = [*TINY, text, "--max_iters=24"]
+    ok("train", *flags, "--keep_checkpoints=100", "--stop_at=16")
+    ok("train", *flags, "--stop_at=20")
+    assert saved_steps(RUN) == [4, 8, 12, 16, 20] and recorded(RUN)["keep_checkpoints"] == 100
+    said = ok("train", *flags, "--keep_checkpoints=2").err
+    assert saved_steps(RUN) == [20, 24] and said.count("since keep_checkpoints is now 2") == 4

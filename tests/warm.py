@@ -1,0 +1,50 @@
+"""A script in a real process of its own, forked from one that has imported torch: that spares each two seconds."""
+
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "numpy", "yaml", "filelock", "tqdm"])
+ROOT = Path(__file__).parent.parent
+
+
+def as_main(arguments, folder, environment, out, err):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    for number, path in ((1, out), (2, err)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    others = [path for path in sys.path if Path(path) not in (ROOT, ROOT / "tests")]
+    sys.path[:] = [str(Path(arguments[0]).absolute().parent), environment["PYTHONPATH"], *others]
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+class Warm:
+    """As much of Popen as the tests use."""
+
+    def __init__(self, arguments, environment, log):
+        self.out = log.with_suffix(".out")
+        self.process = CONTEXT.Process(target=as_main, args=(arguments, os.getcwd(), environment, self.out, log))
+        self.process.start()
+        self.pid, self.kill, self.terminate = self.process.pid, self.process.kill, self.process.terminate
+
+    @property
+    def returncode(self):
+        return self.process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def communicate(self, timeout):
+        self.process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired("a script", timeout)
+        return self.out.read_text("utf-8"), None

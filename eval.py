@@ -8,7 +8,6 @@ if __name__ == "__main__":
 
     before_imports()
 
-import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -18,17 +17,16 @@ from typing import Any, Literal
 
 from model import GPT
 from steadygpt.datasets.batching import Rows
-from steadygpt.datasets.opening import DataSettings, open_dataset
-from steadygpt.datasets.token_files import Dataset
+from steadygpt.datasets.opening import DataSettings
 from steadygpt.device import keep_freed_memory
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice, run_script
 from steadygpt.fast.decoding import InferenceSettings
 from steadygpt.files import json_line
 from steadygpt.scoring import tasks
+from steadygpt.scoring.held_out import open_for_scoring
 from steadygpt.scoring.loss import evaluate, perplexity
 from steadygpt.settings import AUTO, Count, build, fill, parse, warn_unused
-from steadygpt.text.sources import anchored, file_name
 from steadygpt.text.tokenizer import Tokenizer
 from steadygpt.weights.checkpoints import Checkpoint
 from steadygpt.weights.loading import LoadSettings
@@ -50,30 +48,6 @@ class EvalSettings:
 GROUPS = [LoadSettings, EvalSettings, DataSettings, InferenceSettings]
 
 
-def open_data(
-    tokenizer: Tokenizer, checkpoint: Checkpoint | None, given: dict[str, Any], whole: bool
-) -> tuple[Dataset, DataSettings, dict[str, Any]]:
-    """The run's own data, wherever it lies now, is read and split as it was in training.
-    The last result is the run's settings, or nothing for any other data."""
-    if checkpoint:
-        trained, own_tokens = checkpoint.manifest["settings"], checkpoint.manifest["data"]
-        settings = build(DataSettings, trained | given)
-        if anchored(settings.dataset, settings.data_dir) == trained["dataset"]:
-            data = open_dataset(settings, tokenizer, whole)
-            if not whole and data.fingerprint != own_tokens:
-                notice(
-                    "warning: the data or its split has changed since training, so the model may have seen this text."
-                )
-            return data, settings, trained
-        with contextlib.suppress(BadInput):  # other data needn't suit the run's settings
-            if not whole and (data := open_dataset(settings, tokenizer)).fingerprint == own_tokens:
-                return data, settings, trained
-        if not whole and file_name(settings.dataset) == file_name(trained["dataset"]):
-            notice("warning: the run's data differs. If this is a version of it, the model may have seen this text.")
-    settings = build(DataSettings, given)
-    return open_dataset(settings, tokenizer, whole), settings, {}
-
-
 def score_dataset(
     model: GPT,
     tokenizer: Tokenizer,
@@ -82,7 +56,8 @@ def score_dataset(
     given: dict[str, Any],
     device: InferenceSettings,
 ) -> dict[str, float]:
-    data, settings, trained = open_data(tokenizer, checkpoint, given, whole=s.split == "all")
+    data, settings, is_the_runs = open_for_scoring(given, tokenizer, checkpoint, whole=s.split == "all")
+    trained = checkpoint.manifest["settings"] if checkpoint and is_the_runs else {}
     if data.val.length < 2:
         raise BadInput(
             f"The {s.split} split of {settings.dataset} has nothing to predict. Add text, or try --split=all."

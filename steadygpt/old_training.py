@@ -88,7 +88,7 @@ class Run:
 
     def changed_by_user(self) -> dict[str, Any]:
         """The keys that were set. To that script a run's config.yaml sets them all, and so says nothing."""
-        return {} if self.origin.given.keys() >= self.origin.rules.following else self.origin.given
+        return {} if self.origin.rules.took_a_whole_config(self.origin.given) else self.origin.given
 
     def open_data(self, settings: DataSettings) -> Dataset:
         scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory())) if self.origin.asked.dry_run else None

@@ -18,8 +18,10 @@ SAMPLES = 64  # places, evenly spread, at which a file is looked at when it is o
 
 class DamagedData(BadInput):
     def __init__(self, path: Path) -> None:
+        """A prepared folder, or a file in one."""
+        folder = path if path.is_dir() else path.parent
         super().__init__(
-            f"{path} is damaged. Restore it from a copy, or delete {path.parent} and pass the text again, "
+            f"{path} is damaged. Restore it from a copy, or delete {folder} and pass the text again, "
             "which prepares it anew."
         )
 

@@ -74,7 +74,7 @@ def open_prepared(folder: Path) -> Dataset:
     has_checksums = checksums_of(folder / "train.bin").exists()
     too_large_to_hash = sum(sizes.values()) > HASHED_BYTES
     if not (has_checksums or too_large_to_hash) and identity != fingerprint_of(folder, sizes):
-        raise DamagedData(folder / "*")
+        raise DamagedData(folder)
     open_array(folder / "tokenizer.json", "u1").read(0, sizes["tokenizer.json"])  # which checks it
     tokenizer = load_tokenizer(folder / "tokenizer.json")
 

@@ -17,6 +17,7 @@ import yaml
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import read_json
 from steadygpt.runs.planning import Settings, follow_settings
+from steadygpt.runs.resuming import Rules
 from steadygpt.settings import AUTO, Key, combine, fields_of, read_config, split_arguments
 
 HEADER = """# Every setting of this run. train.py accepts this file as a config.
@@ -25,17 +26,23 @@ HEADER = """# Every setting of this run. train.py accepts this file as a config.
 FIRST_HEADER = "# Every setting of this run, resolved."  # of release 0.1, which marked nothing
 MARKED = re.compile(r"^(\w+): (.+)  # auto: \2\s*$", re.MULTILINE)
 STANDING = {"out_dir", "device", "dtype"}  # not marked, so that a run repeats alike on another machine
-SHAPE = ("n_layer", "n_head", "n_embd", "block_size", "n_kv_head", "head_dim", "mlp_width")
+PRESET = ("n_layer", "n_head", "n_embd", "block_size")  # what `size` names
+SHAPE = (*PRESET, "n_kv_head", "head_dim", "mlp_width")
 Layer = tuple[str, list[tuple[str, Any]]]  # where it comes from, and each key's text
 
 
-def config_text(settings: Mapping[str, Any], given: Sequence[str], groups: Sequence[type]) -> str:
-    keys, lines = fields_of(groups), []
+def config_text(record: Mapping[str, Any], groups: Sequence[type]) -> str:
+    """From a checkpoint's manifest, or the record that goes into one."""
+    settings, keys, lines = record["settings"], fields_of(groups), []
+    unset = keys.keys() - record["given"]
+    if any(change["key"] in keys for change in record.get("history", {}).get("changes", [])):
+        # A resume leaves most values as they were, though what they followed has changed.
+        unset &= {"size", *Rules.of(groups).following, *following_from_the_rest(settings, groups)}
     for name, value in settings.items():
         if name == "max_iters" and settings.get("epochs"):  # a config may set only one of the two
             value = None
         line = yaml.safe_dump({name: value}, allow_unicode=True, width=math.inf).rstrip("\n")
-        if name not in given and name in keys and may_be_worked_out(keys[name], value) and "\n" not in line:
+        if name in unset and may_be_worked_out(keys[name], value) and "\n" not in line:
             line += f"  # auto: {line.partition(': ')[2]}"
         lines.append(line + "\n")
     return HEADER + "".join(lines)
@@ -75,18 +82,22 @@ def read_layer(name: str, groups: Sequence[type]) -> Layer:
     text = content.decode(json.detect_encoding(content), errors="replace")
     worked_out = {match[1] for match in MARKED.finditer(text)}
     if text.startswith(FIRST_HEADER):
-        worked_out = unmarked_but_worked_out(combine([(source, pairs)], groups), Path(source).parent, groups)
+        worked_out = following_from_the_rest(combine([(source, pairs)], groups), groups)
+        worked_out -= known_to_be_set(Path(source).with_name("run.json"), groups)
     return source, [(key, None if key in worked_out else value) for key, value in pairs]
 
 
-def unmarked_but_worked_out(values: dict[str, Any], folder: Path, groups: Sequence[type]) -> set[str]:
-    """The keys whose values follow from the file's others, unless the run's record says that they were set."""
+def known_to_be_set(record: Path, groups: Sequence[type]) -> set[str]:
+    """Without a run's word for it, the shape counts as set: all of it, so that a later `size` replaces it whole."""
+    given = read_json(record).get("given") if record.exists() else None
+    return set(given) if given and not Rules.of(groups).took_a_whole_config(given) else set(PRESET)
+
+
+def following_from_the_rest(values: Mapping[str, Any], groups: Sequence[type]) -> set[str]:
+    """The keys that would get the same values again if they were left out."""
     pretrained = values.get("init_from", "scratch") != "scratch"
-    values = values | {"epochs": None, "max_iters": values.get("max_iters") or values.get("lr_decay_iters")}
-    given = read_json(folder / "run.json").get("given", []) if (folder / "run.json").exists() else []
-    if not given or "backend" in given:  # no record, or a run that began from such a file too, which set every key
-        given = ["n_layer", "n_head", "n_embd", "block_size"]
-    known = {*given, "max_iters", "init_from", "size", *(("batch_size", *SHAPE) if pretrained else ())}
+    values = {**values, "epochs": None, "max_iters": values.get("max_iters") or values.get("lr_decay_iters")}
+    known = {"max_iters", "init_from", "size", *(("batch_size", *SHAPE) if pretrained else ())}
     found = set()
     for key in fields_of(groups).values():
         if key.name not in known and may_be_worked_out(key, values.get(key.name)):

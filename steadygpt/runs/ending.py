@@ -40,26 +40,33 @@ def saving_last(saver: Saver, progress: Progress, update: GuardedUpdate, alone: 
 
 
 @contextlib.contextmanager
-def advising(run: Path) -> Iterator[None]:
+def advising(run: Path, progress: Progress, vocab_size: int) -> Iterator[None]:
     """Add to any error how to go on from what the folder holds by then."""
     try:
         yield
     except BaseException as error:
-        error.add_note(advice(run, isinstance(error, Diverged)))
+        diverged = isinstance(error, Diverged)
+        error.add_note(advice_on_divergence(run, progress, vocab_size) if diverged else advice(run))
         if replaced := replaced_runs(run):
             error.add_note(f"What this run was to replace is whole, in {', '.join(map(str, replaced))}.")
         raise
 
 
-def advice(run: Path, diverged: bool) -> str:
+def advice_on_divergence(run: Path, progress: Progress, vocab_size: int) -> str:
     steps = sorted(checkpoints.folders(run))
-    if diverged and steps:
-        return (
-            f"Branch from one of its checkpoints, {steps}, with a lower rate: "
-            f"--init_from={run} --checkpoint=STEP --out_dir=NEW --learning_rate=..."
-        )
-    if diverged:
-        return "It has no checkpoint yet. Start it again with a lower --learning_rate and --overwrite=true."
+    if progress.best_step is not None and progress.best_loss is not None:  # later ones may be ruined already
+        sound = progress.has_learnt(progress.best_loss, vocab_size)
+        steps = [step for step in steps if sound and step <= progress.best_step]
+    if not steps:
+        return "It has no sound checkpoint. Start it again with a lower --learning_rate and --overwrite=true."
+    return (
+        f"Branch from one of the steps {steps}, with a lower rate: "
+        f"--init_from={run} --checkpoint=STEP --out_dir=NEW --learning_rate=..."
+    )
+
+
+def advice(run: Path) -> str:
+    steps = sorted(checkpoints.folders(run))
     if steps:
         return f"The run is saved up to step {steps[-1]}. To go on: --init_from=resume --out_dir={run}"
     return "The run has no checkpoint yet, so the same command starts it again."

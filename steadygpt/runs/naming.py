@@ -1,7 +1,6 @@
 """Which folder a command is about."""
 
 import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ def default_folder(dataset: str, data_dir: str, resumes: bool, overwrites: bool)
     if folder != by_whole_name and sources.file_name(other) != sources.file_name(place):
         notice(f"{folder} holds a run on {other}, so this one is {by_whole_name}")
         return by_whole_name
-    if overwrites and os.path.exists(other):
+    if overwrites and sources.matches(other):
         raise BadInput(
             f"{folder} holds a run on other data, {other}. To replace it all the same, add --out_dir={folder}; "
             "or choose a new --out_dir."

@@ -15,6 +15,7 @@ from steadygpt.datasets.token_files import Dataset
 from steadygpt.errors import BadInput, notice
 from steadygpt.runs import resuming
 from steadygpt.runs.naming import default_folder, recorded_settings
+from steadygpt.scoring.held_out import warn_if_seen
 from steadygpt.settings import AUTO, Count, Free, OneOff, build
 from steadygpt.weights import checkpoints
 from steadygpt.weights.checkpoints import FILES, Checkpoint
@@ -86,13 +87,11 @@ def choose_mode(asked: RunSettings, holds_a_run: bool) -> Mode:
 
 def choose_what_to_score(asked: RunSettings, folder: Path, holds_a_run: bool) -> Mode:
     """Under eval_only: the folder's run, unless init_from names a model that the run didn't come from."""
-    asked.overwrite = False
-    names_another = asked.init_from not in ("scratch", recorded_settings(folder).get("init_from"))
-    mode = choose_mode(asked, holds_a_run and not names_another)
+    began = recorded_settings(folder)
+    is_its_origin = (asked.init_from, asked.checkpoint) == (began.get("init_from"), began.get("checkpoint"))
+    mode = choose_mode(asked, holds_a_run and (asked.init_from == "scratch" or is_its_origin))
     if mode is Mode.NEW:
         raise BadInput(f"{folder} holds no run to evaluate. Check --out_dir, or name a model with --init_from.")
-    if not mode.goes_on:
-        notice(f"evaluating {asked.init_from}, and no run in {folder}")
     return mode
 
 
@@ -112,6 +111,8 @@ class Origin:
         self.asked = asked = build(RunSettings, given)
         if restarted:  # a launcher repeats the command after a failure, which must not wipe the run a second time
             asked.overwrite = False
+        if asked.eval_only:  # which replaces nothing
+            asked.overwrite = False
         if not asked.read_only:
             refuse_own_folder(asked, folder)
         if asked.eval_only:
@@ -130,6 +131,8 @@ class Origin:
             self.checkpoint = checkpoints.find(Path(asked.init_from).expanduser(), asked.checkpoint, FILES)
         elif self.mode is Mode.FINE_TUNE:
             self.weights = load_saved(asked.init_from, asked.checkpoint or "best")
+        if asked.eval_only:
+            notice(f"evaluating {self.checkpoint.folder if self.checkpoint else asked.init_from}")
 
         manifest = self.checkpoint.manifest if self.checkpoint else {}
         self.pretrained: bool = manifest.get("pretrained", self.mode is Mode.FINE_TUNE)
@@ -144,7 +147,10 @@ class Origin:
     def open_data(self, settings: DataSettings, scratch: Path | None) -> Dataset:
         """In the ids that the weights know, if there are any."""
         if self.weights:
-            return open_dataset(settings, self.weights.tokenizer, scratch=scratch)
+            data = open_dataset(settings, self.weights.tokenizer, scratch=scratch)
+            if self.weights.checkpoint:
+                warn_if_seen(self.weights.checkpoint, settings, data)
+            return data
         if not self.checkpoint:
             return open_dataset(settings, scratch=scratch)
         tokenizer = self.checkpoint.tokenizer()
@@ -193,8 +199,9 @@ class Origin:
 
     def refuse_if_no_step_is_left(self, saved: Checkpoint, max_iters: int, changes: resuming.Changes) -> None:
         step = saved.progress.step
-        last_validation_failed = step == max_iters and saved.finished and saved.progress.is_unvalidated
-        if step >= min(max_iters, self.asked.stop_at or math.inf) and not last_validation_failed:
+        if saved.finished and saved.progress.is_unvalidated and changes.keys() <= {"eval_iters", "val_dataset"}:
+            return  # the last validation failed, and these may mend it
+        if step >= min(max_iters, self.asked.stop_at or math.inf):
             key = "max_iters" if step >= max_iters else "stop_at"
             raise BadInput(
                 f"{saved.folder} is at step {step} already, so no step is left to take with this:"

@@ -1,11 +1,13 @@
 """A run's config.yaml and run.json, kept in step with its checkpoints."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from steadygpt.errors import BadInput
 from steadygpt.files import fingerprint, read_json, write_text
 from steadygpt.runs import provenance
 from steadygpt.runs.configs import config_text
@@ -30,12 +32,17 @@ class Records:
 
     def agree_with(self, checkpoint: Checkpoint) -> None:
         """After a kill between a save and its records, or a fall back on an earlier checkpoint."""
-        wanted = subject(checkpoint.manifest)
-        if not self.path.exists() or read_json(self.path).get("subject", wanted) != wanted:
+        wanted, found = subject(checkpoint.manifest), self.read()
+        if not found or found.get("subject", wanted) != wanted:
             self.write(checkpoint.manifest)
 
+    def read(self) -> dict[str, Any]:
+        with contextlib.suppress(BadInput):  # a checkpoint has all that it takes to write it again
+            return read_json(self.path)
+        return {}
+
     def write(self, record: Mapping[str, Any]) -> None:
-        before = read_json(self.path) if self.path.exists() else {}
+        before = self.read()
         summary = {key: record[key] for key in ("id", "code", "data", "given", "free") if key in record} | {
             "subject": subject(record),
             "changes": record.get("history", {}).get("changes", []),
@@ -44,7 +51,7 @@ class Records:
             "started": before["started"] if before.get("id") == record["id"] else datetime.now(UTC).isoformat(),
         }
         machine = provenance.describe_machine(self.device_name, self.folder.world.size)
-        write_text(self.path.with_name("config.yaml"), config_text(record["settings"], record["given"], self.groups))
+        write_text(self.path.with_name("config.yaml"), config_text(record, self.groups))
         write_text(self.path, json.dumps(summary | machine, indent=1))
 
 

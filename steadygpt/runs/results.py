@@ -50,16 +50,17 @@ def read_result(folder: Path) -> Result | None:
     return Result(folder, settings["seed"], identity, set(record["given"]), evaluations)
 
 
-def changes_on_the_way(record: dict[str, Any], settings: dict[str, Any], rows: list[dict[str, Any]]) -> str | None:
+def changes_on_the_way(record: dict[str, Any], settings: dict[str, Any], rows: list[dict[str, Any]]) -> str:
     """A run's settings are those that it ended with, and it may have begun with others."""
-    changes = [f"{change['key']} from {change['old']} at step {change['step']}" for change in record.get("changes", [])]
+    telling = [change for change in record.get("changes", []) if change["key"] != "eval_iters"]
+    changes = [f"{change['key']} from {change['old']} at step {change['step']}" for change in telling]
     if "changes" not in record:  # release 0.1 recorded none, but its rows show a change of the rate
         schedule, peak = build(Schedule, settings), settings["learning_rate"]
         others = [
             row for row in rows if "lr" in row and not math.isclose(row["lr"], schedule.rate(peak, row["step"] - 1))
         ]
         changes = [f"the rate from {row['lr']:.3g} after step {row['step']}" for row in others[-1:]]
-    return f"({'; '.join(changes)})" if changes else None
+    return f"({'; '.join(changes)})" if changes else "no"
 
 
 def read_groups(paths: list[str]) -> list[list[Result]]:

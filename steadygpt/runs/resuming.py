@@ -1,7 +1,7 @@
 """Which settings a run takes from the checkpoint or model that it starts from, and which may differ."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +34,10 @@ class Rules(NamedTuple):
         free, following, fixed = (marked(groups, mark) for mark in ("free", "follows", "fixed"))
         return cls(free, following, one_off, fixed, adjustable, marked(groups, "remembered"))
 
+    def took_a_whole_config(self, given: Iterable[str]) -> bool:
+        """Release 0.1 counted each line of a run's config.yaml as set by the user."""
+        return self.following <= set(given)
+
     def shape(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """The part of a model's config that trained weights decide. `size` only names defaults."""
         return {key: value for key, value in config.items() if key not in self.adjustable and key != "size"}
@@ -50,8 +54,8 @@ def inherit(
     before = manifest["settings"]
     replaced = {RIVALS[key] for key in given if key in RIVALS}
     pinned = set(manifest["given"]) - replaced
-    if pinned >= rules.following and before["lr_decay_iters"] == before["max_iters"]:
-        pinned.remove("lr_decay_iters")  # release 0.1 took every line of a config.yaml as set
+    if rules.took_a_whole_config(pinned) and before["lr_decay_iters"] == before["max_iters"]:
+        pinned.remove("lr_decay_iters")
     dropped = (rules.following - pinned) | replaced
     if not remember:
         dropped, pinned = dropped | (pinned - rules.remembered), pinned & rules.remembered

@@ -99,11 +99,11 @@ class Run(Generic[R]):
         tokenizer = self.data.tokenizer.to_json()
         saver = Saver(folder.path, s.save, state, tokenizer, self.record, folder.writes, self.records.write_once)
         folder.rewind(self.mode, self.checkpoint)
-        with advising(folder.path), contextlib.closing(saver):
+        with advising(folder.path, self.progress, self.data.tokenizer.vocab_size), contextlib.closing(saver):
             self.write_records()
             with saving_last(saver, self.progress, update, alone=self.world.size == 1):
                 yield saver
-        if self.finished and folder.writes and not self.progress.trouble():
+        if self.finished and folder.writes and not self.trouble():
             delete_replaced(folder.path)
 
     def write_records(self) -> None:
@@ -144,6 +144,9 @@ class Run(Generic[R]):
         count = max(1, s.report.final_eval_tokens // s.model.block_size) if final else self.progress.eval_rows
         return evaluate(model, rows, rows.spread(count), s.batch.batch_size, self.data.tokenizer, s.device, self.world)
 
+    def trouble(self) -> str:
+        return self.progress.trouble(self.data.tokenizer.vocab_size)
+
     def leave_as_it_is(self) -> str:
         """With no step to take, only clear away what a killed command left beyond the last checkpoint."""
         if self.checkpoint and self.folder.writes:
@@ -152,7 +155,7 @@ class Run(Generic[R]):
         return self.summary(already=True)
 
     def summary(self, already: bool = False) -> str:
-        if self.finished and (trouble := self.progress.trouble()):
+        if self.finished and (trouble := self.trouble()):
             notice(f"warning: {self.folder.path} has finished, but {trouble}")
         return summarize(self.folder.path, self.progress, self.finished, already)
 

@@ -93,8 +93,11 @@ def find_files(source: str, cache: Path, tally: Counter[str], checksum: str = ""
 def walk(path: Path, tally: Counter[str], seen: set[Path]) -> list[Path]:
     if path.is_file():
         return [path]
-    if not path.is_dir() or path.resolve() in seen or (path / MARKER).exists():
-        tally["links, devices and steadygpt folders skipped"] += 1
+    if (path / MARKER).exists():
+        tally[f"steadygpt's own folders skipped, called {path.name}"] += 1
+        return []
+    if not path.is_dir() or path.resolve() in seen:
+        tally["links and devices skipped"] += 1
         return []
     seen.add(path.resolve())
     children = sorted(path.iterdir())

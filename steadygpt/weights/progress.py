@@ -55,7 +55,11 @@ class Progress:
         """Whether this step is known to have no validation. Release 0.1's checkpoints don't say."""
         return self.history.validated not in (None, self.step)
 
-    def trouble(self) -> str:
+    def has_learnt(self, loss: float, vocab_size: int) -> bool:
+        """Whether a validation loss is better than guessing, and than the run's first."""
+        return loss < 0.99 * math.log(vocab_size) and loss <= (self.history.first_loss or math.inf)
+
+    def trouble(self, vocab_size: int) -> str:
         """What is wrong with the last validation loss, if anything."""
         first, last, best = self.history.first_loss, self.history.last_loss, self.best_loss
         if self.history.validated != self.step:
@@ -67,6 +71,8 @@ class Progress:
                 f"it ended worse than it began, at a validation loss of {last:.4f} against {first:.4f}. "
                 "Try a lower learning_rate or, on little text, fewer steps."
             )
+        if not self.has_learnt(last, vocab_size):
+            return f"its validation loss of {last:.4f} is no better than guessing. Check learning_rate and max_iters."
         if best is not None and last > best + 0.1 * max(1, best):
             return (
                 f"it ended far above its best, at a validation loss of {last:.4f} against {best:.4f} at step "

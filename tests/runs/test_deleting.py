@@ -22,7 +22,7 @@ from helpers import (
 RUN = Path("out/my")
 
 
-@pytest.mark.parametrize("rate", ["3e4", "30"], ids=["diverges", "finishes worse"])
+@pytest.mark.parametrize("rate", ["3e4", "30", "1e3"], ids=["diverges", "finishes worse", "learns nothing"])
 def test_an_overwritten_run_stays_until_its_successor_has_finished_well(text, rate):
     ok("train", *TINY, text)
     before, weights, curve = state(RUN), weights_under(RUN), rows(RUN)
@@ -35,6 +35,14 @@ def test_an_overwritten_run_stays_until_its_successor_has_finished_well(text, ra
     assert "None of these runs has finished" in refused("compare", "out") and weights <= weights_under(RUN)
     assert "deleting out/my/replaced/1" in ok("train", "--init_from=resume").err
     assert not (RUN / "replaced").exists() and not weights & weights_under(RUN)
+
+
+def test_other_data_doesnt_make_a_ruined_run_a_good_one(text):
+    ok("train", *TINY, text)
+    ok("train", *TINY, text, "--overwrite=true", "--learning_rate=30")
+    Path("my.txt").write_text(prose(seed=1), encoding="utf-8")
+    assert "no better than guessing" in ok("train", "--init_from=resume", "--max_iters=13").err
+    assert saved_steps(RUN / "replaced/1")
 
 
 def test_each_dataset_gets_a_folder_of_its_own():

@@ -106,6 +106,8 @@ def test_an_error_saves_first_and_the_run_goes_on_exactly(text, monkeypatch, tra
     result = call("train", *flags)
     assert result.status == 1 and saved_steps(RUN)[-1] == step
     assert f"saved up to step {step}. To go on: --init_from=resume --out_dir=out/my" in result.err
+    if step == 12:
+        assert "no step is left" in call("train", "--init_from=resume", "--learning_rate=1").err
     ok("train", *flags)
     assert state(RUN) == state("whole") and rows(RUN, "step") == rows("whole", "step")
     assert {path.name for path in RUN.glob("checkpoints/*")} == {f"step_{n}" for n in saved_steps(RUN)}

@@ -147,6 +147,14 @@ def test_a_value_that_was_set_or_edited_stays_and_a_dead_schedule_is_named(text)
     assert recorded("new")["weight_decay"] == 0.5
 
 
+def test_a_resumed_runs_config_gives_the_values_that_it_ended_with(text):
+    ok("train", text, "--n_embd=16", "--max_iters=2", "--eval_iters=1", "--stop_at=1")
+    (RUN / "run.json").write_text("")  # which is written again
+    ok("train", "--init_from=resume", "--block_size=16", "--schedule=cosine")
+    ok("train", RUN / "config.yaml", "--out_dir=again")
+    assert recorded("again") == recorded(RUN) | {"out_dir": "again"}
+
+
 def test_a_size_that_is_overruled_is_named(text):
     assert "size has no effect" in ok("train", *TINY, text, "--size=medium", "--dry_run=true").err
 

@@ -40,8 +40,20 @@ def test_eval_splits_the_runs_own_data_as_training_did_wherever_it_lies(text):
 def test_eval_says_when_the_data_or_its_split_has_changed(text):
     ok("train", *TINY, text)
     assert "has changed since training" in ok("eval", "--val_fraction=0.5").err
+    assert "has changed since" in ok("train", text, f"--init_from={RUN}", "--val_fraction=0.5", "--eval_only=true").err
     Path("my.txt").write_text(prose()[::-1], encoding="utf-8")
     assert "has changed since training" in ok("eval").err
+
+
+def test_evals_own_keys_oust_the_runs():
+    for name, keys in (("my", "qa"), ("val", "qa"), ("other", "xy")):
+        records = [dict.fromkeys(keys, f"{name} {i}") for i in range(40)]
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = ["--dataset=my.jsonl", "--val_dataset=val.jsonl", "--prompt_key=q", "--response_key=a", "--tokenizer=byte"]
+    ok("train", *TINY, *flags, "--stop_at=1")
+    assert "val.jsonl" in ok("eval", "--dataset=my.jsonl").err
+    assert "val.jsonl" not in ok("eval", "--dataset=my.jsonl", "--val_fraction=0.3").err
+    assert ok("eval", "--dataset=other.jsonl", "--text_key=x").json["tokens"]
 
 
 def test_a_validation_with_nothing_to_predict_is_refused():
@@ -110,7 +122,9 @@ def test_moved_data_gets_a_hint_that_works(text):
         assert "warning" not in ok(script, *flags, "--dataset=new.txt", f"--out_dir={RUN}").err
 
 
-def test_a_divergence_before_any_checkpoint_gets_advice_that_works(text):
+def test_a_divergence_before_any_sound_checkpoint_gets_advice_that_works(text):
+    ruined = call("train", *TINY, text, "--learning_rate=3e4", "--max_iters=60", "--out_dir=ruined")
+    assert saved_steps("ruined") and "--checkpoint" not in ruined.err
     result = call("train", *TINY, text, "--learning_rate=1e30", "--eval_interval=99")
     assert result.status == 1 and not saved_steps(RUN)
     assert "--checkpoint" not in result.err and "--overwrite=true" in result.err

@@ -110,7 +110,7 @@ def start(*arguments, env=(), cold=False, **options):
     log = Path(f"stderr-{time.monotonic_ns()}.log").absolute()
     arguments, environment = merged(arguments), os.environ | {"PYTHONPATH": str(ROOT)} | dict(env)
     with log.open("w") as file:
-        if cold or options or dict(env).keys() - {"PYTHONPATH"} or not arguments[0].endswith(".py"):
+        if cold or options or dict(env).keys() - {"PYTHONPATH"} or not any(word.endswith(".py") for word in arguments):
             streams = {"stdout": subprocess.PIPE, "stderr": file, "text": True}
             process = subprocess.Popen([sys.executable, *arguments], env=environment, **streams | options)
         else:

@@ -16,8 +16,10 @@ AWKWARD = [
 ]
 
 
-def torchrun(processes, *flags, script=ROOT / "train.py"):
-    return start(*TORCHRUN, "--standalone", f"--nproc_per_node={processes}", script, *flags)
+def torchrun(processes, *flags, script=ROOT / "train.py", cold=False):
+    """Unless `cold`, the workers are forked from the launcher, and so needn't import torch."""
+    forked = [] if cold else ["--run-path", "--start-method=fork"]
+    return start(*TORCHRUN, "--standalone", *forked, f"--nproc_per_node={processes}", script, *flags)
 
 
 def succeeds(process):
@@ -63,7 +65,7 @@ def test_a_batch_that_doesnt_divide_lists_values_that_do(text):
 @pytest.mark.parametrize("target", ["launcher", "rank 1"])
 def test_a_signal_stops_all_at_one_step(text, target):
     flags = [*TINY, text, "--max_iters=1000000", "--compile=false", "--eval_interval=1000000"]
-    job = torchrun(2, *flags, script=fork(train=TELL) / "train.py")
+    job = torchrun(2, *flags, script=fork(train=TELL) / "train.py", cold=True)
     wait_for(lambda: "step 2/" in job.log.read_text(), job)
     os.kill(*(job.pid, signal.SIGTERM) if target == "launcher" else (int(Path("pid1").read_text()), signal.SIGUSR1))
     finish(job, 60)

@@ -273,6 +273,7 @@ def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
     script = fork(**edits) / "train.py"
     flags = [*TOGETHER, "--learning_rate=0.003", "--batch_size=2", "--gradient_accumulation_steps=2"]
     launcher = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--standalone", "--nproc_per_node=2"]
+    launcher += ["--run-path", "--start-method=fork"]  # so that the workers needn't import torch
     for more in (["--stop_at=2"], ["--stop_at=5", "--parallel=fsdp"]):
         result = run(*launcher, script, *flags, *more)
         assert result.status == 0, result.err

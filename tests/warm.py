@@ -7,21 +7,28 @@ import subprocess
 import sys
 from pathlib import Path
 
+SLOW_PARTS = ["torch._dynamo", "torch.distributed.run", "torch.distributed.fsdp"]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "numpy", "yaml", "filelock", "tqdm"])
+CONTEXT.set_forkserver_preload(["torch", "numpy", "yaml", "filelock", "tqdm", *SLOW_PARTS])
 ROOT = Path(__file__).parent.parent
 
 
 def as_main(arguments, folder, environment, out, err):
+    """The arguments are Python's: a script, or -m and a module that runs one."""
+    script = next(argument for argument in arguments if argument.endswith(".py"))
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     for number, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
     others = [path for path in sys.path if Path(path) not in (ROOT, ROOT / "tests")]
-    sys.path[:] = [str(Path(arguments[0]).absolute().parent), environment["PYTHONPATH"], *others]
-    sys.argv = arguments
-    runpy.run_path(arguments[0], run_name="__main__")
+    sys.path[:] = [str(Path(script).absolute().parent), environment["PYTHONPATH"], *others]
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__")
+    else:
+        sys.argv = arguments
+        runpy.run_path(script, run_name="__main__")
 
 
 class Warm:

@@ -79,7 +79,8 @@ class RunFolder:
             notice(f"removing {leftover}, which an interrupted save left")
             shutil.rmtree(leftover)
         metrics = self.path / "metrics.jsonl"
-        if mode.goes_on:
+        if start and mode.goes_on:
+            replacing.take_back(self.path, start.manifest["id"])
             for saved_step, folder in checkpoints.folders(self.path).items():
                 if saved_step > step:
                     notice(f"the damaged {folder} is now {pruning.set_aside(folder).name}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from steadygpt.errors import notice
 from steadygpt.files import MARKER, REPLACED, own_folder
 from steadygpt.weights import checkpoints, pruning
+from steadygpt.weights.checkpoints import Checkpoint, Damaged
 from steadygpt.weights.saving import SAVED
 
 RECORDS = (SAVED, "metrics.jsonl", "config.yaml", "run.json")
@@ -25,6 +26,17 @@ def move_aside(run: Path) -> None:
     for name in RECORDS:
         with contextlib.suppress(FileNotFoundError):
             shutil.move(run / name, place)
+
+
+def take_back(run: Path, identity: str) -> None:
+    """If moving a run aside was cut short, and it goes on after all, its checkpoints belong together again."""
+    for place in replaced_runs(run):
+        for folder in checkpoints.folders(place).values():
+            home = run / "checkpoints" / folder.name
+            with contextlib.suppress(Damaged):
+                if Checkpoint(folder).manifest["id"] == identity and not home.exists():
+                    notice(f"moving {folder} back to {home}")
+                    pruning.move(folder, home)
 
 
 def replaced_runs(run: Path) -> list[Path]:

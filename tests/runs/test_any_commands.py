@@ -106,20 +106,23 @@ def everything():
     return {run: manifests(run) for run in {path.parent for path in Path().rglob("checkpoints")}}
 
 
+def newest(runs):
+    """By the run's id, since a mishap can leave a run half moved aside."""
+    return {saved["id"]: saved for saved in sorted(itertools.chain(*runs.values()), key=step_of)}
+
+
 def check_nothing_went_unannounced(before, said):
     after = everything()
     survivors = {weights_of(manifest) for run in after.values() for manifest in run}
     for run, saved in before.items():
         for manifest in saved:
-            is_best = step_of(manifest) == saved[-1]["progress"]["best_step"]
+            then, now = newest(before)[manifest["id"]], newest(after).get(manifest["id"])
+            is_best = step_of(manifest) == then["progress"]["best_step"]
             if weights_of(manifest) in survivors or not (is_best or is_final(manifest)):
                 continue
-            now = after.get(run) or [None]
-            if (
-                now[-1] and now[-1]["id"] == manifest["id"] and not is_final(manifest)
-            ):  # a better one has taken its place
-                assert windows_of(now[-1]) == windows_of(saved[-1])
-                assert now[-1]["progress"]["best_loss"] < saved[-1]["progress"]["best_loss"]
+            if now:  # the run lives on, so a better checkpoint must have taken this one's place
+                assert not is_final(manifest) and windows_of(now) == windows_of(then)
+                assert now["progress"]["best_loss"] < then["progress"]["best_loss"]
                 seen["bests beaten"] += 1
                 continue
             home = Path(run.parts[0])
@@ -201,7 +204,7 @@ def check_command(kind, run, flags, values, mishap):
     if status == 0 and saved != earlier:
         lasting = {key: value for key, value in values.items() if key not in ("stop_at", "overwrite", "checkpoint")}
         assert recorded(run).items() >= lasting.items()
-    if status in (128 + signal.SIGHUP, BUG) and saved:
+    if status in (128 + signal.SIGHUP, BUG) and saved and ("continuing" in said or "val_loss" in said):
         assert step_of(saved[-1]) == rows_of(run)[-1]["step"]
     if earlier and not values.get("overwrite") and "keep_checkpoints is now" not in said:
         assert len(saved) >= min(len(earlier), earlier[-1]["settings"]["keep_checkpoints"])

@@ -1,6 +1,8 @@
 """Nothing is deleted until what replaces it is safe, and what goes beyond routine pruning is announced."""
 
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import (
@@ -35,6 +37,20 @@ def test_an_overwritten_run_stays_until_its_successor_has_finished_well(text, ra
     assert "None of these runs has finished" in refused("compare", "out") and weights <= weights_under(RUN)
     assert "deleting out/my/replaced/1" in ok("train", "--init_from=resume").err
     assert not (RUN / "replaced").exists() and not weights & weights_under(RUN)
+
+
+def test_a_run_that_was_half_moved_aside_goes_on_whole(text):
+    def move_one(source, to, move=shutil.move):
+        if list(RUN.glob("replaced/1/checkpoints/*")):
+            raise OSError("No space left on device")
+        move(source, to)
+
+    ok("train", *TINY, text, "--stop_at=8")
+    with mock.patch("shutil.move", move_one):
+        assert call("train", *TINY, text, "--overwrite=true").status == 1
+    assert saved_steps(RUN) == [8]
+    ok("train", *TINY, text)
+    assert saved_steps(RUN) == [4, 8, 12]
 
 
 def test_other_data_doesnt_make_a_ruined_run_a_good_one(text):

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart install test bench gpu-check soak
+.PHONY: quickstart install test lint pytest bench gpu-check soak
 
 quickstart: install
 	$(BIN)/python train.py configs/quickstart.yaml
@@ -9,10 +9,14 @@ quickstart: install
 
 install: .venv/installed
 
-test: .venv/installed-dev
+test: lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # ARGS picks cases and passes flags: `make bench ARGS="shakespeare --shakespeare=input.txt"`.

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import random
-import resource
 import shutil
 import socket
 import subprocess
@@ -105,7 +104,7 @@ def refused(script, *arguments):
     return result.err
 
 
-def start(*arguments, env=(), cold=False, **options):
+def start(*arguments, env=(), cold=False, largest_file=None, **options):
     """Python in a process of its own. Its stderr goes to a file, at `.log`."""
     log = Path(f"stderr-{time.monotonic_ns()}.log").absolute()
     arguments, environment = merged(arguments), os.environ | {"PYTHONPATH": str(ROOT)} | dict(env)
@@ -114,7 +113,7 @@ def start(*arguments, env=(), cold=False, **options):
             streams = {"stdout": subprocess.PIPE, "stderr": file, "text": True}
             process = subprocess.Popen([sys.executable, *arguments], env=environment, **streams | options)
         else:
-            process = Warm(arguments, environment, log)
+            process = Warm(arguments, environment, log, largest_file)
     process.log = log
     return process
 
@@ -211,10 +210,6 @@ def recorded(folder):
 def weights_under(folder):
     """The bytes of every model saved anywhere under a folder."""
     return {path.read_bytes() for path in Path(folder).rglob("model.safetensors")}
-
-
-def small_disk(size):
-    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def random_model(vocab_size=70, **config):

@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import warm
 from helpers import ROOT, TINY, run
 
 import compare
@@ -127,7 +128,8 @@ def test_the_wheel_adds_one_name_and_runs_in_an_empty_folder(tmp_path):
     assert run(code / "eval.py", "--limit=1", env={"PYTHONPATH": ""}).status == 0
 
 
-def test_the_gpu_benchmarks_run_at_toy_size_on_the_cpu(capsys):
+def test_the_gpu_benchmarks_run_at_toy_size_on_the_cpu(capsys, monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_context", lambda method: warm.CONTEXT)
     bench(["gpu", "--toy", "--device=cpu", "--json=bench.json"])
     found = json.loads(Path("bench.json").read_text())["rows"]
     assert len(found) == 4 and all(min(row["ours"]["seconds"]) > 0 for row in found)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import runpy
 import subprocess
 import sys
@@ -13,7 +14,7 @@ CONTEXT.set_forkserver_preload(["torch", "numpy", "yaml", "filelock", "tqdm", *S
 ROOT = Path(__file__).parent.parent
 
 
-def as_main(arguments, folder, environment, out, err):
+def as_main(arguments, folder, environment, out, err, largest_file):
     """The arguments are Python's: a script, or -m and a module that runs one."""
     script = next(argument for argument in arguments if argument.endswith(".py"))
     os.chdir(folder)
@@ -21,6 +22,9 @@ def as_main(arguments, folder, environment, out, err):
     os.environ.update(environment)
     for number, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    if largest_file:  # stands in for a full disk
+        sys.dont_write_bytecode = True  # Python would leave a cut .pyc
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
     others = [path for path in sys.path if Path(path) not in (ROOT, ROOT / "tests")]
     sys.path[:] = [str(Path(script).absolute().parent), environment["PYTHONPATH"], *others]
     if arguments[0] == "-m":
@@ -34,9 +38,11 @@ def as_main(arguments, folder, environment, out, err):
 class Warm:
     """As much of Popen as the tests use."""
 
-    def __init__(self, arguments, environment, log):
+    def __init__(self, arguments, environment, log, largest_file):
         self.out = log.with_suffix(".out")
-        self.process = CONTEXT.Process(target=as_main, args=(arguments, os.getcwd(), environment, self.out, log))
+        self.process = CONTEXT.Process(
+            target=as_main, args=(arguments, os.getcwd(), environment, self.out, log, largest_file)
+        )
         self.process.start()
         self.pid, self.kill, self.terminate = self.process.pid, self.process.kill, self.process.terminate
 

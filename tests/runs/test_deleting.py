@@ -16,7 +16,6 @@ from helpers import (
     rows,
     run,
     saved_steps,
-    small_disk,
     state,
     weights_under,
 )
@@ -85,7 +84,7 @@ def test_the_advice_on_a_full_disk_goes_on_and_doesnt_overwrite(text):
         "--max_iters=200",
         "--eval_interval=20",
     ]
-    full = run(ROOT / "train.py", *flags, preexec_fn=small_disk(20_000))
+    full = run(ROOT / "train.py", *flags, largest_file=20_000)
     assert full.status == 1 and saved_steps(RUN) and "same command" not in full.err, full.err
     advice = full.err.partition("To go on: ")[2].split()
     assert "continuing from" in ok("train", *advice).err

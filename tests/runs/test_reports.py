@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, call, ok, prose, refused, rows, run, saved_steps, small_disk
+from helpers import ROOT, TINY, call, ok, prose, refused, rows, run, saved_steps
 
 import eval as evaluation
 import sample
@@ -135,7 +135,7 @@ def test_a_divergence_before_any_sound_checkpoint_gets_advice_that_works(text):
 @pytest.mark.parametrize("to", ["hf", "model.gguf"])
 def test_an_export_to_a_full_disk(text, to):
     ok("train", *TINY, text, "--tokenizer=byte", "--stop_at=1")
-    result = run(ROOT / "export.py", f"--to={to}", preexec_fn=small_disk(50_000))
+    result = run(ROOT / "export.py", f"--to={to}", largest_file=50_000)
     assert result.status == 1 and "Free some disk space" in result.err and "Traceback" not in result.err
     assert not [*Path().glob(".export*"), *Path().glob(to)]
 

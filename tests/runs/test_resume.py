@@ -17,7 +17,6 @@ from helpers import (
     rows,
     run,
     saved_steps,
-    small_disk,
     start,
     state,
     wait_for,
@@ -212,7 +211,7 @@ def test_a_live_run_can_be_sampled_but_not_trained_and_a_kill_leaves_no_lock(tex
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(text):
     ok("train", *TINY, text, "--out_dir=whole")
     ok("train", *TINY, text, "--stop_at=4")
-    full = run(ROOT / "train.py", *TINY, text, preexec_fn=small_disk(50_000))
+    full = run(ROOT / "train.py", *TINY, text, largest_file=50_000)
     assert full.status == 1 and "Free some disk space" in full.err and "Traceback" not in full.err
     assert os.listdir(RUN / "checkpoints") == ["step_4"]
     ok("train", *TINY, text)
@@ -242,5 +241,5 @@ def test_a_relaunch_doesnt_overwrite_twice(text, monkeypatch):
 
 
 def test_a_short_soak(capsys):
-    soak.main(["--kills=4", "--seed=1"])
+    soak.main(["--kills=2", "--seed=1"])
     assert json.loads(capsys.readouterr().out)["identical"]

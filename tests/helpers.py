@@ -81,6 +81,7 @@ def call(script, *arguments):
     """A script's main() in this process. A run's closing sample is cut short: it takes longer than the run."""
     module = importlib.import_module("data.prepare" if script == "prepare" else script)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("os.fsync"))  # only a power cut would tell
         if script == "train":
             sampling = module.Sampling
             stack.enter_context(
@@ -204,7 +205,7 @@ def rewrite_checkpoint(folder, **progress):
 
 
 def recorded(folder):
-    return yaml.safe_load(Path(folder, "config.yaml").read_bytes())
+    return yaml.load(Path(folder, "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 def weights_under(folder):

@@ -19,7 +19,7 @@ from steadygpt.runs.origin import Origin, RunSettings, choose_folder
 from steadygpt.runs.planning import SHARED_GROUPS
 from steadygpt.runs.provenance import Code
 from steadygpt.runs.records import Records
-from steadygpt.runs.run import make_record
+from steadygpt.runs.starting import make_record
 from steadygpt.settings import AUTO, Fixed, build
 from steadygpt.training import rates
 from steadygpt.training.optimizers import AdamW, Muon

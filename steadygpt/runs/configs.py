@@ -18,13 +18,13 @@ from steadygpt.errors import BadInput, notice
 from steadygpt.files import read_json
 from steadygpt.runs.planning import Settings, follow_settings
 from steadygpt.runs.resuming import Rules
-from steadygpt.settings import AUTO, Key, combine, fields_of, read_config, split_arguments
+from steadygpt.settings import AUTO, Key, combine, convert, fields_of, read_config, split_arguments
 
 HEADER = """# Every setting of this run. train.py accepts this file as a config.
 # A value that its `auto:` comment repeats was worked out, and will be again. Change it, or delete that, to set it.
 """
 FIRST_HEADER = "# Every setting of this run, resolved."  # of release 0.1, which marked nothing
-MARKED = re.compile(r"^(\w+): (.+)  # auto: \2\s*$", re.MULTILINE)
+MARKED = re.compile(r"# auto: (.+)")
 STANDING = {"out_dir", "device", "dtype"}  # not marked, so that a run repeats alike on another machine
 PRESET = ("n_layer", "n_head", "n_embd", "block_size")  # what `size` names
 SHAPE = (*PRESET, "n_kv_head", "head_dim", "mlp_width")
@@ -80,11 +80,22 @@ def read_layer(name: str, groups: Sequence[type]) -> Layer:
     source, pairs = read_config(name)
     content = Path(source).read_bytes()
     text = content.decode(json.detect_encoding(content), errors="replace")
-    worked_out = {match[1] for match in MARKED.finditer(text)}
-    if text.startswith(FIRST_HEADER):
-        worked_out = following_from_the_rest(combine([(source, pairs)], groups), groups)
+    values = combine([(source, pairs)], groups)
+    worked_out = still_as_marked(text, values, groups)
+    if FIRST_HEADER in text:
+        worked_out = following_from_the_rest(values, groups)
         worked_out -= known_to_be_set(Path(source).with_name("run.json"), groups)
     return source, [(key, None if key in worked_out else value) for key, value in pairs]
+
+
+def still_as_marked(text: str, values: Mapping[str, Any], groups: Sequence[type]) -> set[str]:
+    keys, found = fields_of(groups), set()
+    for line in text.splitlines():
+        name, mark = line.partition(":")[0].strip(), MARKED.search(line)
+        with contextlib.suppress(BadInput, yaml.YAMLError):  # a comment of the user's own
+            if mark and name in values and values[name] == convert(keys[name], str(yaml.safe_load(mark[1]))):
+                found.add(name)
+    return found
 
 
 def known_to_be_set(record: Path, groups: Sequence[type]) -> set[str]:

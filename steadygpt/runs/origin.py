@@ -153,14 +153,15 @@ class Origin:
             return data
         if not self.checkpoint:
             return open_dataset(settings, scratch=scratch)
-        tokenizer = self.checkpoint.tokenizer()
+        tokenizer, trained_with = self.checkpoint.tokenizer(), self.checkpoint.manifest["settings"]["tokenizer"]
+        if trained_with and settings.tokenizer not in (AUTO, trained_with):  # before the long work of tokenizing
+            resuming.refuse_fixed(self.checkpoint, {"tokenizer": (trained_with, settings.tokenizer)}, self.rules)
         data = open_dataset(settings, tokenizer if self.pretrained else None, scratch=scratch)
         if data.tokenizer.same_vocabulary(tokenizer):
             return data
-        # The same kind of tokenizer learns another vocabulary from other text. The run keeps its own.
-        trained_with = self.checkpoint.manifest["settings"]["tokenizer"]
         if settings.tokenizer != trained_with and (trained_with or "tokenizer" in self.given):
             resuming.refuse_fixed(self.checkpoint, {"tokenizer": (trained_with, settings.tokenizer)}, self.rules)
+        # The same kind of tokenizer learns another vocabulary from other text. The run keeps its own.
         settings.tokenizer = trained_with
         if self.remembers:
             return open_dataset(settings, tokenizer, scratch=scratch)

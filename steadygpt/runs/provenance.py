@@ -24,7 +24,13 @@ AFTER_TRAINING = {"sample.py", "eval.py", "export.py"} | {
     f"steadygpt/{name}.py"
     for name in (
         *("__init__", "__main__", "api", "old_names"),
-        *("fast/decoding", "fast/linears", "runs/intervals", "runs/results", "scoring/likelihoods", "scoring/tasks"),
+        *(
+            "fast/decoding",
+            "fast/linears",
+            "runs/intervals",
+            "runs/results",
+        ),
+        *("scoring/held_out", "scoring/likelihoods", "scoring/tasks"),
         *("weights/hf_classes", "weights/to_gguf", "weights/to_hf"),
     )
 }

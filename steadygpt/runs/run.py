@@ -1,12 +1,9 @@
 """A training run: all that the loop needs besides the model, settled before the first step."""
 
 import contextlib
-import json
 import math
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Generic
 
 from torch import nn
@@ -16,17 +13,15 @@ from steadygpt.datasets.token_files import Dataset
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
 from steadygpt.protocol import M, Model
-from steadygpt.runs import planning
 from steadygpt.runs.ending import advising, saving_last, summarize
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.metrics import keep_rows_until
-from steadygpt.runs.origin import Mode, Origin, RunSettings, choose_folder
+from steadygpt.runs.origin import Mode
 from steadygpt.runs.planning import R, Settings
 from steadygpt.runs.provenance import Code
 from steadygpt.runs.records import Records
 from steadygpt.runs.replacing import delete_replaced
 from steadygpt.scoring.loss import Score, evaluate
-from steadygpt.settings import build
 from steadygpt.weights import checkpoints
 from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, Checkpoint
 from steadygpt.weights.progress import Progress
@@ -158,65 +153,3 @@ class Run(Generic[R]):
         if self.finished and (trouble := self.trouble()):
             notice(f"warning: {self.folder.path} has finished, but {trouble}")
         return summarize(self.folder.path, self.progress, self.finished, already)
-
-
-def make_record(
-    origin: Origin, settings: dict[str, Any], model: dict[str, Any], data: Dataset, code: Code
-) -> dict[str, Any]:
-    record = {
-        "id": origin.id,
-        "settings": settings | origin.rules.one_off,
-        "given": sorted(origin.pinned - origin.rules.one_off.keys()),
-        "free": sorted(origin.rules.free),
-        "model": model,
-        "pretrained": origin.pretrained,
-        "data": data.fingerprint,
-        "code": code.describe(),
-    }
-    return json.loads(json.dumps(record))  # as it will be read back, so that the two compare: a tuple as a list
-
-
-@contextlib.contextmanager
-def open_run(
-    given: dict[str, Any], groups: Sequence[type], model_class: type[M], scripts: Path
-) -> Iterator[tuple[Run[Any], M]]:
-    """The run that these settings ask for, and its model on the CPU. Holds the folder's lock until the end."""
-    world, asked = World.from_environment(), build(RunSettings, given)
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(contextlib.closing(RunFolder(choose_folder(given), world, asked.read_only)))
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) if asked.dry_run else None
-        origin = Origin(given, groups, folder.path, folder.held_a_run, world.restarted)
-
-        s = Settings.build(groups, origin.values)
-        s.device.resolve(world.local_rank if world.size > 1 else None)
-        if s.train.lora_rank and not origin.pretrained:
-            raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
-        folder.guard_data(s.data)
-        data = origin.open_data(s.data, scratch)
-        rows = planning.resolve(s, data, origin.pretrained, world)
-        planning.warn_of_idle_keys(s, origin, data, world)
-        model = planning.make_model(model_class, s, origin)
-        size = planning.size_up(model, s, rows, world)
-
-        code = Code(scripts)
-        record = make_record(origin, s.flat(), asdict(s.model), data, code)
-        folder.guard_unsaved_run(origin, record["settings"])
-        progress = origin.progress(record)
-        progress.eval_rows = progress.eval_rows or s.report.eval_iters * s.batch.batch_size
-        run = Run(
-            origin.mode,
-            s,
-            world,
-            folder,
-            Records(folder, groups, data.tokenizer, s.device.name()),
-            data,
-            rows,
-            origin.pretrained,
-            origin.checkpoint,
-            progress,
-            size,
-            code,
-            record,
-        )
-        del origin  # and with it any weights that were read, of which the model has its own copy
-        yield run, model

@@ -119,7 +119,11 @@ def test_a_longer_run_from_a_config_follows_its_own_length(config):
     if not config.startswith("released"):
         ok("train", "tiny.yaml", "--documents=line", "--out_dir=out/modern", "--overwrite=true")
     if config == "edited":
-        path.write_text(path.read_text().replace("max_iters: 12", "max_iters: 20"), "utf-16", newline="\r\n")
+        path.write_text(
+            path.read_text().replace("max_iters: 12", "max_iters: 20").replace("12  #", "'12' #"),
+            "utf-16",
+            newline="\r\n",
+        )
         flags = []
     if config == "released, alone":
         path = shutil.copy(path, "alone.yaml")

@@ -1,0 +1,84 @@
+"""From the keys that were set to a whole Run, in one order. The run's folder doesn't change yet."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from steadygpt.datasets.token_files import Dataset
+from steadygpt.distributed import World
+from steadygpt.errors import BadInput
+from steadygpt.protocol import M
+from steadygpt.runs import planning
+from steadygpt.runs.folder import RunFolder
+from steadygpt.runs.origin import Origin, RunSettings, choose_folder
+from steadygpt.runs.planning import Settings
+from steadygpt.runs.provenance import Code
+from steadygpt.runs.records import Records
+from steadygpt.runs.run import Run
+from steadygpt.settings import build
+
+
+def make_record(
+    origin: Origin, settings: dict[str, Any], model: dict[str, Any], data: Dataset, code: Code
+) -> dict[str, Any]:
+    record = {
+        "id": origin.id,
+        "settings": settings | origin.rules.one_off,
+        "given": sorted(origin.pinned - origin.rules.one_off.keys()),
+        "free": sorted(origin.rules.free),
+        "model": model,
+        "pretrained": origin.pretrained,
+        "data": data.fingerprint,
+        "code": code.describe(),
+    }
+    return json.loads(json.dumps(record))  # as it will be read back, so that the two compare: a tuple as a list
+
+
+@contextlib.contextmanager
+def open_run(
+    given: dict[str, Any], groups: Sequence[type], model_class: type[M], scripts: Path
+) -> Iterator[tuple[Run[Any], M]]:
+    """The run that these settings ask for, and its model on the CPU. Holds the folder's lock until the end."""
+    world, asked = World.from_environment(), build(RunSettings, given)
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(contextlib.closing(RunFolder(choose_folder(given), world, asked.read_only)))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) if asked.dry_run else None
+        origin = Origin(given, groups, folder.path, folder.held_a_run, world.restarted)
+
+        s = Settings.build(groups, origin.values)
+        s.device.resolve(world.local_rank if world.size > 1 else None)
+        if s.train.lora_rank and not origin.pretrained:
+            raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
+        folder.guard_data(s.data)
+        data = origin.open_data(s.data, scratch)
+        rows = planning.resolve(s, data, origin.pretrained, world)
+        planning.warn_of_idle_keys(s, origin, data, world)
+        model = planning.make_model(model_class, s, origin)
+        size = planning.size_up(model, s, rows, world)
+
+        code = Code(scripts)
+        record = make_record(origin, s.flat(), asdict(s.model), data, code)
+        folder.guard_unsaved_run(origin, record["settings"])
+        progress = origin.progress(record)
+        progress.eval_rows = progress.eval_rows or s.report.eval_iters * s.batch.batch_size
+        run = Run(
+            origin.mode,
+            s,
+            world,
+            folder,
+            Records(folder, groups, data.tokenizer, s.device.name()),
+            data,
+            rows,
+            origin.pretrained,
+            origin.checkpoint,
+            progress,
+            size,
+            code,
+            record,
+        )
+        del origin  # and with it any weights that were read, of which the model has its own copy
+        yield run, model

@@ -120,12 +120,12 @@ def check_nothing_went_unannounced(before, said):
             is_best = step_of(manifest) == then["progress"]["best_step"]
             if weights_of(manifest) in survivors or not (is_best or is_final(manifest)):
                 continue
-            if now:  # the run lives on, so a better checkpoint must have taken this one's place
+            home = Path(run.parts[0])
+            if after.get(home) and after[home][-1] is now:  # the run goes on, so a better one must have come
                 assert not is_final(manifest) and windows_of(now) == windows_of(then)
                 assert now["progress"]["best_loss"] < then["progress"]["best_loss"]
                 seen["bests beaten"] += 1
                 continue
-            home = Path(run.parts[0])
             assert f"deleting {run if run != home else home / 'replaced'}" in said
             successor, losses = after[home][-1], [row["val_loss"] for row in rows_of(home) if "val_loss" in row]
             assert is_final(successor) and successor["id"] != manifest["id"] and losses[-1] < losses[0] + 0.5

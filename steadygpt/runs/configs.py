@@ -19,6 +19,7 @@ from steadygpt.files import read_json
 from steadygpt.runs.planning import Settings, follow_settings
 from steadygpt.runs.resuming import Rules
 from steadygpt.settings import AUTO, Key, combine, convert, fields_of, read_config, split_arguments
+from steadygpt.weights.progress import changes_in
 
 HEADER = """# Every setting of this run. train.py accepts this file as a config.
 # A value that its `auto:` comment repeats was worked out, and will be again. Change it, or delete that, to set it.
@@ -35,7 +36,7 @@ def config_text(record: Mapping[str, Any], groups: Sequence[type]) -> str:
     """From a checkpoint's manifest, or the record that goes into one."""
     settings, keys, lines = record["settings"], fields_of(groups), []
     unset = keys.keys() - record["given"]
-    if any(change["key"] in keys for change in record.get("history", {}).get("changes", [])):
+    if any(change["key"] in keys for change in changes_in(record)):
         # A resume leaves most values as they were, though what they followed has changed.
         unset &= {"size", *Rules.of(groups).following, *following_from_the_rest(settings, groups)}
     for name, value in settings.items():

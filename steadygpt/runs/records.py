@@ -14,6 +14,7 @@ from steadygpt.runs.configs import config_text
 from steadygpt.runs.folder import RunFolder
 from steadygpt.text.tokenizer import Tokenizer
 from steadygpt.weights.checkpoints import Checkpoint
+from steadygpt.weights.progress import changes_in
 
 
 class Records:
@@ -45,7 +46,7 @@ class Records:
         before = self.read()
         summary = {key: record[key] for key in ("id", "code", "data", "given", "free") if key in record} | {
             "subject": subject(record),
-            "changes": record.get("history", {}).get("changes", []),
+            "changes": changes_in(record),
             "vocabulary": hashlib.sha256(b"\0".join(self.tokenizer.pieces)).hexdigest(),
             "steps": record["settings"]["max_iters"],
             "started": before["started"] if before.get("id") == record["id"] else datetime.now(UTC).isoformat(),
@@ -57,5 +58,4 @@ class Records:
 
 def subject(record: Mapping[str, Any]) -> str:
     """Tells whether the records are those of this manifest."""
-    changes = record.get("history", {}).get("changes", [])
-    return fingerprint([changes, *(record[key] for key in ("id", "settings", "given", "data", "code"))])[:12]
+    return fingerprint([changes_in(record), *(record[key] for key in ("id", "settings", "given", "data", "code"))])[:12]

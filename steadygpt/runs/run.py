@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Generic
 
 from torch import nn
@@ -132,10 +133,14 @@ class Run(Generic[R]):
         while not self.should_stop:
             yield Step.of(next(batches), mix(s.train.seed, self.progress.step), self.world)
 
+    @cached_property
+    def held_out(self) -> Rows:
+        """Opened once: opening a plan checks it."""
+        return validation_rows(self.data, self.settings.batch.batching, self.settings.model.block_size)
+
     def score(self, model: Model, final: bool = False) -> Score:
         """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
-        s = self.settings
-        rows = validation_rows(self.data, s.batch.batching, s.model.block_size)
+        s, rows = self.settings, self.held_out
         count = max(1, s.report.final_eval_tokens // s.model.block_size) if final else self.progress.eval_rows
         return evaluate(model, rows, rows.spread(count), s.batch.batch_size, self.data.tokenizer, s.device, self.world)
 

@@ -1,6 +1,7 @@
 """Where a run stands, and what has happened to it on the way."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,11 @@ class History:
     first_loss: float | None = None  # in validation at step 0, unless the data has changed since
     last_loss: float | None = None  # in the last validation, on the same windows as the best
     validated: int | None = None  # the step of the last validation
+
+
+def changes_in(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Release 0.1's manifests have no history."""
+    return manifest.get("history", {}).get("changes", [])
 
 
 @dataclass

@@ -31,7 +31,24 @@ def local(tensor: Any) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     """All of a tensor. Under FSDP every rank must call this."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+    tensor = tensor.detach()
+    if not is_sharded(tensor):
+        return tensor
+    if tensor.placements[0].is_shard(dim=0):  # as FSDP shards every parameter, and so whatever is shaped like one
+        return gather_rows(local(tensor), len(tensor))
+    return tensor.full_tensor()
+
+
+def gather_rows(mine: Tensor, rows: int) -> Tensor:
+    """Not by DTensor.full_tensor. Its coalesced all-gather makes gloo's two threads race to free one string
+    (torch 2.13), which now and then corrupts the heap and kills the process."""
+    ranks = dist.get_world_size()
+    height = math.ceil(rows / ranks)
+    padded = mine.new_zeros(height, *mine.shape[1:])  # the last ranks may hold fewer rows, or none
+    padded[: len(mine)] = mine
+    gathered = mine.new_empty(ranks * height, *mine.shape[1:])
+    dist.all_gather(list(gathered.split(height)), padded)
+    return gathered[:rows]
 
 
 def fresh_store(store: Any, rank: int, size: int) -> Any:

@@ -88,3 +88,32 @@ def test_two_nodes_survive_the_kill_of_a_worker(text):
     assert "continuing from" in said
     ok("train", *flags, "--out_dir=one")
     assert_same_curve("out/my", "one", 1e-4)
+
+
+GATHER = """
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from steadygpt.distributed import whole
+
+dist.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (3,))
+torch.manual_seed(0)
+values = [torch.randn(rows, *rest) for rows in range(1, 8) for rest in ([], [2], [3, 2])]  # some shards are empty
+values += [value.to(dtype) for value in values[-3:] for dtype in (torch.bfloat16, torch.int64)]
+tensors = [(distribute_tensor(value, mesh, [how]), value) for value in values for how in (Shard(0), Replicate())]
+with torch.profiler.profile() as profile:
+    for tensor, value in tensors:
+        torch.testing.assert_close(whole(tensor), value, rtol=0, atol=0)
+print(*{event.name for event in profile.events() if "c10d" in event.name})
+dist.destroy_process_group()
+"""
+
+
+def test_shards_are_gathered_without_the_collective_that_corrupts_gloos_memory():
+    Path("gather.py").write_text(GATHER)
+    collectives = succeeds(torchrun(3, script="gather.py")).out
+    assert "allgather" in collectives
+    assert "coalesced" not in collectives

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -10,6 +11,7 @@ from helpers import ROOT, TINY, call, ok, prose, recorded, refused, rows, saved_
 
 import train
 from steadygpt.settings import fields_of
+from steadygpt.training import optimizers
 
 RUN = Path("out/my")
 RELEASED = ROOT / "tests/fixtures/1478ab1"
@@ -26,7 +28,7 @@ LEARNING = table(
     n_kv_head=1 head_dim=8 mlp_width=8 dropout=0.3 bias=true qk_norm=false embed_norm=false tie_embeddings=true
     rope_theta=10 norm_eps=0.1 seed=7 optimizer=adamw learning_rate=0.01 embedding_lr_scale=1 head_lr_scale=1
     weight_decay=2 beta1=0.1 beta2=0.5 grad_clip=0.01 max_iters=6 epochs=0.1 schedule=cosine decay_lr=false
-    warmup_iters=3 lr_decay_iters=9 decay_fraction=0.2 min_lr=0.02 dtype=bfloat16 plain_path=true"""
+    warmup_iters=3 lr_decay_iters=9 decay_fraction=0.2 min_lr=0.02 dtype=bfloat16"""
 )
 FILES = table(
     """data_dir=elsewhere eval_interval=1 eval_iters=1 final_eval_tokens=32 log_interval=4 checkpoint_interval=1
@@ -37,7 +39,7 @@ IDLE = table(  # in this run
     wandb_project=a wandb_run_name=a device=cuda:99"""
 )
 # These leave the same results, and tests of their own show that they act.
-UNSEEN = table("index_dtype=int32 activation_checkpointing=true always_save_checkpoint=false")
+UNSEEN = table("index_dtype=int32 activation_checkpointing=true always_save_checkpoint=false plain_path=true")
 ELSEWHERE = {"compile", "wandb_log", "out_dir", "init_from", "checkpoint", "overwrite", "stop_at", "eval_only"}
 ELSEWHERE |= {"dry_run", "profile"}
 CHANGES = LEARNING | FILES | IDLE | UNSEEN
@@ -95,6 +97,16 @@ def test_a_key_counts_on_the_same_command_on_a_resume_and_on_a_runs_config(first
     if on_top.status == 0:  # it is the very run that the first command would have been
         ok("train", "first.yaml", flag, "--out_dir=direct", "--stop_at=1")
         assert recorded("on_top") | {"out_dir": "direct"} == recorded("direct")
+
+
+@pytest.mark.parametrize("command", ["--init_from=resume --out_dir=stopped", "finished/config.yaml --out_dir=on_top"])
+@pytest.mark.parametrize("plain", [False, True])
+def test_plain_path_decides_which_adamw_runs(first, command, plain):
+    """The weights can't tell: on some CPUs the two round alike."""
+    shutil.copytree(first, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("steadygpt", "configs"))
+    with mock.patch.object(optimizers, "adamw", wraps=optimizers.adamw) as adamw:
+        ok("train", *command.split(), f"--plain_path={plain}")
+    assert {used.kwargs["fused"] for used in adamw.call_args_list} == {not plain}
 
 
 @pytest.mark.parametrize(("was", "now"), [("char", "bpe:300"), ("byte", None)])

@@ -66,6 +66,8 @@ def interrupt(command: list[str], run: Path, number: signal.Signals, chance: ran
 
 def main(argv: Sequence[str] | None = None) -> None:
     s = build(Soak, parse(argv, [Soak], __doc__))
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # the runs would inherit that from nohup, but not a handler
+        signal.signal(signal.SIGHUP, lambda *_: None)
     chance, in_saves = random.Random(s.seed), 0
     sent: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as name:

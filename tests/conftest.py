@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 # Before torch and wandb load. One thread each, since the tests run side by side.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
@@ -12,6 +13,11 @@ import pytest
 from helpers import TINY, ok, prose
 
 from steadygpt.fast.checking import notice_once
+
+# `nohup make test &` ignores these, and so would the processes that tests signal. They don't inherit a handler.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
     from hypothesis import HealthCheck, settings

@@ -241,5 +241,5 @@ def test_a_relaunch_doesnt_overwrite_twice(text, monkeypatch):
 
 
 def test_a_short_soak(capsys):
-    soak.main(["--kills=2", "--seed=1"])
+    soak.main(["--kills=4", "--seed=1"])
     assert json.loads(capsys.readouterr().out)["identical"]

@@ -82,10 +82,11 @@ def read_layer(name: str, groups: Sequence[type]) -> Layer:
     content = Path(source).read_bytes()
     text = content.decode(json.detect_encoding(content), errors="replace")
     values = combine([(source, pairs)], groups)
-    worked_out = still_as_marked(text, values, groups)
     if FIRST_HEADER in text:
         worked_out = following_from_the_rest(values, groups)
         worked_out -= known_to_be_set(Path(source).with_name("run.json"), groups)
+    else:
+        worked_out = still_as_marked(text, values, groups)
     return source, [(key, None if key in worked_out else value) for key, value in pairs]
 
 

@@ -20,19 +20,24 @@ from steadygpt.settings import HOME
 PACKAGE = Path(steadygpt.__file__).parent
 SCRIPTS = ("model", "train", "sample", "eval", "export")
 # Code that only uses a trained model. A change to any other file makes it another run.
-AFTER_TRAINING = {"sample.py", "eval.py", "export.py"} | {
-    f"steadygpt/{name}.py"
-    for name in (
-        *("__init__", "__main__", "api", "old_names"),
-        *(
-            "fast/decoding",
-            "fast/linears",
-            "runs/intervals",
-            "runs/results",
-        ),
-        *("scoring/held_out", "scoring/likelihoods", "scoring/tasks"),
-        *("weights/hf_classes", "weights/to_gguf", "weights/to_hf"),
-    )
+AFTER_TRAINING = {
+    "sample.py",
+    "eval.py",
+    "export.py",
+    "steadygpt/__init__.py",
+    "steadygpt/__main__.py",
+    "steadygpt/api.py",
+    "steadygpt/old_names.py",
+    "steadygpt/fast/decoding.py",
+    "steadygpt/fast/linears.py",
+    "steadygpt/runs/intervals.py",
+    "steadygpt/runs/results.py",
+    "steadygpt/scoring/held_out.py",
+    "steadygpt/scoring/likelihoods.py",
+    "steadygpt/scoring/tasks.py",
+    "steadygpt/weights/hf_classes.py",
+    "steadygpt/weights/to_gguf.py",
+    "steadygpt/weights/to_hf.py",
 }
 
 

@@ -113,10 +113,11 @@ def newest(runs):
 
 def check_nothing_went_unannounced(before, said):
     after = everything()
+    newest_before, newest_after = newest(before), newest(after)
     survivors = {weights_of(manifest) for run in after.values() for manifest in run}
     for run, saved in before.items():
         for manifest in saved:
-            then, now = newest(before)[manifest["id"]], newest(after).get(manifest["id"])
+            then, now = newest_before[manifest["id"]], newest_after.get(manifest["id"])
             is_best = step_of(manifest) == then["progress"]["best_step"]
             if weights_of(manifest) in survivors or not (is_best or is_final(manifest)):
                 continue

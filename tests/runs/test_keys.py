@@ -64,6 +64,11 @@ def first(tmp_path_factory):
     return folder
 
 
+def copy_here(runs):
+    """Without their code records, which are most of the files."""
+    shutil.copytree(runs, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("steadygpt", "configs"))
+
+
 def test_every_key_is_tried():
     assert CHANGES.keys() | ELSEWHERE == fields_of(train.GROUPS).keys()
 
@@ -86,7 +91,7 @@ def assert_it_counted(key, result, folder):
 
 @pytest.mark.parametrize("key", CHANGES)
 def test_a_key_counts_on_the_same_command_on_a_resume_and_on_a_runs_config(first, key, monkeypatch):
-    shutil.copytree(first, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("steadygpt", "configs"))
+    copy_here(first)
     monkeypatch.setattr(train, "preview", lambda *_: None)
     flag = f"--{key}={CHANGES[key]}"
     shutil.copytree("stopped", "again")
@@ -103,7 +108,7 @@ def test_a_key_counts_on_the_same_command_on_a_resume_and_on_a_runs_config(first
 @pytest.mark.parametrize("plain", [False, True])
 def test_plain_path_decides_which_adamw_runs(first, command, plain):
     """The weights can't tell: on some CPUs the two round alike."""
-    shutil.copytree(first, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("steadygpt", "configs"))
+    copy_here(first)
     with mock.patch.object(optimizers, "adamw", wraps=optimizers.adamw) as adamw:
         ok("train", *command.split(), f"--plain_path={plain}")
     assert {used.kwargs["fused"] for used in adamw.call_args_list} == {not plain}

@@ -74,12 +74,7 @@ class Device:
             getattr(torch, self.where.type).manual_seed(seed)
 
     def name(self) -> str:
-        if self.where.type == "cuda":
-            return torch.cuda.get_device_name()
-        with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as file:
-            if match := re.search(r"model name\s*: (.*)", file.read(4096)):
-                return match[1]
-        return platform.processor() or platform.machine()
+        return torch.cuda.get_device_name() if self.where.type == "cuda" else cpu_name()
 
     def peak_flops(self) -> float | None:
         if self.where.type != "cuda" or self.dtype == "float32":
@@ -89,6 +84,13 @@ class Device:
     @property
     def where(self) -> torch.device:
         return torch.device(self.device)
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as file:
+        if match := re.search(r"model name\s*: (.*)", file.read(4096)):
+            return match[1]
+    return platform.processor() or platform.machine()
 
 
 def cpu_has_bf16() -> bool:

@@ -1,12 +1,15 @@
 """Two torch operations that move less memory, for the chunked loss on a CPU. Each stands in for one call that the
 model's own code makes, so whatever the model does between them, such as a soft cap, goes through autograd."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+
+from steadygpt.fast.lean_layers import blas_is_slow, matrix_gradient, product
 
 
 class HeadProduct(torch.autograd.Function):
@@ -16,17 +19,17 @@ class HeadProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, matrix: Tensor, total: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, matrix)
         ctx.total = total
-        return F.linear(x, matrix)
+        return product(x, matrix)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         x, matrix = ctx.saved_tensors
         by_output, inputs = grad.reshape(-1, grad.size(-1)).T, x.reshape(-1, x.size(-1))
-        if ctx.total is not None and ctx.total.dtype == x.dtype:
+        if ctx.total is not None and ctx.total.dtype == x.dtype and not blas_is_slow():
             ctx.total.addmm_(by_output, inputs)
         elif ctx.total is not None:
-            ctx.total.add_(by_output @ inputs)
-        return grad @ matrix, None, None
+            ctx.total.add_(matrix_gradient(grad, x))
+        return product(grad, matrix.T), None, None
 
 
 class SummedCrossEntropy(torch.autograd.Function):
@@ -44,7 +47,8 @@ class SummedCrossEntropy(torch.autograd.Function):
         log_p, targets = ctx.saved_tensors
         counted = (targets != ctx.ignored)[:, None]
         weight = upstream * counted
-        return log_p.exp_().mul_(weight).scatter_add_(1, targets[:, None] * counted, -weight), None, None  # p - onehot
+        p = log_p.mul_(math.log2(math.e)).exp2_()  # several times as fast as exp, where that is MKL's on an AMD
+        return p.mul_(weight).scatter_add_(1, targets[:, None] * counted, -weight), None, None  # p - onehot
 
 
 class LeanOperations(TorchFunctionMode):

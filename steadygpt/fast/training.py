@@ -3,6 +3,7 @@
 from steadygpt.device import Device, keep_freed_memory
 from steadygpt.fast import attention, loss, trials
 from steadygpt.fast.compiling import compile_model
+from steadygpt.fast.lean_layers import use_lean_layers
 from steadygpt.fast.recomputing import checkpoint_activations
 from steadygpt.protocol import Model
 
@@ -22,6 +23,8 @@ def speed_up(
         trials.use_kernels(model, kernels, trials.lazy_trial(model, 1, length, device, training=True), device)
     if fast and device.device == "cpu":
         keep_freed_memory()
+    if fast and device.device == "cpu" and not compiled:
+        use_lean_layers(model)
     if pretrained and device.dtype != "float32":
         loss.centre_head(model)
     if compiled:

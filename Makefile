@@ -4,8 +4,8 @@ BIN := .venv/bin
 .PHONY: quickstart install test lint pytest bench gpu-check soak
 
 quickstart: install
-	$(BIN)/python train.py configs/quickstart.yaml
-	$(BIN)/python sample.py --out_dir=out/quickstart --start="def " --num_samples=3 --max_new_tokens=300
+	$(BIN)/python train.py --dataset=python_stdlib --minutes=1
+	$(BIN)/python sample.py --out_dir=out/python_stdlib --start="def" --num_samples=3 --max_new_tokens=120 --top_k=20
 
 install: .venv/installed
 

@@ -5,7 +5,6 @@ import json
 import shutil
 import statistics
 import time
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,16 +13,15 @@ from typing import Any
 import torch
 
 import train
-from bench import decoding, training
-from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command
+from bench import decoding, minutes, training
+from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command, shakespeare_file, train_once
 from model import GPT, GPTConfig
 from steadygpt.datasets import batching
-from steadygpt.datasets.opening import DataSettings, files_of, open_dataset
+from steadygpt.datasets.opening import DataSettings, open_dataset
 from steadygpt.datasets.preparation import cores
 from steadygpt.device import Device, cpu_has_bf16
 from steadygpt.distributed import World
 from steadygpt.errors import notice
-from steadygpt.runs.metrics import read_rows
 from steadygpt.settings import build, parse
 from steadygpt.text.vocabularies import named_tokenizer
 from steadygpt.training.estimates import flops_per_token
@@ -46,19 +44,6 @@ def step_flops(values: dict[str, Any]) -> float:
     return flops_per_token(model, model.config.block_size) * rows * model.config.block_size
 
 
-def shakespeare_file(o: Options) -> Path:
-    return files_of(o.shakespeare, DataSettings(), Counter())[0].absolute()
-
-
-def train_once(timing: Timing, folder: Path, *arguments: object) -> list[dict[str, Any]]:
-    """A cold run: its tokens are prepared, and its code compiled, within the time."""
-    run = folder / "run"
-    run_command(timing, "train.py", *arguments, f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu")
-    rows = read_rows(run / "metrics.jsonl")
-    shutil.rmtree(run)
-    return rows
-
-
 def shakespeare(o: Options, folder: Path) -> Rows:
     """Whole processes to a validation loss, three seeds each."""
     configs = ("shakespeare_char_baseline", "shakespeare_char_fast", "shakespeare_char")
@@ -69,8 +54,11 @@ def shakespeare(o: Options, folder: Path) -> Rows:
             found.append(rows[-1]["val_loss"])
     shown = [f"losses {', '.join(f'{x:.4f}' for x in found)} (mean {statistics.fmean(found):.4f})" for found in losses]
     each = ", ".join(f"{slow / quick:.1f}×" for slow, quick in zip(timings[0].seconds, timings[1].seconds, strict=True))
+    target = 22 if cpu_has_bf16() else 16
     yield Row("Shakespeare, baseline config", timings[0], note=shown[0])
-    yield Row("Shakespeare to 1.88", timings[1], "baseline config", timings[0], 15, note=f"{shown[1]}; by seed {each}")
+    yield Row(
+        "Shakespeare to 1.88", timings[1], "baseline config", timings[0], target, note=f"{shown[1]}; by seed {each}"
+    )
     yield Row("Shakespeare to 1.4697", timings[2], "baseline config", timings[0], 0.5, note=shown[2])
 
 
@@ -284,6 +272,9 @@ def gpu(o: Options, folder: Path) -> Rows:
 
 CASES: dict[str, Any] = {
     "shakespeare": shakespeare,
+    "minutes": minutes.minutes,
+    **{f"grid_{seconds}": partial(minutes.grid, seconds) for seconds in minutes.GRIDS},
+    "busy": minutes.busy,
     **{f"step_{name}": partial(step, name) for name in SHAPES},
     **{
         case.__name__: case

@@ -3,17 +3,21 @@
 import contextlib
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from steadygpt.datasets.opening import DataSettings, files_of
 from steadygpt.errors import RunFailed
+from steadygpt.runs.metrics import read_rows
 from steadygpt.settings import HOME
 
 Work = Callable[[], Any]  # one timed repetition; if it returns a float, that is its own figure in seconds
@@ -26,6 +30,8 @@ class Options:
     shakespeare: str = "shakespeare_char"  # Tiny Shakespeare: the named dataset, or the path of a copy
     names: str = ""  # makemore's names.txt, for the padding case
     gsm8k: str = ""  # GSM8K's test set as JSONL, for the padding case
+    lambada: str = ""  # LAMBADA's test set as JSONL: the short documents of the minutes and grid cases
+    text: str = ""  # run those cases on one text alone: prose, code or short
     device: str = "cpu"  # of the gpu case
     toy: bool = False  # shrink the gpu case, to check that it runs
     json: str = "out/bench.json"  # where the results are written
@@ -119,3 +125,16 @@ def run_command(timing: Timing, *arguments: object) -> str:
     timing.seconds.append(seconds)
     timing.peak_gb = max(timing.peak_gb, gigabytes)
     return done.stdout
+
+
+def shakespeare_file(o: Options) -> Path:
+    return files_of(o.shakespeare, DataSettings(), Counter())[0].absolute()
+
+
+def train_once(timing: Timing, folder: Path, *arguments: object) -> list[dict[str, Any]]:
+    """A cold run: its tokens are prepared, and its code compiled, within the time."""
+    run = folder / "run"
+    run_command(timing, "train.py", *arguments, f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu")
+    rows = read_rows(run / "metrics.jsonl")
+    shutil.rmtree(run)
+    return rows

@@ -1,4 +1,5 @@
-# A first run with no download: the source of Python's standard library. About a minute on two cores.
+# A small run of fixed size, with no download: the source of Python's standard library.
+# About a minute on two cores.
 dataset: python_stdlib
 out_dir: out/quickstart
 

@@ -96,12 +96,12 @@ class World:
         return world
 
     def connect(self, backend: str) -> None:
-        if self.size > 1:
+        if self.size > 1 and not self.host_group:  # planning may have done it
             dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
             self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def close(self) -> None:
-        if self.size > 1:
+        if self.host_group:
             dist.barrier(self.host_group)  # torchrun kills the others when one leaves, so all wait for the last save
             dist.destroy_process_group()
 

@@ -42,8 +42,7 @@ def require(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         package = module.partition(".")[0]
-        wanted = '"tokenizers<1"' if package == "tokenizers" else package
-        raise BadInput(f"{purpose} needs the {package} package. Run: pip install {wanted}") from None
+        raise BadInput(f"{purpose} needs the {package} package. Run: pip install {package}") from None
 
 
 def exit_status(main: Callable[[], int | None]) -> int:

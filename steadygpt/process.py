@@ -5,15 +5,24 @@ import gc
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
+
+STARTS: list[float] = []  # the moment at which the script began, until its command has taken it
 
 
 def before_imports() -> None:
     """A script calls this first. run_script undoes it, once torch has loaded."""
+    STARTS.append(time.perf_counter())
     gc.disable()  # a third of torch's import time is garbage collection
     on_ctrl_c(exit_at_once)
     open_closed_streams()
+
+
+def command_start() -> float:
+    """On time.perf_counter's clock. A script's imports count, and a command that is called from Python starts now."""
+    return STARTS.pop() if STARTS else time.perf_counter()
 
 
 def on_ctrl_c(handler: Callable[[int, Any], object]) -> None:

@@ -102,7 +102,7 @@ def test_bad_input(trained, call, said):
 
 def test_the_pages_program_learns_its_reward_with_a_clones_own_model(trained):
     clone = fork(**documented_edit("A soft cap"))
-    shutil.copytree(trained, clone / "out/quickstart")
+    shutil.copytree(trained, clone / "out/python_stdlib")
     first, loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text("utf-8"), re.DOTALL)
     first = first.replace("import os", "the sea").replace("import so", "the sae").replace('"import "', '"a"')
     (clone / "mine.py").write_text(

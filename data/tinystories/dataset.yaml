@@ -1,4 +1,4 @@
-# TinyStories (Eldan and Li, 2023). Needs pyarrow and tokenizers.
+# TinyStories (Eldan and Li, 2023). Needs pyarrow.
 source: hf://datasets/roneneldan/TinyStories/data/train-*.parquet
 val_dataset: hf://datasets/roneneldan/TinyStories/data/validation-*.parquet
 text_key: text

@@ -22,6 +22,7 @@ from steadygpt.protocol import IGNORE
 from steadygpt.settings import AUTO, Count, Follows, Free, fill
 
 MOST_ROWS = 1 << 24  # in a step
+ONE_PASS = 1 << 14  # tokens that a planned run puts through the model at once, which bounds its memory
 
 
 @dataclass
@@ -34,6 +35,13 @@ class BatchSettings:
 
     def fill_size(self, block_size: int) -> None:
         fill(self, batch_size=max(4, 2048 // block_size))
+
+    def hold(self, tokens: int, block_size: int, ranks: int, accumulation_is_set: bool) -> None:
+        """Make a step of about this many tokens, which the ranks can share."""
+        if not accumulation_is_set:
+            self.gradient_accumulation_steps = ranks * math.ceil(tokens / ranks / ONE_PASS)
+        unit = ranks // math.gcd(ranks, self.gradient_accumulation_steps)
+        self.batch_size = unit * max(1, round(tokens / block_size / self.gradient_accumulation_steps / unit))
 
     def resolve(self, data: Dataset, block_size: int, ranks: int) -> None:
         self.fill_size(block_size)

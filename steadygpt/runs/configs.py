@@ -35,7 +35,7 @@ Layer = tuple[str, list[tuple[str, Any]]]  # where it comes from, and each key's
 def config_text(record: Mapping[str, Any], groups: Sequence[type]) -> str:
     """From a checkpoint's manifest, or the record that goes into one."""
     settings, keys, lines = record["settings"], fields_of(groups), []
-    unset = keys.keys() - record["given"]
+    unset = keys.keys() - record["given"] - record.get("plan", {}).keys()
     if any(change["key"] in keys for change in changes_in(record)):
         # A resume leaves most values as they were, though what they followed has changed.
         unset &= {"size", *Rules.of(groups).following, *following_from_the_rest(settings, groups)}

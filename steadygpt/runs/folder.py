@@ -59,6 +59,8 @@ class RunFolder:
             return
         if not (origin.checkpoint or origin.asked.overwrite) and b'"loss"' in metrics.read_bytes():
             before = {key: value for key, value in recorded_settings(self.path).items() if value is not None}
+            if origin.asked.minutes:  # its plan is made anew, so only what is set can be the same
+                before = settings | {key: before.get(key) for key in origin.given}
             changes = resuming.changed_settings(before, settings, origin.given, origin.rules)
             resuming.refuse(self.path, changes, can_resume=False)
         notice(f"{self.path} stopped before its first checkpoint, so it starts again, with new metrics.")

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from steadygpt.datasets.opening import DataSettings, open_dataset
 from steadygpt.datasets.token_files import Dataset
@@ -17,7 +17,7 @@ from steadygpt.errors import BadInput, notice
 from steadygpt.runs import resuming
 from steadygpt.runs.naming import default_folder, recorded_settings
 from steadygpt.scoring.held_out import warn_if_seen
-from steadygpt.settings import AUTO, Count, Free, OneOff, build
+from steadygpt.settings import AUTO, Count, Fixed, Free, OneOff, build
 from steadygpt.weights import checkpoints
 from steadygpt.weights.checkpoints import FILES, Checkpoint
 from steadygpt.weights.loading import SavedModel, load_saved
@@ -31,10 +31,11 @@ class RunSettings:
     out_dir: Free[str] = AUTO  # the run's folder; out/ and the dataset's name
     init_from: str = "scratch"  # scratch, resume, gpt2, a hub name, a model's folder, another run or a ckpt.pt
     checkpoint: str = AUTO  # with init_from=RUN: best or last takes its weights, a step branches its whole state
+    minutes: Fixed[Annotated[float, "> 0", "<= 1000000"]] = AUTO  # time for the whole process; plans the unset keys
     overwrite: OneOff[bool] = False  # replace the run in out_dir, which is kept until this one has finished well
     stop_at: OneOff[Count] = AUTO  # save and stop at this step; the schedule is unchanged
     eval_only: OneOff[bool] = False  # evaluate, print the result and write nothing
-    dry_run: OneOff[bool] = False  # print the run's size, compute and memory, and write nothing
+    dry_run: OneOff[bool] = False  # print the run's size, compute, memory and seconds, and write nothing
     profile: OneOff[bool] = False  # write a profiler trace of a few steps to out_dir/trace.json
 
     @property
@@ -141,6 +142,8 @@ class Origin:
         shape = self.weights.config if self.weights else manifest.get("model", {})
         self.context: int = shape["block_size"] if self.pretrained else 0
         self.id: str = manifest["id"] if self.mode.goes_on else uuid.uuid4().hex[:12]
+        self.step = self.checkpoint.progress.step if self.checkpoint else 0
+        self.plan: dict[str, Any] = manifest.get("plan", {})  # what `minutes` chose when the run began
         values, self.pinned = given, set(given)  # the settings so far, and those of them that a user set
         if self.checkpoint:
             values, self.pinned = resuming.inherit(manifest, given, self.remembers, self.rules)

@@ -71,12 +71,14 @@ def setting_groups(config: type, recipe: type[OptimizerSettings]) -> list[type]:
     return [own.get(name) or group for name, group in Settings.__annotations__.items()]
 
 
-def resolve(s: Settings[R], data: Dataset, origin: Origin, world: World) -> Rows:
+def resolve(s: Settings[R], data: Dataset, origin: Origin, world: World, batch_tokens: int = 0) -> Rows:
     """In order: the device and the data (both settled by now), the rows' length, batches, rates, the schedule, then
     intervals. Last of all comes compilation, in size_up, since it needs the model."""
     s.model.vocab_size, pretrained = data.tokenizer.vocab_size, origin.pretrained
     if "block_size" not in origin.given and not origin.checkpoint:
         fit_block_size(s.model, data, origin.context)
+    if batch_tokens and not s.batch.batch_size:
+        s.batch.hold(batch_tokens, s.model.block_size, world.size, "gradient_accumulation_steps" in origin.given)
     sized_by_user = s.batch.batch_size or s.schedule.max_iters or s.schedule.epochs
     s.batch.resolve(data, s.model.block_size, world.size)
     rows = Rows(data.train, s.batch.batching, s.model.block_size, s.model.vocab_size)
@@ -101,7 +103,11 @@ def follow_settings(s: Settings[R], pretrained: bool, steps_per_pass: float) -> 
     s.schedule.resolve(s.recipe.learning_rate, steps_per_pass, pretrained, warm_up)
     fill(s.report, eval_interval=min(250, max(10, s.schedule.max_iters // 20)))
     fill(s.save, checkpoint_interval=s.report.eval_interval)
-    fill(s.train, backend="nccl" if str(s.device.device).startswith("cuda") else "gloo")
+    fill(s.train, backend=backend_for(s.device))
+
+
+def backend_for(device: Device) -> str:
+    return "nccl" if str(device.device).startswith("cuda") else "gloo"
 
 
 def size_is_overruled(config: Any, origin: Origin) -> bool:

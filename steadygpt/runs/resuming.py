@@ -57,7 +57,7 @@ def inherit(
     pinned = set(manifest["given"]) - replaced
     if rules.took_a_whole_config(pinned) and before["lr_decay_iters"] == before["max_iters"]:
         pinned.remove("lr_decay_iters")
-    dropped = (rules.following - pinned) | replaced
+    dropped = (rules.following - pinned - manifest.get("plan", {}).keys()) | replaced
     if not remember:
         dropped, pinned = dropped | (pinned - rules.remembered), pinned & rules.remembered
     now = dict(given)

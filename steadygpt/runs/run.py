@@ -23,6 +23,7 @@ from steadygpt.runs.provenance import Code
 from steadygpt.runs.records import Records
 from steadygpt.runs.replacing import delete_replaced
 from steadygpt.scoring.loss import Score, evaluate
+from steadygpt.training import scaling
 from steadygpt.weights import checkpoints
 from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, Checkpoint
 from steadygpt.weights.progress import Progress
@@ -157,4 +158,9 @@ class Run(Generic[R]):
     def summary(self, already: bool = False) -> str:
         if self.finished and (trouble := self.trouble()):
             notice(f"warning: {self.folder.path} has finished, but {trouble}")
-        return summarize(self.folder.path, self.progress, self.finished, already)
+        summary = summarize(self.folder.path, self.progress, self.finished, already)
+        if self.finished and self.settings.run.minutes:
+            is_sized_by_user = not {"n_layer", "n_embd"} & self.record.get("plan", {}).keys()
+            tokens_a_parameter = self.progress.tokens / self.size["parameters"]
+            summary += "\n" + scaling.limit(self.size["passes"], tokens_a_parameter, is_sized_by_user, self.pretrained)
+        return summary

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,13 +12,16 @@ from typing import Any
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput
+from steadygpt.process import command_start
 from steadygpt.protocol import M
 from steadygpt.runs import planning
+from steadygpt.runs.budget import Budget
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.origin import Origin, RunSettings, choose_folder
 from steadygpt.runs.planning import Settings
 from steadygpt.runs.provenance import Code
 from steadygpt.runs.records import Records
+from steadygpt.runs.rehearsal import Rehearsal, Stepper
 from steadygpt.runs.run import Run
 from steadygpt.settings import build
 
@@ -36,30 +40,49 @@ def make_record(
         "data_format": data.version,
         "code": code.describe(),
     }
+    if origin.plan:
+        record["plan"] = origin.plan
     return json.loads(json.dumps(record))  # as it will be read back, so that the two compare: a tuple as a list
 
 
 @contextlib.contextmanager
 def open_run(
-    given: dict[str, Any], groups: Sequence[type], model_class: type[M], scripts: Path
+    given: dict[str, Any], groups: Sequence[type], model_class: type[M], scripts: Path, stepper: Stepper | None = None
 ) -> Iterator[tuple[Run[Any], M]]:
     """The run that these settings ask for, and its model on the CPU. Holds the folder's lock until the end."""
+    started = command_start()
     world, asked = World.from_environment(), build(RunSettings, given)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(RunFolder(choose_folder(given), world, asked.read_only)))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) if asked.dry_run else None
         origin = Origin(given, groups, folder.path, folder.held_a_run, world.restarted)
 
-        s = Settings.build(groups, origin.values)
+        budget = None
+        if asked.minutes and not (origin.checkpoint or asked.eval_only):  # a run is planned once
+            if not stepper:
+                raise BadInput("This train.py is older than --minutes. Use today's, or set --max_iters.")
+            budget = Budget(origin, groups, world, started)
+        s = budget.settings() if budget else Settings.build(groups, origin.values)
         s.device.resolve(world.local_rank if world.size > 1 else None)
         if s.train.lora_rank and not origin.pretrained:
             raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
         folder.guard_data(s.data)
         data = origin.open_data(s.data, scratch)
-        rows = planning.resolve(s, data, origin, world)
+        rows = planning.resolve(s, data, origin, world, budget.batch_tokens if budget else 0)
+        rehearsal = Rehearsal(model_class, stepper, origin, data, rows, world) if stepper else None
+        if budget and rehearsal:
+            s = budget.settle(s, rehearsal)
+            origin.plan = budget.plan(s)
         planning.warn_of_idle_keys(s, origin, data, world)
         model = planning.make_model(model_class, s, origin)
         size = planning.size_up(model, s, rows, world)
+        if origin.plan:
+            size["plan"] = origin.plan
+        if budget:
+            size["estimated_seconds"] = round(budget.expected, 1)
+        elif asked.dry_run and rehearsal:
+            spent, left = time.perf_counter() - started, s.schedule.max_iters - origin.step
+            size["estimated_seconds"] = round(spent + rehearsal.estimate(s, size).total(s, max(0, left)), 1)
 
         code = Code(scripts)
         record = make_record(origin, s.flat(), asdict(model.config), data, code)
@@ -81,5 +104,5 @@ def open_run(
             code,
             record,
         )
-        del origin  # and with it any weights that were read, of which the model has its own copy
+        del origin, budget, rehearsal  # and with them any weights that were read, of which the model has its own copy
         yield run, model

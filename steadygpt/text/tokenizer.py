@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from steadygpt.errors import BadInput, require
+from steadygpt.errors import BadInput
 from steadygpt.files import read_json
 from steadygpt.text import templates
 from steadygpt.text.markers import END_OF_TEXT, RESTORING, any_of, as_marked, defuse, restore
@@ -254,8 +254,9 @@ class HubTokenizer(Tokenizer):
 
 
 def new_engine(file: dict[str, Any]) -> Any:
-    library = require("tokenizers", "This model's tokenizer")
-    return library.Tokenizer.from_str(json.dumps(file | {"truncation": None, "padding": None}))
+    import tokenizers
+
+    return tokenizers.Tokenizer.from_str(json.dumps(file | {"truncation": None, "padding": None}))
 
 
 def run_engine(engine: Any, text: str, continued: bool) -> list[int]:

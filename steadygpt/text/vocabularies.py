@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from steadygpt.errors import BadInput, require
+from steadygpt.errors import BadInput
 from steadygpt.files import read_json, sha256
 from steadygpt.hub import hub_folder
 from steadygpt.text.markers import END_OF_TEXT
@@ -81,7 +81,8 @@ def gpt2_tokenizer(folder: Path) -> Tokenizer:
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     """A byte-level BPE of at most `size` ids, end-of-text included, with GPT-2's splitting rule."""
-    library = require("tokenizers", "--tokenizer=bpe:N")
+    import tokenizers as library
+
     engine = library.Tokenizer(library.models.BPE())
     engine.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = library.pre_tokenizers.ByteLevel.alphabet()

@@ -1,0 +1,141 @@
+"""The cases of --minutes and of a busy machine. Every run is a whole, cold process."""
+
+import contextlib
+import io
+import shutil
+import subprocess
+import sys
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.harness import Options, Row, Timing, run_command, shakespeare_file, train_once
+from steadygpt.errors import notice
+from steadygpt.runs.metrics import read_rows
+from steadygpt.settings import HOME
+
+RELEASE = "1478ab1"
+GRID_KEYS = ("tokenizer", "n_layer", "n_embd", "n_head", "block_size", "batch_size")
+GRIDS = {  # by seconds. The keys that a setting leaves out have their ordinary defaults, not the plan's.
+    15: [
+        ("bpe:1024", 2, 64, 2, 64, 32),
+        ("bpe:1024", 1, 128, 4, 64, 32),
+        ("bpe:2048", 1, 96, 3, 64, 16),
+        ("bpe:2048", 1, 160, 5, 128, 16),
+        ("bpe:2048", 2, 96, 3, 64, 32),
+        ("bpe:4096", 1, 128, 4, 64, 24),
+    ],
+    60: [
+        ("bpe:1024", 3, 96, 3, 128, 16),
+        ("bpe:2048", 1, 192, 6, 128, 24),
+        ("bpe:2048", 2, 96, 3, 64, 32),
+        ("bpe:2048", 2, 160, 5, 128, 16),
+        ("bpe:4096", 1, 128, 4, 128, 16),
+        ("bpe:4096", 2, 128, 4, 128, 24),
+    ],
+    300: [
+        ("bpe:1024", 4, 128, 4, 256, 16),
+        ("bpe:2048", 2, 192, 6, 256, 16),
+        ("bpe:2048", 4, 128, 4, 128, 32),
+        ("bpe:4096", 2, 128, 4, 128, 32),
+        ("bpe:4096", 3, 192, 6, 256, 12),
+        ("bpe:8192", 2, 160, 5, 256, 16),
+    ],
+}
+
+
+class Trained(NamedTuple):
+    timing: Timing
+    bpb: float
+
+
+def texts(o: Options) -> dict[str, str]:
+    found = {"prose": str(shakespeare_file(o)), "code": "python_stdlib"}
+    if o.lambada:
+        found["short documents"] = str(Path(o.lambada).absolute())
+    else:
+        notice("The short documents are left out. Pass --lambada=FILE.")
+    return {name: dataset for name, dataset in found.items() if name.startswith(o.text)}
+
+
+def released_run(dataset: str, folder: Path) -> Trained:
+    """With no config, in the release's own code, which comes out of git."""
+    code, timing = folder / RELEASE, Timing()
+    if not code.exists():
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=HOME, capture_output=True, check=True).stdout
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(code, filter="data")
+    run = folder / "released"
+    flags = [f"--dataset={dataset}", f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu"]
+    run_command(timing, code / "train.py", *flags)
+    bpb = read_rows(run / "metrics.jsonl")[-1]["val_bpb"]
+    shutil.rmtree(run)
+    return Trained(timing, bpb)
+
+
+def run_for(seconds: float, dataset: str, folder: Path, *flags: str) -> Trained:
+    timing = Timing()
+    rows = train_once(timing, folder, f"--dataset={dataset}", f"--minutes={seconds / 60}", *flags)
+    return Trained(timing, rows[-1]["val_bpb"])
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "missed"
+
+
+def on_time(run: Trained, seconds: float) -> str:
+    return f"{run.timing.median / seconds - 1:+.0%} on {seconds:.1f} s"
+
+
+def minutes(o: Options, folder: Path) -> Iterator[Row]:
+    """A quarter of the time T of the release's no-config run, and all of it."""
+    for name, dataset in texts(o).items():
+        released = released_run(dataset, folder)
+        for label, share, gain in (("T/4", 0.25, 0.0), ("T", 1.0, 0.04)):
+            seconds = share * released.timing.median
+            ours = run_for(seconds, dataset, folder)
+            note = (
+                f"{ours.bpb:.4f} bits a byte against {released.bpb:.4f}, {ours.bpb / released.bpb - 1:+.1%} "
+                f"({verdict(ours.bpb <= (1 - gain) * released.bpb)}); {on_time(ours, seconds)}"
+            )
+            yield Row(f"--minutes of {label}, {name}", ours.timing, f"{RELEASE}, no config", released.timing, note=note)
+
+
+def grid(seconds: int, o: Options, folder: Path) -> Iterator[Row]:
+    """The plan against six settings. `size` leaves --minutes only their length to choose."""
+    for name, dataset in texts(o).items():
+        if seconds >= 300 and name != "code":  # the others are too short to fill the time
+            continue
+        ours, rivals = run_for(seconds, dataset, folder), {}
+        for setting in GRIDS[seconds]:
+            flags = [f"--{key}={value}" for key, value in zip(GRID_KEYS, setting, strict=True)]
+            rivals[setting] = run_for(seconds, dataset, folder, "--size=tiny", *flags)
+        setting, best = min(rivals.items(), key=lambda item: item[1].bpb)
+        note = (
+            f"{ours.bpb:.4f} bits a byte against {best.bpb:.4f}, {ours.bpb - best.bpb:+.3f} "
+            f"({verdict(ours.bpb <= best.bpb + 0.03)}); {on_time(ours, seconds)}; "
+            f"the grid: {', '.join(f'{rival.bpb:.3f}' for rival in rivals.values())}"
+        )
+        yield Row(f"--minutes of {seconds} s, {name}", ours.timing, f"the best, {setting}", best.timing, note=note)
+
+
+@contextlib.contextmanager
+def one_core_busy() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def busy(o: Options, folder: Path) -> Iterator[Row]:
+    """The smallest runs, taking turns with and without another program that never rests."""
+    for name, arguments in (("shakespeare_char_fast", ["shakespeare_char_fast"]), ("tiny", ["--max_iters=150"])):
+        quiet, loaded = Timing(), Timing()
+        for _ in range(3):
+            train_once(quiet, folder, *arguments, f"--dataset={shakespeare_file(o)}")
+            with one_core_busy():
+                train_once(loaded, folder, *arguments, f"--dataset={shakespeare_file(o)}")
+        note = f"{loaded.median / quiet.median:.2f} times as long"
+        yield Row(f"One core busy, {name}", loaded, "a quiet machine", quiet, 1 / 1.6, note=note)

@@ -1,0 +1,83 @@
+"""The rules by which --minutes chooses a model. docs/minutes.md gives the sweeps behind them, and their limits.
+
+One number drives them: the scale, which is 1 for a quarter of a minute on two CPU cores. Each size is a power of it.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+UNIT = 1.2e12  # FLOPs at a scale of 1: the seconds allowed, times the rate of pace.layer_flops
+READING, READING_POWER = 1.8e6, 0.55  # a run gets through about READING × scale ** READING_POWER bytes
+PLANNED_PASSES = 5  # a model is no larger than one that would have the time for this many
+WORTH_COMPILING = {"cpu": 900, "cuda": 180}  # seconds of a run that wins the time back
+
+
+def scale(flops: float, text_bytes: int) -> float:
+    """Time sets it, until a larger model would only memorise the text."""
+    by_text = (PLANNED_PASSES * max(1, text_bytes) / READING) ** (1 / READING_POWER)
+    return min(flops / UNIT, by_text)
+
+
+def nearest(value: float, unit: int) -> int:
+    return unit * max(1, round(value / unit))
+
+
+def within(value: float, least: float, most: float) -> float:
+    return min(most, max(least, value))
+
+
+def power_of_two(value: float) -> int:
+    return 2 ** round(math.log2(value))
+
+
+def vocabulary(scale: float, text_bytes: int) -> int:
+    """Longer tokens get through more text. Once it is read again and again, rare ones are only memorised."""
+    passes = READING * scale**READING_POWER / max(1, text_bytes)
+    return power_of_two(within(2048 * scale**0.3 / max(1, passes / 2) ** 1.5, 512, 32768))
+
+
+def batch_tokens(scale: float) -> int:
+    return min(1 << 20, nearest(1536 * scale**0.3, 512))
+
+
+def model(scale: float, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Shallow and wide at first, since a short run learns little more than which token follows which.
+    The shape is made to fit round any part of it that is `given`."""
+    group = given.get("n_kv_head", 1)
+    unit = math.lcm(32, 2 * given.get("n_head", group))  # rotary positions need heads of an even width
+    width = given.get("n_embd", nearest(128 * scale**0.15, unit))
+    head_counts = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [group]
+    head_width = within(width / 6, 32, 128)
+    return {
+        "n_layer": max(1, round(1.2 * scale**0.2)),
+        "n_embd": width,
+        "n_head": min(head_counts, key=lambda n: abs(width / n - head_width)),
+        "mlp_width": nearest(width * within(scale**0.4, 1, 8 / 3), 32),
+        "block_size": power_of_two(within(72 * scale**0.25, 64, 2048)),
+    }
+
+
+def most_passes(pretrained: bool) -> float:
+    return 3 if pretrained else 9
+
+
+def recipe(steps: int, passes: float) -> dict[str, Any]:
+    """For Muon, once the length is known. The peak rate follows the width, as it does in any run."""
+    patience = round(within(1 - 7 / math.sqrt(steps), 0.5, 0.9), 2)
+    return {
+        "beta1": patience,
+        "decay_fraction": patience,
+        # Against memorising. Dropout did worse than these two.
+        "weight_decay": round(within(0.055 * passes, 0.1, 0.5), 2),
+        "head_lr_scale": round(0.25 / within(passes / 3, 1, 3), 3),
+    }
+
+
+def limit(passes: float, tokens_a_parameter: float, is_sized_by_user: bool, pretrained: bool) -> str:
+    """What holds a finished model back."""
+    if passes >= 0.75 * most_passes(pretrained):
+        return f"The limit is the text, which it has read {passes:.1f} times. More text would help."
+    if is_sized_by_user and tokens_a_parameter > 20:
+        return f"The limit is the size, at {tokens_a_parameter:,.0f} tokens a parameter. A larger model would help."
+    return f"The limit is the time: it has made {passes:.2g} passes over the text. More --minutes would help."

@@ -128,7 +128,7 @@ def run_command(timing: Timing, *arguments: object) -> str:
 
 
 def shakespeare_file(o: Options) -> Path:
-    return files_of(o.shakespeare, DataSettings(), Counter())[0].absolute()
+    return files_of("dataset", DataSettings(dataset=o.shakespeare), Counter())[0].absolute()
 
 
 def train_once(timing: Timing, folder: Path, *arguments: object) -> list[dict[str, Any]]:

@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.cases import CLASSIC, SHAPES, shakespeare_file
-from bench.harness import Options, Timing, Work, alternate, run_command
+from bench.cases import CLASSIC, SHAPES
+from bench.harness import Options, Timing, Work, alternate, run_command, shakespeare_file
 from steadygpt.errors import BadInput, run_script
 from steadygpt.settings import HOME, build, combine, split_arguments
 

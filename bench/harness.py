@@ -58,6 +58,7 @@ class Row:
     bytes: float = 0  # or if reading memory does
     tokens: float = 0  # in one repetition
     note: str = ""
+    points: list[tuple[str, str, float, float]] = field(default_factory=list)  # text, kind, seconds and bits per byte
 
 
 def peak_gb() -> float:

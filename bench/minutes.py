@@ -49,6 +49,9 @@ class Trained(NamedTuple):
     timing: Timing
     bpb: float
 
+    def point(self, text: str, kind: str) -> tuple[str, str, float, float]:
+        return text, kind, self.timing.median, self.bpb
+
 
 def texts(o: Options) -> dict[str, str]:
     found = {"prose": str(shakespeare_file(o)), "code": "python_stdlib"}
@@ -99,7 +102,9 @@ def minutes(o: Options, folder: Path) -> Iterator[Row]:
                 f"{ours.bpb:.4f} bits a byte against {released.bpb:.4f}, {ours.bpb / released.bpb - 1:+.1%} "
                 f"({verdict(ours.bpb <= (1 - gain) * released.bpb)}); {on_time(ours, seconds)}"
             )
-            yield Row(f"--minutes of {label}, {name}", ours.timing, f"{RELEASE}, no config", released.timing, note=note)
+            points = [ours.point(name, "--minutes"), released.point(name, "release 0.1, no config")]
+            work = f"--minutes of {label}, {name}"
+            yield Row(work, ours.timing, f"{RELEASE}, no config", released.timing, note=note, points=points)
 
 
 def grid(seconds: int, o: Options, folder: Path) -> Iterator[Row]:
@@ -117,7 +122,9 @@ def grid(seconds: int, o: Options, folder: Path) -> Iterator[Row]:
             f"({verdict(ours.bpb <= best.bpb + 0.03)}); {on_time(ours, seconds)}; "
             f"the grid: {', '.join(f'{rival.bpb:.3f}' for rival in rivals.values())}"
         )
-        yield Row(f"--minutes of {seconds} s, {name}", ours.timing, f"the best, {setting}", best.timing, note=note)
+        points = [ours.point(name, "--minutes"), *(rival.point(name, "the grid") for rival in rivals.values())]
+        work = f"--minutes of {seconds} s, {name}"
+        yield Row(work, ours.timing, f"the best, {setting}", best.timing, note=note, points=points)
 
 
 @contextlib.contextmanager

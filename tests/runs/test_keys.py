@@ -158,7 +158,7 @@ def test_a_longer_run_from_a_config_follows_its_own_length(config):
 def test_a_released_config_repeats_its_run(name):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
     ok("train", f"out/{name}/config.yaml", "--out_dir=again", "--stop_at=1")
-    assert recorded("again") == recorded(f"out/{name}") | {"out_dir": "again", "special_tokens": False}
+    assert recorded("again") == recorded(f"out/{name}") | {"out_dir": "again", "special_tokens": False, "minutes": None}
 
 
 def test_a_value_that_was_set_or_edited_stays_and_a_dead_schedule_is_named(text):

@@ -11,6 +11,7 @@ from steadygpt.device import Device
 from steadygpt.distributed import World
 
 YARDSTICKS = {"cpu": (2048, 128), "mps": (8192, 512), "cuda": (32768, 768)}  # tokens and width
+YARDSTICK_SECONDS = 0.2
 WARM_UPS = 2  # repetitions that allocate, compile and choose their kernels
 
 
@@ -28,7 +29,7 @@ def slowest(seconds: float, world: World) -> float:
 
 
 def layer_flops(device: Device, world: World, width: int = 0) -> float:
-    """FLOP/s of all ranks together, through a norm and a gated MLP."""
+    """The best FLOP/s of all ranks together, through a norm and a gated MLP."""
     tokens, usual_width = YARDSTICKS[device.where.type]
     width = width or usual_width
     tokens = max(256, min(tokens, tokens * usual_width**2 // width**2))  # so that a wide one is no slower to time
@@ -40,15 +41,19 @@ def layer_flops(device: Device, world: World, width: int = 0) -> float:
             normed = F.rms_norm(x, (width,))
             x + F.linear(F.silu(F.linear(normed, matrix)) * F.linear(normed, matrix), matrix)
 
-    seconds = statistics.median(seconds_of(layer, device) for _ in range(9))
-    return world.size * 6 * tokens * width**2 / slowest(seconds, world)
+    seconds = min(repeat(layer, YARDSTICK_SECONDS, device, world))  # a new process's first are up to ten times slower
+    return world.size * 6 * tokens * width**2 / seconds
 
 
 def typical_seconds(work: Callable[[], object], lasting: float, device: Device, world: World) -> float:
-    """The median of as many repetitions as fill `lasting` seconds, which is as many on every rank."""
+    return statistics.median(repeat(work, lasting, device, world))
+
+
+def repeat(work: Callable[[], object], lasting: float, device: Device, world: World) -> list[float]:
+    """The seconds of as many repetitions as fill `lasting`, which is as many on every rank."""
     for _ in range(WARM_UPS):
         work()
     times: list[float] = []
     while sum(times) < lasting:
         times.append(slowest(seconds_of(work, device), world))
-    return statistics.median(times)
+    return times

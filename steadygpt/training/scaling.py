@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-UNIT = 1.2e12  # FLOPs at a scale of 1: the seconds allowed, times the rate of pace.layer_flops
+UNIT = 1.8e12  # FLOPs at a scale of 1: the seconds allowed, times the rate of pace.layer_flops
 READING, READING_POWER = 1.8e6, 0.55  # a run gets through about READING × scale ** READING_POWER bytes
 PLANNED_PASSES = 5  # a model is no larger than one that would have the time for this many
 WORTH_COMPILING = {"cpu": 900, "cuda": 180}  # seconds of a run that wins the time back

@@ -1,5 +1,6 @@
 """--minutes. The clock is made up wherever a length is checked: `make bench` times the real one."""
 
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 
 from model import GPTConfig
 from steadygpt.datasets.batching import ONE_PASS, BatchSettings
+from steadygpt.device import Device
+from steadygpt.distributed import World
 from steadygpt.runs.rehearsal import Costs, Rehearsal
 from steadygpt.text.vocabularies import check_name
 from steadygpt.training import pace, scaling
@@ -156,3 +159,12 @@ def test_the_ranks_can_share_a_planned_batch(tokens, block_size, ranks, accumula
     assert batch.rows % ranks == 0
     assert abs(batch.rows * block_size - tokens) <= block_size * batch.gradient_accumulation_steps * ranks
     assert accumulation or batch.batch_size * block_size <= ONE_PASS + block_size
+
+
+def test_a_slow_start_doesnt_make_the_machine_look_slow(monkeypatch):
+    rates = []
+    for first in ([], [0.02] * 8):
+        times = itertools.chain(first, itertools.repeat(0.01))
+        monkeypatch.setattr(pace, "seconds_of", lambda *_, times=times: next(times))
+        rates.append(pace.layer_flops(Device("cpu", "float32"), World()))
+    assert rates[0] == rates[1] == pytest.approx(6 * 2048 * 128**2 / 0.01)

@@ -316,7 +316,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if tokenizer.chat and not s.chat:
         as_text = "" if tokenizer.template or s.system else " Without it, start is continued as plain text."
         notice(f"hint: this is a chat model. Add --chat to talk to it.{as_text}")
-    model = device.prepare(model, decodes=True)
+    model = device.prepare(model, decodes=True, one_row=talks or s.num_samples == 1)
     weights = ", int8 weights" if device.quantize else ""
     notice(f"device {device.device}, dtype {device.dtype}{weights}")
     if talks:

@@ -56,7 +56,7 @@ class LanguageModel:
             return []
         script.warn_if_too_long(max(ids, key=len), self.model)
         device = self._device()
-        model = device.prepare(self.model, decodes=True, ragged=len(set(map(len, ids))) > 1)
+        model = device.prepare(self.model, decodes=True, ragged=len(set(map(len, ids))) > 1, one_row=len(ids) == 1)
         *_, samples = script.complete_each(model, self.tokenizer, ids, sampling, device)
         return [sample.text for sample in samples]
 

@@ -1,5 +1,6 @@
 """Making a trained model quick to decode: its layers, its cache and CUDA graphs."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,11 +37,12 @@ class InferenceSettings(Device):
     def rounds(self) -> bool:
         return self.dtype != "float32" or bool(self.quantize)
 
-    def prepare(self, model: M, *, decodes: bool = False, ragged: bool = False) -> M:
+    def prepare(self, model: M, *, decodes: bool = False, ragged: bool = False, one_row: bool = False) -> M:
         """A frozen copy on the device, with its linear layers in the chosen precision. The rest stays fp32.
         If the layers step aside, these settings go back to float32, so that they say what runs.
 
         For a copy that `decodes`, this also settles whether the cache is used. `ragged`: its prompts differ in length.
+        `one_row`: it will mostly draw one sample at a time.
         """
         on_cpu = self.device == "cpu" or (self.device is AUTO and not torch.accelerator.is_available())
         weights = sum(p.numel() for p in model.parameters())
@@ -63,7 +65,7 @@ class InferenceSettings(Device):
         vars(prepared)["uses_cache"] = cached or not decodes
         if self.rounds or (on_cpu and not small):
             quick = copy_with(prepared, lambda p: p.data, self.where)
-            if passes("each quick linear layer", lambda: self.swap_layers(quick, trial()), self.where):
+            if passes("each quick linear layer", lambda: self.swap_layers(quick, trial(), one_row), self.where):
                 return quick
             self.dtype, self.quantize = "float32", AUTO
         return prepared
@@ -73,7 +75,7 @@ class InferenceSettings(Device):
         return Device(self.device, "float32", self.index_dtype)
 
     @torch.no_grad()
-    def swap_layers(self, model: Model, trial: Trial) -> bool:
+    def swap_layers(self, model: Model, trial: Trial, one_row: bool) -> bool:
         """Put in the quick layers, and return whether the model agrees with what it was. Uses the trial up."""
         # First without rounding, and with random weights, so that the least thing lost with a layer shows.
         replace_linears(trial.model, lambda linear: Prepacked(linear.weight, linear.bias, torch.float32, pack=False))
@@ -83,11 +85,12 @@ class InferenceSettings(Device):
         tokens, head = trial.tokens[:1, :1], model.head
         expected = model(tokens).log_softmax(-1)
         loud = loudest_features(model) if self.quantize else None
+        make = functools.partial(quick_linear, dtype=self.floats, int8=bool(self.quantize), one_row=one_row)
 
         def quick(linear: nn.Linear) -> nn.Module:
             if linear is head and self.rounds:
-                return CentredHead(linear.weight, linear.bias, self.floats, loud)
-            return quick_linear(linear.weight, linear.bias, self.floats, bool(self.quantize))
+                return CentredHead(linear.weight, linear.bias, make, loud)
+            return make(linear.weight, linear.bias)
 
         replace_linears(model, quick)
         if uses_cache(model):  # its type must suit the keys and values that the layers now give

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -9,20 +10,27 @@ from torch.nn import functional as F
 
 from steadygpt.device import cpu_has_bf16
 
+MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]  # from a weight and a bias
 FEW_ROWS = 32  # with more, a real matmul wins back the time spent widening int8 weights
 
 
-def quick_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int8: bool) -> nn.Module:
+def quick_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int8: bool, one_row: bool) -> nn.Module:
     """There are two int8 kernels, since torch's int8 matmul is quick only where bf16 is native."""
     if int8 and older_x86():
         return Int8Columns(weight, bias, dtype)
     if int8 and weight.size(1) % 16 == 0:  # its kernel reads 16 weights at a time
         return Int8Rows(weight, bias, dtype)
+    if one_row and weight.is_cpu and is_x86():
+        return Columns(weight, bias, dtype)
     return Prepacked(weight, bias, dtype)
 
 
+def is_x86() -> bool:
+    return platform.machine() in ("x86_64", "AMD64")
+
+
 def older_x86() -> bool:
-    return platform.machine() in ("x86_64", "AMD64") and not cpu_has_bf16()
+    return is_x86() and not cpu_has_bf16()
 
 
 class Prepacked(nn.Module):
@@ -60,32 +68,58 @@ class Int8Rows(nn.Module):
         return (y if self.offsets is None else y.add_(self.offsets)).view(*x.shape[:-1], -1)
 
 
-class Int8Columns(nn.Module):
-    """W x is a sum of W's columns, weighted by x, and that is what an embedding bag computes. Without native bf16
-    its 8-bit kernel is twice as fast as Int8Rows. Each column is cut into tiles, with a scale for each."""
+class Columns(nn.Module):
+    """W x is a sum of W's columns, weighted by x, and that is what an embedding bag computes. For one row, its kernel
+    reads the weights nearly as fast as memory gives them. The columns are cut into tiles, which the threads share."""
 
-    TILE = 96  # outputs that fit in AVX2's registers
+    TILE = 128  # outputs
+    MOST_ROWS = 1  # with more, a real matmul is quicker
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype, self.offsets = dtype, None if bias is None else bias.data
         self.outputs, inputs = weight.shape
         tiles = F.pad(weight, (0, 0, 0, -self.outputs % self.TILE)).view(-1, self.TILE, inputs).mT
-        self.table = torch.ops.quantized.embedding_bag_byte_prepack(tiles.reshape(-1, self.TILE).contiguous())
+        self.table = self.pack(tiles)  # a line for each column of each tile
         self.tiles = len(tiles)
+
+    def pack(self, tiles: Tensor) -> Tensor:
+        return tiles.to(self.dtype).reshape(-1, self.TILE).contiguous()
+
+    def unpacked(self) -> Tensor:
+        return self.table
+
+    def sum_lines(self, lines: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+        return F.embedding_bag(lines, self.table, starts, mode="sum", per_sample_weights=weights.to(self.dtype))
 
     def forward(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
-        count, rows = x.numel() // inputs, x.float().reshape(1, -1, inputs)
-        if count <= FEW_ROWS:
-            weights = rows.expand(self.tiles, -1, -1).flatten()
-            embedding_bag = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
-            y = embedding_bag(self.table, *bags(self.tiles, count, inputs), per_sample_weights=weights)
+        count, rows = x.numel() // inputs, x.reshape(1, -1, inputs)
+        if count <= self.MOST_ROWS:
+            y = self.sum_lines(*bags(self.tiles, count, inputs), rows.expand(self.tiles, -1, -1).flatten())
         else:
-            y = rows @ torch.ops.quantized.embedding_bag_byte_unpack(self.table).view(self.tiles, inputs, -1)
+            tiles = self.unpacked().view(self.tiles, inputs, -1)
+            y = rows.to(tiles.dtype) @ tiles
         y = (y if count == 1 else y.view(self.tiles, count, -1).transpose(0, 1)).reshape(*leading, -1)
         y = y if y.size(-1) == self.outputs else y[..., : self.outputs]
         return (y if self.offsets is None else y.add_(self.offsets)).to(self.dtype)
+
+
+class Int8Columns(Columns):
+    """With a scale for each line. Without native bf16, it is twice as fast as Int8Rows."""
+
+    TILE = 96  # as many as fit in AVX2's registers
+    MOST_ROWS = FEW_ROWS
+
+    def pack(self, tiles: Tensor) -> Tensor:
+        return torch.ops.quantized.embedding_bag_byte_prepack(tiles.reshape(-1, self.TILE).contiguous())
+
+    def unpacked(self) -> Tensor:
+        return torch.ops.quantized.embedding_bag_byte_unpack(self.table)
+
+    def sum_lines(self, lines: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+        embedding_bag = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+        return embedding_bag(self.table, lines, starts, per_sample_weights=weights.float())
 
 
 @functools.lru_cache(16)
@@ -99,14 +133,14 @@ class CentredHead(nn.Module):
     """GPT-2's logits all lie near -100, where bf16 can't tell them apart, so what they share is computed in fp32.
     In int8 so are the `loud` features: a few reach 200, and would magnify the weights' rounding as much."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, loud: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, make: MakeLinear, loud: Tensor | None) -> None:
         super().__init__()
         self.mean, self.loud = weight.mean(0), loud
         rest = weight - self.mean
         if loud is not None:
             self.exact = rest[:, loud].T.contiguous()
             rest[:, loud] = 0
-        self.rest = quick_linear(rest, bias, dtype, int8=loud is not None)
+        self.rest = make(rest, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.rest(x).float().add_((x * self.mean).sum(-1, keepdim=True))

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from model import GPT
 from steadygpt.fast.decoding import InferenceSettings, cache_agrees
+from steadygpt.fast.linears import Columns, Prepacked, is_x86
 from steadygpt.fast.trials import lazy_trial
 
 
@@ -21,10 +22,14 @@ def test_a_model_prepared_for_decoding_gives_the_plain_logits(arch, settings, to
     monkeypatch.setattr("steadygpt.fast.decoding.SMALL", 0)
     plain, tokens = random_model(arch=arch), torch.randint(70, (rows, 24), generator=torch.Generator().manual_seed(0))
     device = InferenceSettings("cpu", **settings)
-    fast = device.prepare(plain)
+    fast = device.prepare(plain, one_row=rows == 1)
+    if is_x86() and not device.quantize:
+        assert type(fast.blocks[0].mlp.up) is (Columns if rows == 1 else Prepacked)
     assert not any(type(module) is nn.Linear for module in fast.modules())
     assert plain.head.weight.requires_grad and type(plain.blocks[0].mlp.up) is nn.Linear  # it is left as it was
     assert (fast(tokens) - plain(tokens)).norm() < tolerance * plain(tokens).norm()
+    one = tokens[:1, :1]  # which has kernels of its own
+    assert (fast(one) - plain(one)).norm() < tolerance * plain(one).norm()
     assert len(generated(fast, [1, 2], device, num_samples=rows, max_new_tokens=3)) == rows
 
 

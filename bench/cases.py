@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 import train
-from bench import decoding, minutes, training
+from bench import decoding, minutes, shakespeare, training
 from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command, shakespeare_file, train_once
 from model import GPT, GPTConfig
 from steadygpt.datasets import batching
@@ -42,24 +41,6 @@ def step_flops(values: dict[str, Any]) -> float:
         model = GPT(build(GPTConfig, values))
     rows = values["batch_size"] * values.get("gradient_accumulation_steps", 1)
     return flops_per_token(model, model.config.block_size) * rows * model.config.block_size
-
-
-def shakespeare(o: Options, folder: Path) -> Rows:
-    """Whole processes to a validation loss, three seeds each."""
-    configs = ("shakespeare_char_baseline", "shakespeare_char_fast", "shakespeare_char")
-    timings, losses = [Timing() for _ in configs], [[], [], []]  # type: ignore[var-annotated]
-    for seed in (1, 2, 3):
-        for config, timing, found in zip(configs, timings, losses, strict=True):
-            rows = train_once(timing, folder, config, f"--dataset={shakespeare_file(o)}", f"--seed={seed}")
-            found.append(rows[-1]["val_loss"])
-    shown = [f"losses {', '.join(f'{x:.4f}' for x in found)} (mean {statistics.fmean(found):.4f})" for found in losses]
-    each = ", ".join(f"{slow / quick:.1f}×" for slow, quick in zip(timings[0].seconds, timings[1].seconds, strict=True))
-    target = 22 if cpu_has_bf16() else 16
-    yield Row("Shakespeare, baseline config", timings[0], note=shown[0])
-    yield Row(
-        "Shakespeare to 1.88", timings[1], "baseline config", timings[0], target, note=f"{shown[1]}; by seed {each}"
-    )
-    yield Row("Shakespeare to 1.4697", timings[2], "baseline config", timings[0], 0.5, note=shown[2])
 
 
 def step(name: str, o: Options, folder: Path) -> Rows:
@@ -106,11 +87,12 @@ def int32(o: Options, folder: Path) -> Rows:
 
 def decode(o: Options, folder: Path) -> Rows:
     """GPT-2 124M, 16 + 128 tokens."""
-    read = (2 if cpu_has_bf16() else 4) * GPT2_MATRICES * decoding.NEW
+    half = o.dtype == "bfloat16"
+    read = (2 if half else 4) * GPT2_MATRICES * decoding.NEW
     for rows in (1, 8):
-        rivals = {"ours": partial(decoding.ours, rows, {"device": "cpu"})}
+        rivals = {"ours": partial(decoding.ours, rows, {"device": "cpu", "dtype": o.dtype})}
         rivals["transformers fp32"] = partial(decoding.transformers, rows, torch.float32)
-        if rows == 1 or cpu_has_bf16():  # emulated bf16 can win only where reading the weights is all the work
+        if half or (rows == 1 and not cpu_has_bf16()):  # emulated bf16 can win where reading is all the work
             rivals["transformers bf16"] = partial(decoding.transformers, rows, torch.bfloat16)
         t = alternate(rivals, 3)
         work, peer = f"GPT-2 decoding, batch {rows}", fastest(t, "transformers")
@@ -271,7 +253,8 @@ def gpu(o: Options, folder: Path) -> Rows:
 
 
 CASES: dict[str, Any] = {
-    "shakespeare": shakespeare,
+    "shakespeare": shakespeare.to_1_88,
+    "shakespeare_long": shakespeare.to_1_465,
     "minutes": minutes.minutes,
     **{f"grid_{seconds}": partial(minutes.grid, seconds) for seconds in minutes.GRIDS},
     "busy": minutes.busy,

@@ -1,12 +1,14 @@
 """Timing rivals side by side: each in a process of its own, taking turns."""
 
 import contextlib
+import io
 import multiprocessing
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections import Counter
@@ -16,10 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.datasets.opening import DataSettings, files_of
+from steadygpt.device import cpu_has_bf16
 from steadygpt.errors import RunFailed
 from steadygpt.runs.metrics import read_rows
 from steadygpt.settings import HOME
 
+RELEASE = "1478ab1"
 Work = Callable[[], Any]  # one timed repetition; if it returns a float, that is its own figure in seconds
 
 
@@ -32,9 +36,14 @@ class Options:
     gsm8k: str = ""  # GSM8K's test set as JSONL, for the padding case
     lambada: str = ""  # LAMBADA's test set as JSONL: the short documents of the minutes and grid cases
     text: str = ""  # run those cases on one text alone: prose, code or short
+    fp32: bool = False  # run shakespeare_long, minutes, the grids and decode as a CPU without bf16 would
     device: str = "cpu"  # of the gpu case
     toy: bool = False  # shrink the gpu case, to check that it runs
     json: str = "out/bench.json"  # where the results are written
+
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if cpu_has_bf16() and not self.fp32 else "float32"
 
 
 @dataclass
@@ -132,10 +141,20 @@ def shakespeare_file(o: Options) -> Path:
     return files_of("dataset", DataSettings(dataset=o.shakespeare), Counter())[0].absolute()
 
 
-def train_once(timing: Timing, folder: Path, *arguments: object) -> list[dict[str, Any]]:
+def released_script(folder: Path) -> str:
+    """The release's train.py, among its own code, which comes out of git."""
+    code = folder / RELEASE
+    if not code.exists():
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=HOME, capture_output=True, check=True).stdout
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(code, filter="data")
+    return str(code / "train.py")
+
+
+def train_once(timing: Timing, folder: Path, *arguments: object, script: str = "train.py") -> list[dict[str, Any]]:
     """A cold run: its tokens are prepared, and its code compiled, within the time."""
     run = folder / "run"
-    run_command(timing, "train.py", *arguments, f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu")
+    run_command(timing, script, *arguments, f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu")
     rows = read_rows(run / "metrics.jsonl")
     shutil.rmtree(run)
     return rows

@@ -1,21 +1,15 @@
 """The cases of --minutes and of a busy machine. Every run is a whole, cold process."""
 
 import contextlib
-import io
-import shutil
 import subprocess
 import sys
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.harness import Options, Row, Timing, run_command, shakespeare_file, train_once
+from bench.harness import RELEASE, Options, Row, Timing, released_script, shakespeare_file, train_once
 from steadygpt.errors import notice
-from steadygpt.runs.metrics import read_rows
-from steadygpt.settings import HOME
 
-RELEASE = "1478ab1"
 GRID_KEYS = ("tokenizer", "n_layer", "n_embd", "n_head", "block_size", "batch_size")
 GRIDS = {  # by seconds. The keys that a setting leaves out have their ordinary defaults, not the plan's.
     15: [
@@ -62,19 +56,10 @@ def texts(o: Options) -> dict[str, str]:
     return {name: dataset for name, dataset in found.items() if name.startswith(o.text)}
 
 
-def released_run(dataset: str, folder: Path) -> Trained:
-    """With no config, in the release's own code, which comes out of git."""
-    code, timing = folder / RELEASE, Timing()
-    if not code.exists():
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=HOME, capture_output=True, check=True).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(code, filter="data")
-    run = folder / "released"
-    flags = [f"--dataset={dataset}", f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu"]
-    run_command(timing, code / "train.py", *flags)
-    bpb = read_rows(run / "metrics.jsonl")[-1]["val_bpb"]
-    shutil.rmtree(run)
-    return Trained(timing, bpb)
+def released_run(dataset: str, folder: Path, *flags: str) -> Trained:
+    timing = Timing()
+    rows = train_once(timing, folder, f"--dataset={dataset}", *flags, script=released_script(folder))
+    return Trained(timing, rows[-1]["val_bpb"])
 
 
 def run_for(seconds: float, dataset: str, folder: Path, *flags: str) -> Trained:
@@ -94,10 +79,10 @@ def on_time(run: Trained, seconds: float) -> str:
 def minutes(o: Options, folder: Path) -> Iterator[Row]:
     """A quarter of the time T of the release's no-config run, and all of it."""
     for name, dataset in texts(o).items():
-        released = released_run(dataset, folder)
+        released = released_run(dataset, folder, f"--dtype={o.dtype}")
         for label, share, gain in (("T/4", 0.25, 0.0), ("T", 1.0, 0.04)):
             seconds = share * released.timing.median
-            ours = run_for(seconds, dataset, folder)
+            ours = run_for(seconds, dataset, folder, f"--dtype={o.dtype}")
             note = (
                 f"{ours.bpb:.4f} bits a byte against {released.bpb:.4f}, {ours.bpb / released.bpb - 1:+.1%} "
                 f"({verdict(ours.bpb <= (1 - gain) * released.bpb)}); {on_time(ours, seconds)}"
@@ -112,10 +97,10 @@ def grid(seconds: int, o: Options, folder: Path) -> Iterator[Row]:
     for name, dataset in texts(o).items():
         if seconds >= 300 and name != "code":  # the others are too short to fill the time
             continue
-        ours, rivals = run_for(seconds, dataset, folder), {}
+        ours, rivals = run_for(seconds, dataset, folder, f"--dtype={o.dtype}"), {}
         for setting in GRIDS[seconds]:
             flags = [f"--{key}={value}" for key, value in zip(GRID_KEYS, setting, strict=True)]
-            rivals[setting] = run_for(seconds, dataset, folder, "--size=tiny", *flags)
+            rivals[setting] = run_for(seconds, dataset, folder, f"--dtype={o.dtype}", "--size=tiny", *flags)
         setting, best = min(rivals.items(), key=lambda item: item[1].bpb)
         note = (
             f"{ours.bpb:.4f} bits a byte against {best.bpb:.4f}, {ours.bpb - best.bpb:+.3f} "

@@ -28,7 +28,7 @@ def our_parts(values: dict[str, Any]) -> tuple[GPT, GuardedUpdate, Settings[trai
     model = GPT(build(GPTConfig, values))
     speed_up(model, s.device, compiled=bool(s.train.compile), recomputed=False, pretrained=False)
     model.to(s.device.where)
-    return model, GuardedUpdate(model, train.make_optimizers(model, s, World()), s.recipe, World(), s.device.floats), s
+    return model, train.make_update(model, s, World()), s
 
 
 def our_steps(values: dict[str, Any], steps: int) -> Work:

@@ -78,9 +78,11 @@ class Budget:
         """Briefly at first, since a short text may end the run long before its time."""
         costs = rehearsal.measure(draft, min(FIRST_REHEARSAL, REHEARSAL_SHARE * self.seconds))
         length = min(self.seconds, most_steps * costs.step)
-        if "compile" in self.chosen and length >= scaling.WORTH_COMPILING.get(draft.device.where.type, math.inf):
+        worth_compiling = length >= scaling.WORTH_COMPILING.get(draft.device.where.type, math.inf)
+        starts_compiling = worth_compiling and "compile" in self.chosen
+        if starts_compiling:
             self.chosen["compile"] = draft.train.compile = True
-        if REHEARSAL_SHARE * length > 2 * FIRST_REHEARSAL:
+        if starts_compiling or REHEARSAL_SHARE * length > 2 * FIRST_REHEARSAL:
             return rehearsal.measure(draft, min(LONGEST_REHEARSAL, REHEARSAL_SHARE * length))
         return costs
 

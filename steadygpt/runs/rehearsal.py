@@ -1,6 +1,7 @@
 """What the parts of a run cost in seconds, timed on a model that is then thrown away."""
 
 import gc
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,7 +28,7 @@ class Costs:
     step: float
     row: float  # of validation
     held_out: int  # rows that there are to validate on
-    ending: float
+    parameters: int
 
     def validation(self, s: Settings[Any]) -> float:
         return self.row * min(self.held_out, s.report.eval_iters * s.batch.batch_size) + SAVING
@@ -37,10 +38,11 @@ class Costs:
 
     def besides_steps(self, s: Settings[Any], validations: int) -> float:
         """`validations` leaves out the one at step 0."""
-        return (1 + validations) * self.validation(s) + self.row * self.last_rows(s) + self.ending
+        ending = ENDING + ENDING_PER_PARAMETER * self.parameters
+        return (1 + validations) * self.validation(s) + self.row * self.last_rows(s) + ending
 
     def total(self, s: Settings[Any], steps: int) -> float:
-        return steps * self.step + self.besides_steps(s, -(-steps // s.report.eval_interval))
+        return steps * self.step + self.besides_steps(s, math.ceil(steps / s.report.eval_interval))
 
 
 @dataclass
@@ -74,8 +76,7 @@ class Rehearsal:
             s.device,
             world,
         )
-        parameters = sum(p.numel() for p in model.parameters())
-        return Costs(step, batch / len(some), held_out.count, ENDING + ENDING_PER_PARAMETER * parameters)
+        return Costs(step, batch / len(some), held_out.count, sum(p.numel() for p in model.parameters()))
 
     def estimate(self, s: Settings[Any], size: dict[str, Any]) -> Costs:
         """For a dry run, which compiles nothing and joins no other rank, and whose model may not fit here."""
@@ -83,5 +84,5 @@ class Rehearsal:
         if flops <= QUICK_STEP and size["estimated_gb_per_device"] < 1 and self.world.size == 1:
             return self.measure(replace(s, train=replace(s.train, compile=False)), seconds=0.3)
         step = flops / self.world.size / pace.layer_flops(s.device, World(), s.model.n_embd)
-        ending = ENDING + ENDING_PER_PARAMETER * size["parameters"]
-        return Costs(step, step / s.batch.rows / 3, self.held_out(s).count, ending)  # backward is two thirds
+        row = step / s.batch.rows / 3  # the backward pass is two thirds
+        return Costs(step, row, self.held_out(s).count, size["parameters"])

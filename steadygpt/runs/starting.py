@@ -60,7 +60,7 @@ def open_run(
         budget = None
         if asked.minutes and not (origin.checkpoint or asked.eval_only):  # a run is planned once
             if not stepper:
-                raise BadInput("This train.py is older than --minutes. Use today's, or set --max_iters.")
+                raise BadInput("This train.py is older than --minutes. Use today's, or put --max_iters in its place.")
             budget = Budget(origin, groups, world, started)
         s = budget.settings() if budget else Settings.build(groups, origin.values)
         s.device.resolve(world.local_rank if world.size > 1 else None)

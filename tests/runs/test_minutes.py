@@ -26,7 +26,7 @@ RUN = Path("out/my")
 @pytest.fixture
 def machine(monkeypatch):
     """One on which a step takes a minute, so that the real seconds of starting up don't count."""
-    costs = Costs(step=60, row=0.001, held_out=5, ending=1)
+    costs = Costs(step=60, row=0.001, held_out=5, parameters=1000)
     monkeypatch.setattr(pace, "layer_flops", lambda *_: 1e7)
     monkeypatch.setattr(Rehearsal, "measure", lambda *_: costs)
     monkeypatch.setattr(scaling, "WORTH_COMPILING", {})

@@ -74,32 +74,34 @@ class Columns(nn.Module):
 
     TILE = 128  # outputs
     MOST_ROWS = 1  # with more, a real matmul is quicker
+    SUM_DTYPE: torch.dtype | None = None  # that the kernel takes and gives, if not the layer's own
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.offsets = dtype, None if bias is None else bias.data
+        self.dtype, self.sum_dtype = dtype, self.SUM_DTYPE or dtype
+        self.offsets = None if bias is None else bias.data.to(self.sum_dtype)
         self.outputs, inputs = weight.shape
         tiles = F.pad(weight, (0, 0, 0, -self.outputs % self.TILE)).view(-1, self.TILE, inputs).mT
-        self.table = self.pack(tiles)  # a line for each column of each tile
+        self.table = self.pack(tiles.to(self.sum_dtype).reshape(-1, self.TILE).contiguous())
         self.tiles = len(tiles)
 
-    def pack(self, tiles: Tensor) -> Tensor:
-        return tiles.to(self.dtype).reshape(-1, self.TILE).contiguous()
+    def pack(self, lines: Tensor) -> Tensor:
+        """There is a line for each column of each tile."""
+        return lines
 
     def unpacked(self) -> Tensor:
         return self.table
 
     def sum_lines(self, lines: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-        return F.embedding_bag(lines, self.table, starts, mode="sum", per_sample_weights=weights.to(self.dtype))
+        return torch.embedding_bag(self.table, lines, starts, per_sample_weights=weights)[0]
 
     def forward(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
-        count, rows = x.numel() // inputs, x.reshape(1, -1, inputs)
+        count, rows = x.numel() // inputs, x.to(self.sum_dtype).reshape(1, -1, inputs)
         if count <= self.MOST_ROWS:
             y = self.sum_lines(*bags(self.tiles, count, inputs), rows.expand(self.tiles, -1, -1).flatten())
         else:
-            tiles = self.unpacked().view(self.tiles, inputs, -1)
-            y = rows.to(tiles.dtype) @ tiles
+            y = rows @ self.unpacked().view(self.tiles, inputs, -1)
         y = (y if count == 1 else y.view(self.tiles, count, -1).transpose(0, 1)).reshape(*leading, -1)
         y = y if y.size(-1) == self.outputs else y[..., : self.outputs]
         return (y if self.offsets is None else y.add_(self.offsets)).to(self.dtype)
@@ -110,16 +112,17 @@ class Int8Columns(Columns):
 
     TILE = 96  # as many as fit in AVX2's registers
     MOST_ROWS = FEW_ROWS
+    SUM_DTYPE = torch.float32
 
-    def pack(self, tiles: Tensor) -> Tensor:
-        return torch.ops.quantized.embedding_bag_byte_prepack(tiles.reshape(-1, self.TILE).contiguous())
+    def pack(self, lines: Tensor) -> Tensor:
+        return torch.ops.quantized.embedding_bag_byte_prepack(lines)
 
     def unpacked(self) -> Tensor:
         return torch.ops.quantized.embedding_bag_byte_unpack(self.table)
 
     def sum_lines(self, lines: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
         embedding_bag = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
-        return embedding_bag(self.table, lines, starts, per_sample_weights=weights.float())
+        return embedding_bag(self.table, lines, starts, per_sample_weights=weights)
 
 
 @functools.lru_cache(16)

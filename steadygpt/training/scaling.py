@@ -1,6 +1,6 @@
 """The rules by which --minutes chooses a model. docs/minutes.md gives the sweeps behind them, and their limits.
 
-One number drives them: the scale, which is 1 for a quarter of a minute on two CPU cores. Each size is a power of it.
+One number drives them: the scale, which is 1 for a quarter of a minute on two CPU cores. Each size follows it.
 """
 
 import math
@@ -31,10 +31,23 @@ def power_of_two(value: float) -> int:
     return 2 ** round(math.log2(value))
 
 
+def depth(scale: float) -> int:
+    """A short run learns little more than which token follows which, for which one layer will do."""
+    return 1 + int(math.log(max(1, scale), 2.5))
+
+
+def ideal_width(scale: float) -> float:
+    """Until the model is a few layers deep, another layer gives more than width does."""
+    return max(48 * scale**0.22, 128 * min(1, scale) ** 0.15)
+
+
 def vocabulary(scale: float, text_bytes: int) -> int:
-    """Longer tokens get through more text. Once it is read again and again, rare ones are only memorised."""
-    passes = READING * scale**READING_POWER / max(1, text_bytes)
-    return power_of_two(within(2048 * scale**0.3 / max(1, passes / 2) ** 1.5, 512, 32768))
+    """Longer tokens get through more text, but rare ones are only memorised."""
+    size = min(16 * ideal_width(scale), text_bytes / 250)
+    rereads = READING * scale**READING_POWER > text_bytes
+    if rereads and depth(scale) > 2:  # it has the time for short tokens, and the depth to spell and copy with them
+        size /= 2
+    return power_of_two(within(size, 512, 32768))
 
 
 def batch_tokens(scale: float) -> int:
@@ -42,19 +55,18 @@ def batch_tokens(scale: float) -> int:
 
 
 def model(scale: float, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Shallow and wide at first, since a short run learns little more than which token follows which.
-    The shape is made to fit round any part of it that is `given`."""
+    """The shape is made to fit round any part of it that is `given`."""
     group = given.get("n_kv_head", 1)
     unit = math.lcm(32, 2 * given.get("n_head", group))  # rotary positions need heads of an even width
-    width = given.get("n_embd", nearest(128 * scale**0.15, unit))
+    width = given.get("n_embd", nearest(ideal_width(scale), unit))
     head_counts = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [group]
     head_width = within(width / 6, 32, 128)
     return {
-        "n_layer": max(1, round(1.2 * scale**0.2)),
+        "n_layer": depth(scale),
         "n_embd": width,
         "n_head": min(head_counts, key=lambda n: abs(width / n - head_width)),
         "mlp_width": nearest(width * within(scale**0.4, 1, 8 / 3), 32),
-        "block_size": power_of_two(within(72 * scale**0.25, 64, 2048)),
+        "block_size": power_of_two(within(min(64 * scale**0.42, 2 * ideal_width(scale)), 64, 2048)),
     }
 
 
@@ -69,8 +81,8 @@ def recipe(steps: int, passes: float) -> dict[str, Any]:
         "beta1": patience,
         "decay_fraction": patience,
         # Against memorising. Dropout did worse than these two.
-        "weight_decay": round(within(0.055 * passes, 0.1, 0.5), 2),
-        "head_lr_scale": round(0.25 / within(passes / 3, 1, 3), 3),
+        "weight_decay": round(within(0.006 * passes**2, 0.05, 0.5), 2),
+        "head_lr_scale": round(0.3 / within(passes, 1, 4), 3),
     }
 
 

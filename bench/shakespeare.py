@@ -7,7 +7,7 @@ from pathlib import Path
 from bench.harness import RELEASE, Options, Row, Timing, released_script, shakespeare_file, train_once
 from steadygpt.device import cpu_has_bf16
 
-SEEDS = (11, 12, 13, 14, 15)
+SEEDS = (21, 22, 23, 24, 25)
 SPEED_UPS = {"bfloat16": 22, "float32": 16}  # the targets, against the baseline config
 
 

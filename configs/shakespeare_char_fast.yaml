@@ -10,7 +10,7 @@ block_size: 64
 rope_theta: 40
 
 batch_size: 48
-max_iters: 152
+max_iters: 168
 learning_rate: 0.065
 head_lr_scale: 0.28
 beta1: 0.55
@@ -18,5 +18,5 @@ beta2: 0.99
 weight_decay: 0
 decay_fraction: 0.6
 
-eval_interval: 152
+eval_interval: 168
 eval_iters: 1

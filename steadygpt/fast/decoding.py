@@ -64,6 +64,7 @@ class InferenceSettings(Device):
         cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, graphed), self.where)
         vars(prepared)["uses_cache"] = cached or not decodes
         if self.rounds or (on_cpu and not small):
+            one_row = one_row and uses_cache(prepared)  # without a cache, each token reads the whole context
             quick = copy_with(prepared, lambda p: p.data, self.where)
             if passes("each quick linear layer", lambda: self.swap_layers(quick, trial(), one_row), self.where):
                 return quick

@@ -89,15 +89,20 @@ class Layout(NamedTuple):
     mask: Tensor  # booleans (B or 1, 1, T, S)
 
 
-def add_loss(module: nn.Module, name: str, value: Tensor) -> None:
+def add_loss(module: Any, name: str, value: Tensor) -> None:
     """Train on one more term, and log it under `name`. Call it from any module's forward, or from GPT.loss.
     `value` is a cost for each token, (B, T), or one number for their mean. Validation leaves it out."""
     if module.training:  # the term waits on its own module, which suits compilation and activation checkpointing
-        vars(module).setdefault("added_losses", []).append((name, value))
+        module.added_losses = [*getattr(module, "added_losses", []), (name, value)]
 
 
 def take_added_losses(model: nn.Module) -> list[tuple[str, Tensor]]:
-    return [term for module in model.modules() for term in vars(module).pop("added_losses", [])]
+    terms: list[tuple[str, Tensor]] = []
+    for module in model.modules():
+        if waiting := getattr(module, "added_losses", []):
+            terms += waiting
+            del module.added_losses
+    return terms
 
 
 def make_norm(config: GPTConfig, width: int) -> nn.Module:

@@ -24,7 +24,7 @@ from torch import Tensor
 from model import GPT
 from steadygpt.device import Device
 from steadygpt.errors import notice, run_script
-from steadygpt.fast.decoding import InferenceSettings, cuda_graph, uses_cache
+from steadygpt.fast.decoding import InferenceSettings, cuda_graph, to_read, uses_cache
 from steadygpt.settings import AUTO, Count, Natural, NonNegative, build, parse, warn_unused
 from steadygpt.text.conversation import checked, converse, first_messages, read_argument
 from steadygpt.text.tokenizer import Tokenizer
@@ -99,8 +99,8 @@ class Decoder:
     def __init__(self, model: GPT, prompts: list[list[int]], max_new_tokens: int, device: Device) -> None:
         self.model, self.block = model, model.config.block_size
         self.end = max(map(len, prompts))  # the column that is drawn next
-        # The prompts end in one column. The filler before a short one is its own first token, which changes nothing.
-        rows = [prompt[:1] * (self.end - len(prompt)) + prompt + [0] * max_new_tokens for prompt in prompts]
+        # The prompts end in one column. The filler round each is its own first token, which changes nothing.
+        rows = [prompt[:1] * (self.end - len(prompt)) + prompt + prompt[:1] * max_new_tokens for prompt in prompts]
         self.tokens = torch.tensor(rows, dtype=device.indices, device=device.where)
         self.slots = torch.zeros(len(prompts), 1, dtype=torch.int64, device=device.where)  # of each row's last token
         self.groups: list[Group] = []
@@ -152,8 +152,8 @@ class Decoder:
         if self.replay:
             logits = self.replay(newest, slots)
         else:
-            filled = max(group.context for group in self.groups)
-            logits = next_logits(self.model, self.cache[..., :filled, :], newest, slots)
+            keys = to_read(max(group.context for group in self.groups), newest.device)
+            logits = next_logits(self.model, self.cache[..., :keys, :], newest, slots)
         for group in full:
             logits[group.rows] = self.prefill(group.rows, group.context)
         return logits
@@ -167,7 +167,8 @@ def generate_each(model: GPT, prompts: list[list[int]], s: Sampling, device: Dev
     for step in range(s.max_new_tokens):
         logits = decoder.read_newest() if step else decoder.read_prompts()
         if s.repetition_penalty != 1:
-            logits = penalize(logits.float(), decoder.tokens[:, : decoder.end].long(), s.repetition_penalty)
+            seen = decoder.tokens[:, : to_read(decoder.end, device.where)]
+            logits = penalize(logits.float(), seen.long(), s.repetition_penalty)
         tokens = draw(logits, s, generator).to(device.indices)
         decoder.append(tokens)
         yield tokens

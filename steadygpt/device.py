@@ -10,20 +10,9 @@ from typing import Any, Literal
 
 import torch
 
-from steadygpt.errors import BadInput
+from steadygpt import cards
+from steadygpt.errors import BadInput, notice_once
 from steadygpt.settings import AUTO, Follows, Free, fill
-
-# Dense half-precision TFLOP/s, from the makers' data sheets. The first match counts.
-PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "V100": 125,
-    "T4": 65,
-}
 
 
 @dataclass
@@ -36,8 +25,22 @@ class Device:
 
     def resolve(self, local_rank: int | None = None) -> None:
         """`local_rank` picks the GPU of one process among several."""
+        self.choose_device(alone=local_rank is None)
+        if self.where.type == "cuda":
+            self.start_card(local_rank)
+            fill(self, dtype=cards.current().dtype)
+        fill(self, dtype="bfloat16" if self.device == "cpu" and cpu_has_bf16() else "float32")
+        if self.device == "mps" and self.dtype != "float32" and torch.__version__ < "2.13":
+            raise BadInput(
+                f"On MPS, causal attention in {self.dtype} can see the future before torch 2.13, and this is "
+                f"{torch.__version__}. Upgrade torch, or use --dtype=float32."
+            )
+
+    def choose_device(self, alone: bool) -> None:
         gpus, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
-        fill(self, device="cuda" if gpus else "mps" if mps and local_rank is None else "cpu")
+        if self.device is AUTO and cards.unseen():
+            notice_once(f"warning: running on the CPU. {cards.unseen()}")
+        fill(self, device="cuda" if gpus else "mps" if mps and alone else "cpu")
         self.device = self.device.strip().lower()
         present = ["cpu"]
         if mps:
@@ -45,15 +48,17 @@ class Device:
         if gpus:
             present += ["cuda", *(f"cuda:{i}" for i in range(gpus))]
         if self.device not in present:
-            raise BadInput(f"device={self.device} is not on this machine. Use one of: {', '.join(present)}.")
-        if self.where.type == "cuda":
-            index = (self.where.index or 0) if local_rank is None else local_rank
-            if index >= gpus:
-                raise BadInput(f"There are more processes than this machine's {gpus} GPUs. Lower --nproc_per_node.")
-            torch.cuda.set_device(index)
-            self.device = self.device if local_rank is None else "cuda"
-            fill(self, dtype="bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16")
-        fill(self, dtype="bfloat16" if self.device == "cpu" and cpu_has_bf16() else "float32")
+            refusal = f"device={self.device} is not on this machine. Use one of: {', '.join(present)}."
+            raise BadInput(f"{refusal} {cards.unseen()}".strip())
+
+    def start_card(self, local_rank: int | None) -> None:
+        if local_rank is None:
+            cards.start(self.where.index or 0)
+            return
+        if local_rank >= (gpus := torch.cuda.device_count()):
+            raise BadInput(f"There are more processes than this machine's {gpus} GPUs. Lower --nproc_per_node.")
+        cards.start(local_rank)
+        self.device = "cuda"
 
     @property
     def floats(self) -> torch.dtype:
@@ -74,12 +79,10 @@ class Device:
             getattr(torch, self.where.type).manual_seed(seed)
 
     def name(self) -> str:
-        return torch.cuda.get_device_name() if self.where.type == "cuda" else cpu_name()
+        return cards.current().name if self.where.type == "cuda" else cpu_name()
 
     def peak_flops(self) -> float | None:
-        if self.where.type != "cuda" or self.dtype == "float32":
-            return None
-        return next((peak * 1e12 for card, peak in PEAKS.items() if re.search(rf"\b{card}\b", self.name())), None)
+        return cards.current().peak_flops if self.where.type == "cuda" and self.dtype != "float32" else None
 
     @property
     def where(self) -> torch.device:

@@ -95,8 +95,12 @@ class World:
             world.restarted = world.store.get("restarted") == b"True"
         return world
 
+    @property
+    def is_parallel(self) -> bool:
+        return self.size > 1
+
     def connect(self, backend: str) -> None:
-        if self.size > 1 and not self.host_group:  # planning may have done it
+        if self.is_parallel and not self.host_group:  # planning may have done it
             dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
             self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
@@ -106,10 +110,10 @@ class World:
             dist.destroy_process_group()
 
     def sum(self, *counts: int) -> list[int]:
-        return self._reduce(counts, dist.ReduceOp.SUM) if self.size > 1 else list(counts)
+        return self._reduce(counts, dist.ReduceOp.SUM) if self.is_parallel else list(counts)
 
     def max(self, *counts: int) -> list[int]:
-        return self._reduce(counts, dist.ReduceOp.MAX) if self.size > 1 else list(counts)
+        return self._reduce(counts, dist.ReduceOp.MAX) if self.is_parallel else list(counts)
 
     def _reduce(self, counts: tuple[int, ...], operation: Any) -> list[int]:
         tensor = torch.tensor(counts, dtype=torch.int64)
@@ -117,7 +121,7 @@ class World:
         return tensor.tolist()
 
     def sum_on_device(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.is_parallel:
             dist.all_reduce(tensor)
         return tensor
 
@@ -125,7 +129,7 @@ class World:
         """The ranks needn't all have the same names."""
         numbers = {name: tensor.item() for name, tensor in tensors.items()}
         gathered: list[Any] = [numbers] * self.size
-        if self.size > 1:
+        if self.is_parallel:
             dist.all_gather_object(gathered, numbers, self.host_group)
         names = dict.fromkeys(name for part in gathered for name in part)
         return {name: sum(part.get(name, 0.0) for part in gathered) for name in names}
@@ -141,7 +145,7 @@ class World:
 
     def place(self, model: Model, parallel: str, device: torch.device) -> None:
         """Move the model to its device, or under FSDP this rank's share of it."""
-        if self.size == 1 or parallel == "ddp":
+        if not self.is_parallel or parallel == "ddp":
             model.to(device)
             return
         from torch.distributed.device_mesh import init_device_mesh
@@ -158,7 +162,7 @@ class World:
     def parallelize(self, model: Model, parallel: str, device: torch.device) -> nn.Module:
         """Place the model, and return the module to call in training."""
         self.place(model, parallel, device)
-        if self.size == 1 or self.sharded:
+        if not self.is_parallel or self.sharded:
             return cast(nn.Module, model)
         # A step may leave parameters unused, such as an expert that no token chose.
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=True)
@@ -172,6 +176,6 @@ class World:
         """Gradients cross between ranks only in a step's last micro-batch."""
         if self.sharded:
             parallel.set_requires_gradient_sync(sync)
-        elif self.size > 1 and not sync:
+        elif self.is_parallel and not sync:
             return parallel.no_sync()
         return contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """How a script talks to stderr, and how it ends."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -28,6 +29,9 @@ def notice(message: str) -> None:
     """Print to stderr, once per job."""
     if os.environ.get("RANK", "0") == "0":
         tell(message)
+
+
+notice_once = functools.cache(notice)
 
 
 def tell(message: str) -> None:

@@ -79,8 +79,13 @@ def flash(c: Call) -> Tensor:
     return plain_attention(c.q, c.k, c.v, None, c.dropout, is_causal=True, scale=c.scale, enable_gqa=True)
 
 
+def causal(c: Call) -> Tensor:
+    """Without flash attention, the memory-efficient kernel runs, which takes no grouped heads."""
+    return flash(c.with_repeated_heads())
+
+
 def flex(c: Call) -> Tensor:
-    """Skips the blocks that the mask hides. It is quick only when compiled."""
+    """Skips the blocks that the mask hides. Unless it is compiled, it builds all the scores."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     rows, mask = c.q.size(0), c.mask[:, 0].expand(c.q.size(0), -1, -1)
@@ -93,8 +98,19 @@ def repeated_heads(c: Call) -> Tensor:
     return c.with_repeated_heads().plain()
 
 
+def stacked_heads(c: Call) -> Tensor:
+    """The same for one token, with no copy of the cache: the heads that share their keys are one head's queries."""
+    rows, heads, _, width = c.q.shape
+    stacked = c._replace(q=c.q.reshape(rows, c.k.size(1), -1, width))  # (B, kv heads, group, D)
+    return stacked.plain().reshape(rows, heads, 1, -1)
+
+
+def is_one_token(c: Call) -> bool:
+    return c.queries == 1 and c.mask.size(1) == 1 and not c.dropout
+
+
 def one_token_applies(c: Call) -> bool:
-    return c.q.dtype == torch.bfloat16 and c.queries == 1 and c.mask.size(1) == 1 and not c.dropout
+    return c.q.dtype == torch.bfloat16 and is_one_token(c)
 
 
 def written_out_applies(c: Call) -> bool:
@@ -114,8 +130,8 @@ def flex_applies(c: Call) -> bool:
     return torch.compiler.is_compiling() and c.q.size(3) >= 16 and c.mask.size(1) == 1 and not c.dropout
 
 
-def repeated_heads_apply(c: Call) -> bool:
-    return c.queries > 1
+def heads_are_grouped(c: Call) -> bool:
+    return c.q.size(1) > c.k.size(1)
 
 
 def sees_no_future(mask: Tensor) -> Tensor:
@@ -130,8 +146,10 @@ ONE_TOKEN = Kernel("one-token attention", one_token_applies, one_token)
 WRITTEN_OUT = Kernel("written-out attention", written_out_applies, written_out)
 STRIPS = Kernel("attention in strips", strips_apply, strips, sees_no_future)
 FLASH = Kernel("flash attention", flash_applies, flash, sees_just_the_past)
+CAUSAL = Kernel("causal attention", flash_applies, causal, sees_just_the_past)
 FLEX = Kernel("flex attention", flex_applies, flex)
-REPEATED_HEADS = Kernel("attention on repeated heads", repeated_heads_apply, repeated_heads)
+STACKED_HEADS = Kernel("attention on stacked heads", is_one_token, stacked_heads)
+REPEATED_HEADS = Kernel("attention on repeated heads", heads_are_grouped, repeated_heads)
 
 
 class QuickAttention:

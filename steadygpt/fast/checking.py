@@ -1,8 +1,8 @@
 """Trying a fast path against the model's own code, before it is used."""
 
+import contextlib
 import copy
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,12 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from steadygpt.device import Device
-from steadygpt.errors import notice
+from steadygpt.errors import notice_once
 from steadygpt.protocol import M, Model
 
 PERIOD = 100_003  # of the stand-in's noise: a prime, so that no two rows of a matrix are alike
-
-notice_once = functools.cache(notice)
 
 
 def copy_with(model: M, weight: Callable[[nn.Parameter], Tensor], device: torch.device) -> M:
@@ -58,9 +56,19 @@ def close(fast: Tensor, plain: Tensor, tolerance: float) -> bool:
     return fast.shape == plain.shape and bool((fast - plain).norm() <= tolerance * plain.norm())
 
 
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Its rounding is greater than the differences that the checks look for."""
+    with contextlib.ExitStack() as stack:
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":  # the one reading that works however it was set
+            stack.callback(torch.set_float32_matmul_precision, "high")
+            torch.set_float32_matmul_precision("highest")
+        yield
+
+
 def passes(path: str, check: Callable[[], bool], device: torch.device) -> bool:
     """Run a check, leaving the random state as it was. A path that differs, or raises, steps aside with one notice."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), without_tf32():
         try:
             if check():
                 return True

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from steadygpt import cards
 from steadygpt.errors import notice
 from steadygpt.fast.loss import LARGE_VOCABULARY
 from steadygpt.fast.wrapping import Method, in_training
@@ -13,8 +14,12 @@ from steadygpt.protocol import Model
 WORTH_COMPILING = {"cpu": 3e13, "cuda": 1e15}  # FLOPs of a run that is long enough to win the time back
 
 
+def can_compile(device: torch.device) -> bool:
+    return cards.current().compiles if device.type == "cuda" else device.type == "cpu"
+
+
 def compile_pays(device: torch.device, flops: float) -> bool:
-    return flops > WORTH_COMPILING.get(device.type, float("inf"))
+    return can_compile(device) and flops > WORTH_COMPILING[device.type]
 
 
 def compiler(device: torch.device) -> Callable[[Method], Method]:
@@ -23,6 +28,8 @@ def compiler(device: torch.device) -> Callable[[Method], Method]:
     import torch._functorch.config
     import torch._inductor
 
+    # DDP cuts a graph up so that gradients can leave early. A block's are ready as soon as it ends, so don't.
+    torch._dynamo.config.optimize_ddp = False
     # Compile the backward pass with the forward, where a failure can still be caught.
     torch._functorch.config.force_non_lazy_backward_lowering = True
     # Work norms, activations and casts out again there, and don't keep them: on a CPU that costs no time.

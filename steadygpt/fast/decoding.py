@@ -60,8 +60,8 @@ class InferenceSettings(Device):
         affordable = weights * block <= WHOLE_TRIAL.get(self.where.type, WHOLE_TRIAL["cpu"])
         trial = lazy_trial(model, 2, block if decodes and affordable else 4, self)
         use_kernels(prepared, candidates(self, block, training=False), trial, self)
-        graphed = self.where.type == "cuda"
-        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, graphed), self.where)
+        padded = self.device != "cpu"  # a GPU reads empty slots too
+        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded), self.where)
         vars(prepared)["uses_cache"] = cached or not decodes
         if self.rounds or (on_cpu and not small):
             one_row = one_row and uses_cache(prepared)  # without a cache, each token reads the whole context
@@ -100,17 +100,22 @@ class InferenceSettings(Device):
 
 
 @torch.no_grad()
-def cache_agrees(trial: Trial, ragged: bool, graphed: bool) -> bool:
+def cache_agrees(trial: Trial, ragged: bool, padded: bool) -> bool:
     """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features)."""
     model, tokens, length = trial.model, trial.tokens, trial.tokens.size(1)
     last = [0, 1], [length - 1, length // 2 if ragged else length - 1]  # the token that each row decodes
     slots = torch.arange(length, device=tokens.device)[None]
-    cache = model.new_cache(2, 2 * length if graphed else length, torch.float32)  # a graph reads empty slots too
+    cache = model.new_cache(2, 2 * length if padded else length, torch.float32)
     stale = tokens.clone()
     stale[last] = (tokens[last] + 1) % model.config.vocab_size  # so that decoding must write its own slot
     model.features(stale, slots, cache[..., :length, :])
     x = model.features(tokens[last][:, None], slots[0, last[1]][:, None], cache)
     return close(model.logits(x[:, -1]), trial.logits[last], 1e-4)
+
+
+def to_read(filled: int, device: torch.device) -> int:
+    """How much of a growing tensor to read. MPS builds a graph for each shape that it meets, so it gets only a few."""
+    return max(64, 1 << (filled - 1).bit_length()) if device.type == "mps" else filled
 
 
 def uses_cache(model: Model) -> bool:

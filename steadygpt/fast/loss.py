@@ -109,9 +109,13 @@ def along_rows(grad: Tensor) -> Tensor:
     return grad @ torch.arange(grad.size(-1)).to(grad).cos() if grad.ndim > 1 else grad
 
 
-def chunks_apply(model: Model, device: Device) -> bool:
+def wants_chunks(model: Model, dtype: str) -> bool:
     # fp16 gradients need the loss scale, which comes only after the chunks have been differentiated.
-    wanted = model.config.vocab_size > LARGE_VOCABULARY and device.dtype != "float16"
+    return model.config.vocab_size > LARGE_VOCABULARY and dtype != "float16" and not model.config.plain_path
+
+
+def chunks_apply(model: Model, device: Device) -> bool:
+    wanted = wants_chunks(model, device.dtype)
     return wanted and passes("the chunked loss", lambda: chunks_agree(model, device), device.where)
 
 

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as plain_attention
 
+from steadygpt import cards
 from steadygpt.device import Device
 from steadygpt.fast.attention import (
+    CAUSAL,
     FLASH,
     FLEX,
     LONG,
     ONE_TOKEN,
     REPEATED_HEADS,
+    STACKED_HEADS,
     STRIPS,
     WRITTEN_OUT,
     Call,
@@ -41,7 +44,7 @@ def agrees(kernel: Kernel, calls: list[Call]) -> bool:
     """On each layer's own mask and scale. In fp32, where a small difference shows."""
     for call in calls:
         call = call._replace(dropout=0.0)
-        if kernel is ONE_TOKEN:
+        if kernel in (ONE_TOKEN, STACKED_HEADS):
             call = call._replace(q=call.q[:, :, -1:], mask=call.mask[:, :1, -1:])
         if kernel.assumes and not kernel.assumes(call.mask):
             return False
@@ -51,16 +54,25 @@ def agrees(kernel: Kernel, calls: list[Call]) -> bool:
     return True
 
 
-def candidates(device: Device, block_size: int, training: bool) -> list[Kernel]:
-    """In order of preference."""
+def candidates(device: Device, block_size: int, training: bool, compiled: bool = False) -> list[Kernel]:
+    """In order of preference. MPS gets none, and so always the model's own mask."""
+    if device.where.type == "cuda" and training:
+        return for_training_on(cards.current(), device.dtype, compiled)
     if device.where.type == "cuda":
-        return [FLASH, FLEX, REPEATED_HEADS] if training else [REPEATED_HEADS]
+        return [STACKED_HEADS, REPEATED_HEADS]
     kernels = []
     if device.device == "cpu" and device.dtype == "bfloat16":
         kernels += [ONE_TOKEN, WRITTEN_OUT]
     if device.device == "cpu" and block_size >= LONG:
         kernels.append(STRIPS)
     return kernels
+
+
+def for_training_on(card: cards.Card, dtype: str, compiled: bool) -> list[Kernel]:
+    unpacked = FLASH if card.runs_flash(dtype) else CAUSAL
+    if compiled and card.runs_flex:
+        return [unpacked, FLEX, REPEATED_HEADS]
+    return [unpacked, REPEATED_HEADS]
 
 
 def attend_with(model: Model, attend: QuickAttention) -> None:

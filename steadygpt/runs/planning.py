@@ -102,7 +102,7 @@ def follow_settings(s: Settings[R], pretrained: bool, steps_per_pass: float) -> 
     warm_up = pretrained or (s.model.arch, s.recipe.optimizer) != ("modern", "muon")
     s.schedule.resolve(s.recipe.learning_rate, steps_per_pass, pretrained, warm_up)
     fill(s.report, eval_interval=min(250, max(10, s.schedule.max_iters // 20)))
-    fill(s.save, checkpoint_interval=s.report.eval_interval)
+    fill(s.save, checkpoint_interval=0)
     fill(s.train, backend=backend_for(s.device))
 
 
@@ -142,7 +142,7 @@ def make_model(model_class: type[M], s: Settings[R], origin: Origin) -> M:
     if s.run.dry_run:
         with torch.device("meta"):  # shapes without memory
             model = model_class(config)
-    elif origin.weights:
+    elif origin.weights and origin.weights.weights:  # a dry run's rehearsal may have none
         model = origin.weights.build(model_class, **asdict(config)).train()
     else:
         model = model_class(config)
@@ -154,6 +154,5 @@ def make_model(model_class: type[M], s: Settings[R], origin: Origin) -> M:
 def size_up(model: Model, s: Settings[R], rows: Rows, world: World) -> dict[str, Any]:
     """What --dry_run prints."""
     size = estimates.plan(model, s.flat(), rows.per_pass(s.batch.rows), world.size)
-    wants_flex = s.device.where.type == "cuda" and s.batch.batching == "packed"
-    fill(s.train, compile=wants_flex or compile_pays(s.device.where, size["total_flops"]))
+    fill(s.train, compile=compile_pays(s.device.where, size["total_flops"]))
     return size

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from steadygpt.fast.loss import chunk_tokens
+from steadygpt.fast.loss import chunk_tokens, wants_chunks
 from steadygpt.protocol import Model
 from steadygpt.training.optimizers import block_matrices
+
+LOGIT_BYTES = 12  # uncompiled, in any dtype: a log-probability and two gradients, all in fp32
 
 
 def flops_per_token(model: Model, block_size: int) -> int:
@@ -31,10 +33,14 @@ def memory_per_device(model: Model, settings: Mapping[str, Any], ranks: int) -> 
     tokens = min(settings["batch_size"], share) * settings["block_size"]
     # A block keeps each matmul's input and output, and a few fp32 copies of the residual stream.
     block = size * sum(p.shape[:-2].numel() * sum(p.shape[-2:]) for p in block_matrices(model.blocks[0])) + 24 * width
+    if settings["batching"] == "packed":  # and each row's mask
+        block += size * settings["block_size"]
     depth = len(model.blocks)
     activations = tokens * (block + 4 * width * depth if settings["activation_checkpointing"] else block * depth)
-    chunk = max(settings["block_size"], chunk_tokens(torch.device(settings["device"])))
-    logits = min(tokens, chunk) * vocab * (4 + 2 * size)
+    at_once = tokens
+    if wants_chunks(model, settings["dtype"]):
+        at_once = min(tokens, max(settings["block_size"], chunk_tokens(torch.device(settings["device"]))))
+    logits = at_once * vocab * LOGIT_BYTES
     casts = 2 * weights if size == 2 else 0
     return lasting + casts + activations + logits
 

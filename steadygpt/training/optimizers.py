@@ -87,11 +87,12 @@ class AdamW(OnDevice):
 
 
 class Muon(OnDevice):
-    """Momentum, orthogonalised. `dtype` is the run's: bf16 is enough for that, and fp16 has too little range."""
+    """Momentum, orthogonalised. `dtype` is the run's, and that of the matmuls."""
 
     def __init__(self, groups: Iterable[Group], world: World, dtype: torch.dtype, momentum: float = 0.9) -> None:
         super().__init__(groups, momentum=momentum)
-        self.world, self.dtype = world, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        self.world, self.dtype = world, dtype
+        self.stack_dtype = torch.float32 if dtype == torch.float16 else dtype  # in fp16 a momentum would underflow
 
     def new_state(self, p: Tensor) -> dict[str, Tensor]:
         if p.ndim < 2:
@@ -108,7 +109,7 @@ class Muon(OnDevice):
     def update_alike(self, group: Group, params: list[Tensor], ok: Tensor) -> None:
         first = params[0]
         rows, columns = first.shape[-2:]
-        stack = local(first).new_empty((len(params), *local(first).shape), dtype=self.dtype)
+        stack = local(first).new_empty((len(params), *local(first).shape), dtype=self.stack_dtype)
         share = ok * (1 - group["momentum"])  # zero on a skipped step, which leaves the momentum as it was
         for slot, p in zip(stack, params, strict=True):
             grad = local(p.grad).nan_to_num_()
@@ -116,11 +117,11 @@ class Muon(OnDevice):
             slot.copy_(grad.lerp_(momentum, group["momentum"]))  # Nesterov's look ahead
         matrices = stack.flatten(0, -3)  # each expert of a stack counts as a matrix
         if is_sharded(first) and first.ndim == 2:
-            updates = orthogonalize_shards(matrices, rows, self.world.size)
-        elif self.world.size > 1 and not is_sharded(first):
-            updates = orthogonalize_replicas(matrices, self.world.rank, self.world.size)
+            updates = orthogonalize_shards(matrices, rows, self.world.size, self.dtype)
+        elif self.world.is_parallel and not is_sharded(first):
+            updates = orthogonalize_replicas(matrices, self.world.rank, self.world.size, self.dtype)
         else:  # one process, or shards that hold whole experts
-            updates = orthogonalize(matrices)
+            updates = orthogonalize(matrices, self.dtype)
         keep = 1 - ok * (group["lr"] * group["weight_decay"])
         rate = ok * (group["lr"] * max(1, rows / columns) ** 0.5)
         for p, update in zip(params, updates.unflatten(0, stack.shape[:-2]), strict=True):

@@ -6,7 +6,17 @@ from torch.nn import functional as F
 from model import GPT
 from steadygpt.device import Device
 from steadygpt.fast import trials
-from steadygpt.fast.attention import FLASH, FLEX, ONE_TOKEN, REPEATED_HEADS, STRIPS, WRITTEN_OUT, QuickAttention
+from steadygpt.fast.attention import (
+    CAUSAL,
+    FLASH,
+    FLEX,
+    ONE_TOKEN,
+    REPEATED_HEADS,
+    STACKED_HEADS,
+    STRIPS,
+    WRITTEN_OUT,
+    QuickAttention,
+)
 from steadygpt.fast.training import speed_up
 
 
@@ -31,13 +41,15 @@ def mask_of(kind, length):
         (STRIPS, "causal packed window", 259, torch.float32, 1e-5),
         (STRIPS, "packed", 515, torch.bfloat16, 0.03),
         (FLASH, "causal", 24, torch.float32, 1e-5),
+        (CAUSAL, "causal", 24, torch.float32, 1e-5),
+        (STACKED_HEADS, "causal packed window", 40, torch.float32, 1e-5),
         (REPEATED_HEADS, "packed", 24, torch.float32, 1e-5),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
 def test_each_kernel_equals_the_plain_call(kernel, masks, length, dtype, tolerance, kv_heads, scale):
     torch.manual_seed(0)
-    queries = 1 if kernel is ONE_TOKEN else length
+    queries = 1 if kernel in (ONE_TOKEN, STACKED_HEADS) else length
     shapes = [(2, 4, queries, 16), (2, kv_heads, length, 16), (2, kv_heads, length, 16)]
     inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
     for kind in masks.split():
@@ -46,7 +58,7 @@ def test_each_kernel_equals_the_plain_call(kernel, masks, length, dtype, toleran
             QuickAttention([watched(kernel, ran)])(*inputs, **options),
             F.scaled_dot_product_attention(*inputs, **options),
         )
-        assert ran == [kernel.name]
+        assert ran == ([] if (kernel, kv_heads) == (REPEATED_HEADS, 4) else [kernel.name])
         for found, expected in zip(
             *((y, *torch.autograd.grad(y.square().sum(), inputs)) for y in outputs), strict=True
         ):

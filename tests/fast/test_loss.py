@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 
 from model import GPT, IGNORE, add_loss
 from steadygpt.device import Device
+from steadygpt.fast.loss import centre_head
 from steadygpt.fast.training import speed_up
 from steadygpt.fast.wrapping import in_training
 
@@ -128,6 +130,26 @@ def test_a_loss_with_terms_is_traced_as_it_would_be_for_a_gpu(monkeypatch):
     monkeypatch.setitem(globals(), "speed_up", with_compiled_loss)
     compare(WithTerms)
     assert any("cross_entropy" in graph and "logsumexp" in graph for graph in graphs)
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_the_compiled_loss_keeps_the_logits_in_half_precision_alone(pretrained):
+    """By the compiler's own split into a forward and a backward pass, which is the same for a GPU."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.compile_fx import partition_fn
+    from torch._inductor.decomposition import select_decomp_table
+
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graph, partition_fn=partition_fn, decompositions=select_decomp_table()
+    )
+    model, targets = random_model(4200).train(), torch.randint(4200, (8, 32))
+    if pretrained:
+        centre_head(model)
+    torch.compiler.reset()
+    loss = torch.compile(model.loss, backend=backend, fullgraph=True)
+    with warnings.catch_warnings(action="ignore"), Device("cpu", "bfloat16").autocast():
+        kept = loss(torch.randn(8, 32, 32, requires_grad=True), targets).grad_fn.saved_tensors
+    assert [tensor.dtype for tensor in kept if tensor.numel() >= 8 * 32 * 4200] == [torch.bfloat16]
 
 
 def test_plain_path_switches_it_off(capsys):

@@ -1,6 +1,7 @@
 import copy
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -52,6 +53,22 @@ def test_the_optimizer_moves_weights_as_torchs_do(name, fused):
             oracle.step()
     for a, b, c in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
         assert (a - b).norm() < (0.05 if name == "muon" else 1e-3) * (b - c).norm()  # torch's Muon works in bf16
+
+
+@pytest.mark.parametrize("size", [1e-7, 1.0, 1e6])
+@pytest.mark.parametrize("shape", [(256, 96), (96, 384)])
+def test_muon_in_fp16_is_closer_to_fp32_than_in_bf16_whatever_the_gradients_size(shape, size):
+    """As on a T4, whose tensor cores take nothing else."""
+    torch.manual_seed(0)
+    grad, moves = size * torch.randn(shape) * torch.logspace(0, -2, shape[1]), {}
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        moves[dtype] = p = torch.zeros(shape)
+        p.grad, muon = grad.clone(), Muon([{"params": [p], "lr": 1.0, "weight_decay": 0.0}], World(), dtype)
+        with mock.patch.object(torch, "baddbmm", wraps=torch.baddbmm) as product:
+            muon.step(torch.tensor(True))
+        assert {call.args[1].dtype for call in product.call_args_list} == {dtype}
+    exact, in_bf16, in_fp16 = moves.values()
+    assert (in_fp16 - exact).norm() < min(0.01 * exact.norm(), 0.5 * (in_bf16 - exact).norm())
 
 
 def test_muon_moves_each_expert_of_a_stack_as_it_would_alone():

@@ -5,15 +5,20 @@ import hashlib
 import json
 import math
 import os
+import sys
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from steadygpt.errors import BadInput
 
 MARKER = ".steadygpt"  # marks a folder as steadygpt's own, so that it is never read as text to train on
 REPLACED = "replaced"  # in a run's folder: the runs that --overwrite has moved out of the way
+WINDOWS = sys.platform == "win32"
+PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3.0, 4.0)  # seconds between tries at a file that is in use
+T = TypeVar("T")
 
 
 def sha256(path: Path) -> str:
@@ -34,24 +39,44 @@ def fingerprint(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    if os.name == "nt" and path.is_dir():  # Windows can't open a folder
+def patiently(action: Callable[..., T], *arguments: Any) -> T:
+    """Windows refuses to rename a file or its folder while another program, such as a virus scanner, has it open."""
+    for pause in PAUSES if WINDOWS else ():
+        with contextlib.suppress(PermissionError):
+            return action(*arguments)
+        time.sleep(pause)
+    return action(*arguments)
+
+
+def sync(path: Path, whole_drive: bool = False) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk. On macOS that may mean in the drive's own cache,
+    which `whole_drive` empties of everything that was synced before. That is slow."""
+    if WINDOWS and path.is_dir():  # it can't open a folder
         return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    descriptor = patiently(os.open, path, os.O_RDWR if WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin" and whole_drive:
+            import fcntl
+
+            with contextlib.suppress(OSError):  # a network share can't
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
 
+def sync_all(path: Path) -> None:
+    """A file, or a folder of them."""
+    for part in path.rglob("*"):
+        sync(part)
+    sync(path, whole_drive=True)
+
+
 def commit(temporary: Path, final: Path) -> None:
     """Give a finished file, or a folder of them, its real name."""
-    for path in temporary.rglob("*"):
-        sync(path)
-    sync(temporary)
-    temporary.replace(final)
-    sync(final.parent)
+    sync_all(temporary)
+    patiently(temporary.replace, final)
+    sync(final.parent, whole_drive=True)
 
 
 def write_text(path: Path, text: str) -> None:

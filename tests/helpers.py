@@ -17,12 +17,13 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import yaml
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from warm import Warm
+from warm import CAN_FORK, Warm
 
 import train
 from model import GPT, GPTConfig
@@ -42,6 +43,7 @@ ROOT = Path(__file__).parent.parent
 SHAPE = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 32}
 DEFAULTS = SHAPE | {"batch_size": 4, "max_iters": 12, "log_interval": 1, "eval_interval": 4, "eval_iters": 2}
 DEFAULTS |= {"device": "cpu", "dtype": "float32", "final_eval_tokens": 512}
+DEFAULTS |= {"always_save_checkpoint": "true"}  # so that which steps are saved doesn't depend on the clock
 TINY = [f"--{key}={value}" for key, value in DEFAULTS.items()]
 WORDS = ["the", "king", "and", "queen", "of", "café", "went", "to", "sea", "in", "a", "boat", "with", "42", "crêpes"]
 CPU = Device("cpu", "float32")
@@ -112,7 +114,8 @@ def start(*arguments, env=(), cold=False, largest_file=None, **options):
     log = Path(f"stderr-{time.monotonic_ns()}.log").absolute()
     arguments, environment = merged(arguments), os.environ | {"PYTHONPATH": str(ROOT)} | dict(env)
     with log.open("w") as file:
-        if cold or options or dict(env).keys() - {"PYTHONPATH"} or not any(word.endswith(".py") for word in arguments):
+        is_plain_script = any(word.endswith(".py") for word in arguments) and dict(env).keys() <= {"PYTHONPATH"}
+        if cold or options or not (is_plain_script and CAN_FORK):
             streams = {"stdout": subprocess.PIPE, "stderr": file, "text": True}
             process = subprocess.Popen([sys.executable, *arguments], env=environment, **streams | options)
         else:
@@ -231,6 +234,30 @@ def gradients(model, loss):
     )
 
 
+def operations(work):
+    """The names of all that torch ran."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        work()
+    return {event.key for event in trace.key_averages()}
+
+
+@contextlib.contextmanager
+def as_one_rank():
+    """One process that takes the paths of several. Yields the backends over which Muon then trades its matrices."""
+    backends = set()
+
+    def noting(collective):
+        return lambda *args, **kwargs: backends.add(torch.distributed.get_backend()) or collective(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NCCL_SOCKET_IFNAME": "lo"}
+        stack.enter_context(mock.patch.dict(os.environ, address))
+        stack.enter_context(mock.patch.object(World, "is_parallel", True))
+        for name in ("all_gather", "all_to_all_single"):
+            stack.enter_context(mock.patch.object(torch.distributed, name, noting(getattr(torch.distributed, name))))
+        yield backends
+
+
 class NoReads(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         assert function.__name__ not in {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__"}
@@ -320,6 +347,11 @@ def llama_server(model):
             yield ask
         finally:
             server.kill()
+
+
+def shard(ids, magic=20240520, dtype="<u2"):
+    """A token file of llm.c's."""
+    return np.array([magic, 1, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes()
 
 
 def write_records(name, records):

@@ -77,9 +77,9 @@ class RunFolder:
         self.take_lock()
         if checkpoints.folders(self.path) and not self.held_a_run:
             raise BadInput(f"Another trainer has just written to {self.path}. Choose another --out_dir.")
-        for leftover in (self.path / "checkpoints").glob(".step_*.tmp"):
+        for leftover in pruning.leftovers(self.path):
             notice(f"removing {leftover}, which an interrupted save left")
-            shutil.rmtree(leftover)
+            shutil.rmtree(leftover, ignore_errors=True)
         metrics = self.path / "metrics.jsonl"
         if start and mode.goes_on:
             replacing.take_back(self.path, start.manifest["id"])

@@ -5,12 +5,15 @@ import shutil
 import time
 from pathlib import Path
 
-from steadygpt.errors import notice
+from steadygpt.errors import notice, notice_once
+from steadygpt.files import patiently
 from steadygpt.weights import checkpoints
 from steadygpt.weights.checkpoints import FILES, Checkpoint, Damaged
 
 
 def prune(run: Path, keep_checkpoints: int, keep_every: int) -> None:
+    for leftover in leftovers(run):  # that was in use when its turn came
+        shutil.rmtree(leftover, ignore_errors=True)
     found = checkpoints.folders(run)
     newest = list(found)[:keep_checkpoints]
     bests: set[int | None] = set()
@@ -31,13 +34,25 @@ def holds_only_ours(folder: Path) -> bool:
     return {path.name for path in folder.iterdir()} <= set(FILES)
 
 
+def temporary_name(folder: Path) -> Path:
+    """A new one each time, since the last may still be in use."""
+    return folder.with_name(f".{folder.name}.{time.time_ns()}.tmp")
+
+
+def leftovers(run: Path) -> list[Path]:
+    return list((run / "checkpoints").glob(".step_*.tmp"))
+
+
 def remove(folder: Path) -> None:
-    """It loses its name first, so that a crash leaves no half of a checkpoint."""
-    if holds_only_ours(folder):
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.tmp")))
-    else:
-        for name in FILES:
-            (folder / name).unlink(missing_ok=True)
+    """It loses its name first, so that a crash leaves no half of a checkpoint. A failure only costs disk space."""
+    try:
+        if holds_only_ours(folder):
+            shutil.rmtree(folder.rename(temporary_name(folder)), ignore_errors=True)
+        else:
+            for name in FILES:
+                (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        notice_once(f"warning: {folder} can't be deleted yet ({error.strerror}). Is another program reading it?")
 
 
 def move(folder: Path, to: Path) -> None:
@@ -50,4 +65,4 @@ def move(folder: Path, to: Path) -> None:
 
 
 def set_aside(folder: Path) -> Path:
-    return folder.rename(folder.with_name(f"{folder.name}.set_aside.{time.time_ns()}"))
+    return patiently(folder.rename, folder.with_name(f"{folder.name}.set_aside.{time.time_ns()}"))

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from steadygpt.distributed import whole
 from steadygpt.errors import Diverged, RunFailed, notice
-from steadygpt.files import commit, fingerprint, sha256, sync
+from steadygpt.files import commit, fingerprint, sha256, sync, sync_all
 from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative, Remembered
 from steadygpt.weights import checkpoints, pruning
 from steadygpt.weights.checkpoints import FORMAT, FORMAT_VERSION, FROZEN, MANIFEST, MODEL, OPTIMIZER, TOKENIZER
@@ -26,15 +26,17 @@ from steadygpt.weights.progress import Progress
 from steadygpt.weights.state import State, read_state, take_apart
 
 SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting afresh would lose work
+ROUTINE_SHARE = 0.03  # of a run's time, for the saves that nobody asked for
+SLOW_DISK = 2e8  # bytes a second: what a save is taken to cost until one has been timed
 
 
 @dataclass
 class SaveSettings:
     """Checkpoints"""
 
-    checkpoint_interval: Free[Follows[Natural]] = AUTO  # steps between checkpoints; eval_interval; 0 for none by step
+    checkpoint_interval: Free[Follows[Natural]] = AUTO  # steps between checkpoints; 0, for none by step
     checkpoint_minutes: Free[NonNegative] = 15.0  # longest time between checkpoints; 0 for none by time
-    always_save_checkpoint: Free[bool] = True  # save at every evaluation, and not only at a new best
+    always_save_checkpoint: Free[Follows[bool]] = AUTO  # at every evaluation, or only a best; at those it can afford
     keep_checkpoints: Remembered[Count] = 3  # the newest ones kept, besides the best; a run remembers it
     keep_every: Free[Natural] = 0  # steps between milestones, which are never pruned; 0 for none
 
@@ -67,8 +69,23 @@ class Saver:
         self.copies: dict[str, Snapshot] = {}  # by file
         self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
         self.pending: Future[None] | None = None
-        for holder in checkpoints.by_file(state).values():
-            take_apart(read_state(holder))  # what can't be saved is refused now, and not after hours
+        self.held: dict[str, Any] | None = None  # the progress of a best step that is in the copies alone
+        # Taking the state apart refuses what can't be saved now, and not after hours.
+        files = [take_apart(read_state(holder))[0] for holder in checkpoints.by_file(state).values()]
+        self.seconds = sum(tensor.nbytes for file in files for tensor in file.values()) / SLOW_DISK  # of one save
+
+    def is_due(self, step: int, validated: bool, best: bool) -> bool:
+        """The clock has a say, so the ranks may differ on this."""
+        if self.overdue() or self.on_schedule(step):
+            return True
+        if self.settings.always_save_checkpoint is AUTO:
+            return validated and self.is_affordable()
+        return best or (validated and self.settings.always_save_checkpoint)
+
+    def is_affordable(self) -> bool:
+        """Writing counts in full: it takes a core, and the next copy may have to wait for it."""
+        is_idle = self.writes and not self.pending
+        return is_idle and self.seconds <= ROUTINE_SHARE * (time.monotonic() - self.last_time)
 
     def overdue(self) -> bool:
         if self.pending and self.pending.done():
@@ -80,13 +97,23 @@ class Saver:
 
     def save(self, progress: Progress) -> None:
         """Every rank calls this: under FSDP the tensors are gathered, one at a time."""
-        self.wait()
-        self.copies = {file: self.snapshot(file, holder) for file, holder in checkpoints.by_file(self.state).items()}
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        if self.writes:
-            self.pending = self.pool.submit(self.write, asdict(progress))
+        if self.held and self.held["step"] == progress.best_step != progress.step:
+            self.write_held()  # a checkpoint's best is always on the disk
+        self.hold(progress)
+        self.write_held()
         self.last_time, self.last_saved = time.monotonic(), (progress.step, progress.history.validated)
+
+    def hold(self, progress: Progress) -> None:
+        """Keep a new best in host memory. Unless a better one takes its place, it is written before the next save."""
+        self.wait()
+        self.held = None
+        self.copies = {file: self.snapshot(file, holder) for file, holder in checkpoints.by_file(self.state).items()}
+        self.held = asdict(progress)
+
+    def write_held(self) -> None:
+        held, self.held = self.held, None
+        if held and self.writes:
+            self.pending = self.pool.submit(self.write, held)
 
     def snapshot(self, file: str, holder: Any) -> Snapshot:
         tensors, metadata = take_apart(read_state(holder))
@@ -95,7 +122,7 @@ class Saver:
         for name, tensor in tensors.items():
             value = whole(tensor)
             if self.writes:
-                copies[name] = host_buffer(value, earlier.get(name)).copy_(value, non_blocking=value.is_cuda)
+                copies[name] = host_buffer(value, earlier.get(name)).copy_(value)
         learnt = [name for name in copies if file == OPTIMIZER or isinstance(tensors[name], torch.nn.Parameter)]
         frozen = [name for name in learnt if file == MODEL and not tensors[name].requires_grad]
         return Snapshot(copies, metadata, learnt, frozen if self.about["settings"].get("lora_rank") else [])
@@ -106,12 +133,13 @@ class Saver:
             pending.result()
 
     def close(self) -> None:
+        self.write_held()
         self.pool.shutdown()
         self.wait()
 
     def write(self, progress: dict[str, Any]) -> None:
         final = self.run / "checkpoints" / f"step_{progress['step']}"
-        temporary = final.with_name(f".{final.name}.tmp")
+        temporary, start = pruning.temporary_name(final), time.monotonic()
         for snapshot in self.copies.values():
             for name in snapshot.learnt:
                 copy = snapshot.tensors[name]
@@ -134,12 +162,15 @@ class Saver:
             put_in_place(temporary, final, files)
             (self.run / SAVED).touch()
         except (OSError, SafetensorError) as error:
-            shutil.rmtree(temporary, ignore_errors=True)
             raise RunFailed(
                 f"Can't write {final} ({error}). Free some disk space. The earlier checkpoints are whole."
             ) from None
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
         self.after_writing(manifest)
-        pruning.prune(self.run, self.settings.keep_checkpoints, self.settings.keep_every)
+        with contextlib.suppress(OSError):  # a checkpoint can't be read just now, so what to keep isn't known
+            pruning.prune(self.run, self.settings.keep_checkpoints, self.settings.keep_every)
+        self.seconds = time.monotonic() - start
 
 
 def write_snapshot(snapshot: Snapshot, path: Path) -> None:
@@ -166,16 +197,20 @@ def link_to_earlier(path: Path, digest: str, run: Path) -> None:
 def put_in_place(temporary: Path, final: Path, files: dict[str, str]) -> None:
     if all((final / name).exists() and sha256(final / name) == digest for name, digest in files.items()):
         commit(temporary / MANIFEST, final / MANIFEST)  # the step was saved before its validation
-        shutil.rmtree(temporary)
         return
     if final.exists():  # left over, as when it holds files of the user's
         notice(f"{final} is now {pruning.set_aside(final).name}")
-    commit(temporary, final)
+    try:
+        commit(temporary, final)
+    except PermissionError:  # a program on Windows still has a file open, which can be read all the same
+        shutil.copytree(temporary, final)  # if this is cut short, the checksums tell
+        sync_all(final)
 
 
 def host_buffer(like: Tensor, earlier: Tensor | None) -> Tensor:
+    """Never pinned: torch rounds each pinned block up to a power of two, and none of it can be swapped out."""
     if earlier is not None and (earlier.shape, earlier.dtype) == (like.shape, like.dtype):
         return earlier
-    if like.dtype == torch.float32 and not like.is_cuda:
+    if like.dtype == torch.float32:
         return torch.from_numpy(np.empty(like.shape, np.float32))  # numpy asks for huge pages: a faster first fill
-    return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+    return torch.empty(like.shape, dtype=like.dtype)

@@ -30,7 +30,7 @@ class CompareSettings:
 
 
 GROUPS = [CompareSettings]
-VALIDATION = ("dataset", "val_dataset", "val_fraction", "final_eval_tokens")  # these choose what is scored
+VALIDATION = ("dataset", "val_dataset", "val_fraction", "final_eval_tokens", "final_eval_from")  # what is scored
 UNITS = {"val_loss": "validation loss", "val_bpb": "validation bits per byte"}
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,6 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from steadygpt import dry
 from steadygpt.datasets import opening
 from steadygpt.datasets.opening import DataSettings
 from steadygpt.datasets.token_files import Dataset
@@ -76,7 +76,9 @@ class Run:
 
     def __init__(self, given: dict[str, Any], world: World, scripts: Path) -> None:
         with contextlib.ExitStack() as stack:
-            self.disk = RunFolder(choose_folder(given), world, build(RunSettings, given).read_only)
+            asked = build(RunSettings, given)
+            self.scratch = stack.enter_context(dry.running()) if asked.dry_run else None
+            self.disk = RunFolder(choose_folder(given), world, asked.read_only)
             stack.callback(self.disk.close)
             self.folder = self.disk.path
             self.groups = [*SHARED_GROUPS, OptimizerSettings]
@@ -96,9 +98,8 @@ class Run:
         return {} if self.origin.rules.took_a_whole_config(self.origin.given) else self.origin.given
 
     def open_data(self, settings: DataSettings) -> Dataset:
-        scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory())) if self.origin.asked.dry_run else None
         self.disk.guard_data(settings)
-        return self.origin.open_data(settings, scratch)
+        return self.origin.open_data(settings, self.scratch)
 
     def check(self, values: dict[str, Any], model: dict[str, Any], data: Dataset) -> None:
         self.source = self.origin.weights = None  # the model has its own copy by now

@@ -45,14 +45,14 @@ class BatchSettings:
 
     def resolve(self, data: Dataset, block_size: int, ranks: int) -> None:
         self.fill_size(block_size)
-        fill(self, batching="stream" if data.train.ends is None else "packed")
+        fill(self, batching="packed" if data.has_documents else "stream")
         if self.batching == "stream" and data.train.whole is not None:
             notice("warning: batching=stream has no effect on chats, which it would cut. They are packed.")
             self.batching = "packed"
         check_fit({"training": data.train, "validation": data.val}, block_size)
         if data.version == 1:
             warn_if_chats_are_cut(data.train, block_size)
-        if self.batching != "stream" and data.train.ends is None:
+        if self.batching != "stream" and not data.has_documents:
             raise BadInput(
                 f"batching={self.batching} needs documents. Add --documents=line or paragraph, or use stream."
             )

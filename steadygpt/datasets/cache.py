@@ -38,7 +38,9 @@ class Text:
         def identity(path: Path) -> tuple[str, Any]:
             size, time, digest = self.stamps[path]
             kind = Path(path.name.lower().removesuffix(".gz")).suffix if version == 1 else ending(path)
-            return kind, digest or (str(path), size, time)
+            # The hub's cache links to a file that hasn't changed from the folder of each commit.
+            place = path.resolve() if path.is_symlink() and version > 1 else path
+            return kind, digest or (str(place), size, time)
 
         sources = [[identity(path) for path in group] for group in (self.files, self.val_files)]
         vocabulary = tokenizer if isinstance(tokenizer, str) else tokenizer.spec

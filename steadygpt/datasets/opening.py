@@ -2,11 +2,12 @@
 
 import codecs
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from steadygpt.datasets import token_files
+from steadygpt import dry
+from steadygpt.datasets import guessing, token_files
 from steadygpt.datasets.cache import Text
 from steadygpt.datasets.token_files import FORMAT_VERSION, Dataset
 from steadygpt.errors import BadInput, notice
@@ -15,7 +16,7 @@ from steadygpt.text import records, sources
 from steadygpt.text.encodings import ending
 from steadygpt.text.markers import MARKERS_READ
 from steadygpt.text.splits import Splits, find_splits
-from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.text.tokenizer import SizedTokenizer, Tokenizer
 from steadygpt.text.vocabularies import check_name, named_tokenizer
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key special_tokens"
@@ -37,6 +38,7 @@ class DataSettings:
     prompt_key: str = ""  # the field that holds the prompt, which the loss leaves out
     response_key: str = ""  # the field that holds the response
     special_tokens: bool = AUTO  # read special tokens' names in text as those tokens; off
+    commits: dict[str, str] = field(default_factory=dict, metadata={"setting": False})  # the hub's, that a run keeps to
 
     def __post_init__(self) -> None:
         if bool(self.prompt_key) != bool(self.response_key) or (self.text_key and self.prompt_key):
@@ -67,11 +69,26 @@ def open_dataset(
     settings.dataset = sources.anchored(settings.dataset, settings.data_dir)
     settings.val_dataset = sources.anchored(settings.val_dataset, settings.data_dir)
     named = sources.description(settings.dataset, settings.data_dir)
-    defaults = [(key, text) for key, text in named.items() if key not in ("source", "sha256")]
+    defaults = [(key, text) for key, text in named.items() if key not in ("source", "sha256", "bytes")]
     for key, value in combine([(f"the dataset.yaml of {settings.dataset}", defaults)], [DataSettings]).items():
         if getattr(settings, key) in (AUTO, "") and not (key == "tokenizer" and model_tokenizer):
             setattr(settings, key, value)
     fill(settings, val_fraction=0.1, special_tokens=False)
+    try:
+        data = open_tokens(settings, model_tokenizer, whole, scratch, released)
+    except dry.LeftUndone:
+        return guess(settings, model_tokenizer)
+    data.commits = settings.commits
+    if model_tokenizer:
+        adopt(data, model_tokenizer)
+    return data
+
+
+def open_tokens(
+    settings: DataSettings, model_tokenizer: Tokenizer | None, whole: bool, scratch: Path | None, released: str
+) -> Dataset:
+    if isinstance(model_tokenizer, SizedTokenizer):
+        raise dry.LeftUndone
     if token_files.is_prepared(Path(settings.dataset)) and not whole:
         data = token_files.open_prepared(Path(settings.dataset))
         data.unused = [(True, f"tokenizer val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
@@ -90,16 +107,37 @@ def open_dataset(
             data = earlier or open_tokenized(settings, files, val_files, fraction, tokenizer, tally, scratch)
             if data.fingerprint == released:  # made again, to be batched as they were
                 data.version, data.train.whole, data.val.whole = 1, None, None
-    if model_tokenizer and not data.tokenizer.same_vocabulary(model_tokenizer):
+    return data
+
+
+def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
+    if not data.tokenizer.same_vocabulary(model_tokenizer):
         raise BadInput(
             f"The tokens in {data.folder} were made by another tokenizer ({data.tokenizer.vocab_size:,} ids) than "
             f"the model's ({model_tokenizer.vocab_size:,} ids). Pass the text itself as --dataset."
         )
+    if data.tokenizer.template and model_tokenizer.chat not in (None, data.tokenizer.template):
+        notice(f"warning: the chats in {data.folder} aren't in the model's own format. Pass the text to use that.")
+    data.tokenizer.inherit(model_tokenizer)
+
+
+def guess(settings: DataSettings, model_tokenizer: Tokenizer | None) -> Dataset:
+    sizes = sizes_of(settings)
+    is_text = not guessing.are_tokens(sizes)
     if model_tokenizer:
-        if data.tokenizer.template and model_tokenizer.chat not in (None, data.tokenizer.template):
-            notice(f"warning: the chats in {data.folder} aren't in the model's own format. Pass the text to use that.")
-        data.tokenizer.inherit(model_tokenizer)
-    return data
+        vocab_size = model_tokenizer.vocab_size
+    else:
+        fill(settings, tokenizer="char" if is_text else "gpt2")
+        vocab_size = guessing.vocabulary_size(settings.tokenizer)
+    documents = is_text and bool(settings.documents or not is_one_text(list(sizes), []))
+    return guessing.stand_in(sizes, vocab_size, settings.val_fraction, documents)
+
+
+def sizes_of(settings: DataSettings) -> guessing.Sizes:
+    source, _ = source_of(settings.dataset, settings.data_dir)
+    if stated := sources.description(settings.dataset, settings.data_dir).get("bytes"):  # so it needs no network
+        return {Path(source.rpartition("/")[2]): int(stated)}
+    return sources.file_sizes(source, settings.commits)
 
 
 def source_of(name: str, data_dir: str) -> tuple[str, str]:
@@ -115,7 +153,7 @@ def files_of(key: str, settings: DataSettings, tally: Counter[str]) -> list[Path
     if not getattr(settings, key):
         return []
     source, checksum = source_of(getattr(settings, key), settings.data_dir)
-    return sources.find_files(source, Path(settings.data_dir) / "prepared", tally, checksum, key)
+    return sources.find_files(source, Path(settings.data_dir) / "prepared", tally, checksum, key, settings.commits)
 
 
 def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
@@ -162,7 +200,10 @@ def open_tokenized(
     splits.announce()
     text, cache = describe(settings, splits.train, splits.val, fraction), Path(settings.data_dir) / "prepared"
     data = text.find_in(cache, tokenizer, settings.tokenizer, FORMAT_VERSION)
-    data = data or token_files.open_prepared(text.prepare_in(scratch or cache, tokenizer, tally))
+    if not data:
+        if guessing.text_bytes({path: size for path, (size, _, _) in text.stamps.items()}) > guessing.QUICK_BYTES:
+            dry.stop_here()
+        data = token_files.open_prepared(text.prepare_in(scratch or cache, tokenizer, tally))
     are_records = [ending(path) in records.ENDINGS for path in splits.train + splits.val]
     data.unused = [
         (splits.val, "val_fraction", "beside val_dataset" if val_files else "on data with a validation split"),
@@ -204,13 +245,16 @@ def open_released(
     return data if data and wanted in (data.fingerprint, ANY_TOKENS) else None
 
 
-def describe(settings: DataSettings, files: list[Path], val_files: list[Path], fraction: float) -> Text:
+def is_one_text(files: list[Path], val_files: list[Path]) -> bool:
     has_records = any(ending(path) in records.ENDINGS for path in files + val_files)
-    one_text = len(files) == 1 and len(val_files) <= 1 and not has_records
+    return len(files) == 1 and len(val_files) <= 1 and not has_records
+
+
+def describe(settings: DataSettings, files: list[Path], val_files: list[Path], fraction: float) -> Text:
     options: dict[str, Any] = {
         key: value for key, value in asdict(settings).items() if key.endswith(("_key", "encoding"))
     }
-    options["documents"] = settings.documents or ("" if one_text else "file")
+    options["documents"] = settings.documents or ("" if is_one_text(files, val_files) else "file")
     if settings.special_tokens:
         options["special_tokens"] = True
     return Text(sources.short_name(settings.dataset), files, val_files, options, fraction)

@@ -45,6 +45,12 @@ class Dataset:
     version: int = FORMAT_VERSION
     counts: dict[str, int] = field(default_factory=dict)  # of what its preparation read, skipped and replaced
     unused: Sequence[tuple[Any, str, str]] = ()  # rules for warn_unused: the settings that this data has no use for
+    commits: dict[str, str] = field(default_factory=dict)  # of the hub's repositories that it came from
+    is_guess: bool = False  # a dry run's stand-in, which has only the size
+
+    @property
+    def has_documents(self) -> bool:
+        return self.tokenizer.documents if self.is_guess else self.train.ends is not None
 
 
 def is_prepared(folder: Path) -> bool:

@@ -8,11 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steadygpt.datasets.opening import DataSettings, files_of
+from steadygpt import dry
+from steadygpt.datasets import guessing
+from steadygpt.datasets.opening import DataSettings, files_of, sizes_of
 from steadygpt.datasets.token_files import among, is_prepared
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import notice
+from steadygpt.fast.compiling import can_compile
 from steadygpt.runs import planning
 from steadygpt.runs.origin import Origin
 from steadygpt.runs.planning import Settings
@@ -35,7 +38,11 @@ def survey(settings: DataSettings) -> tuple[int, bool]:
     settings = replace(settings, dataset=sources.anchored(settings.dataset, settings.data_dir))
     if is_prepared(Path(settings.dataset)):
         return (Path(settings.dataset) / "train.bin").stat().st_size, True
-    files = files_of("dataset", settings, Counter())
+    try:
+        files = files_of("dataset", settings, Counter())
+    except dry.LeftUndone:
+        sizes = sizes_of(settings)
+        return sum(sizes.values()), guessing.are_tokens(sizes)
     return sum(path.stat().st_size for path in files), bool(among(files))
 
 
@@ -78,7 +85,8 @@ class Budget:
         """Briefly at first, since a short text may end the run long before its time."""
         costs = rehearsal.measure(draft, min(FIRST_REHEARSAL, REHEARSAL_SHARE * self.seconds))
         length = min(self.seconds, most_steps * costs.step)
-        worth_compiling = length >= scaling.WORTH_COMPILING.get(draft.device.where.type, math.inf)
+        where = draft.device.where
+        worth_compiling = can_compile(where) and length >= scaling.WORTH_COMPILING.get(where.type, math.inf)
         starts_compiling = worth_compiling and "compile" in self.chosen
         if starts_compiling:
             self.chosen["compile"] = draft.train.compile = True

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from steadygpt.errors import notice
 from steadygpt.files import json_line
@@ -21,6 +21,7 @@ class ReportSettings:
     eval_interval: Free[Follows[Count]] = AUTO  # steps between evaluations; a twentieth of max_iters, from 10 to 250
     eval_iters: Count = 10  # batches in an evaluation
     final_eval_tokens: Free[Count] = 1 << 20  # the last evaluation covers the whole split, up to this many positions
+    final_eval_from: Free[Literal["spread", "start"]] = "spread"  # in a longer split: evenly spaced, or its first
     log_interval: Free[Count] = 10  # steps between training rows
     wandb_log: Free[bool] = False  # also log to Weights & Biases
     wandb_project: Free[str] = "steadygpt"  # its project

@@ -7,7 +7,7 @@ import functools
 import math
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -163,8 +163,11 @@ class Origin:
         tokenizer, trained_with = self.checkpoint.tokenizer(), self.checkpoint.manifest["settings"]["tokenizer"]
         if trained_with and settings.tokenizer not in (AUTO, trained_with):  # before the long work of tokenizing
             resuming.refuse_fixed(self.checkpoint, {"tokenizer": (trained_with, settings.tokenizer)}, self.rules)
+        settings.commits = self.checkpoint.commits
         reopen = functools.partial(open_dataset, settings, scratch=scratch, released=self.checkpoint.released_data)
         data = reopen(tokenizer if self.pretrained else None)
+        if data.is_guess:
+            return replace(data, tokenizer=tokenizer, fingerprint=self.checkpoint.manifest["data"])
         resuming.refuse_if_tokens_are_gone(self.checkpoint, data, settings.data_dir, self.given)
         if data.tokenizer.same_vocabulary(tokenizer):
             return data

@@ -44,7 +44,8 @@ class Records:
 
     def write(self, record: Mapping[str, Any]) -> None:
         before = self.read()
-        summary = {key: record[key] for key in ("id", "code", "data", "given", "plan", "free") if key in record} | {
+        copied = ("id", "code", "data", "commits", "given", "plan", "free")
+        summary = {key: record[key] for key in copied if key in record} | {
             "subject": subject(record),
             "changes": changes_in(record),
             "vocabulary": hashlib.sha256(b"\0".join(self.tokenizer.pieces)).hexdigest(),

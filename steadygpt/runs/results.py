@@ -14,7 +14,8 @@ from steadygpt.runs.planning import SHARED_GROUPS
 from steadygpt.settings import build, marked
 from steadygpt.training.schedule import Schedule
 
-FREE_BUT_TELLING = {"batch_size", "gradient_accumulation_steps", "final_eval_tokens"}  # these move the final loss
+# These move the final loss.
+FREE_BUT_TELLING = {"batch_size", "gradient_accumulation_steps", "final_eval_tokens", "final_eval_from"}
 
 
 @dataclass
@@ -43,6 +44,7 @@ def read_result(folder: Path) -> Result | None:
         return None
     free = set(record.get("free") or marked(SHARED_GROUPS, "free"))  # the first release didn't record them
     beside_the_point = (free - FREE_BUT_TELLING) | {"seed", "eval_iters"}
+    settings.setdefault("final_eval_from", "spread")  # as it was before there was a choice
     identity = {key: value for key, value in settings.items() if key not in beside_the_point}
     identity |= {"max_iters": record["steps"], "data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
     identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}

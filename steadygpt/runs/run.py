@@ -1,6 +1,7 @@
 """A training run: all that the loop needs besides the model, settled before the first step."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -143,7 +144,9 @@ class Run(Generic[R]):
         """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
         s, rows = self.settings, self.held_out
         count = max(1, s.report.final_eval_tokens // s.model.block_size) if final else self.progress.eval_rows
-        return evaluate(model, rows, rows.spread(count), s.batch.batch_size, self.data.tokenizer, s.device, self.world)
+        from_start = final and s.report.final_eval_from == "start"
+        chosen = itertools.islice(rows.spread(rows.count), count) if from_start else rows.spread(count)
+        return evaluate(model, rows, chosen, s.batch.batch_size, self.data.tokenizer, s.device, self.world)
 
     def trouble(self) -> str:
         return self.progress.trouble(self.data.tokenizer.vocab_size)

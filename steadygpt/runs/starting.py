@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from steadygpt import dry
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput
@@ -42,6 +42,8 @@ def make_record(
     }
     if origin.plan:
         record["plan"] = origin.plan
+    if data.commits:
+        record["commits"] = data.commits
     return json.loads(json.dumps(record))  # as it will be read back, so that the two compare: a tuple as a list
 
 
@@ -54,7 +56,7 @@ def open_run(
     world, asked = World.from_environment(), build(RunSettings, given)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(RunFolder(choose_folder(given), world, asked.read_only)))
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())) if asked.dry_run else None
+        scratch = stack.enter_context(dry.running()) if asked.dry_run else None
         origin = Origin(given, groups, folder.path, folder.held_a_run, world.restarted)
 
         budget = None
@@ -76,6 +78,8 @@ def open_run(
         planning.warn_of_idle_keys(s, origin, data, world)
         model = planning.make_model(model_class, s, origin)
         size = planning.size_up(model, s, rows, world)
+        if data.is_guess:
+            size["estimated_tokens"] = data.train.length
         if origin.plan:
             size["plan"] = origin.plan
         if budget:

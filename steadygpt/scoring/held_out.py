@@ -37,6 +37,7 @@ def open_as_trained(given: Mapping[str, Any], tokenizer: Tokenizer, run: Checkpo
     trained = run.manifest["settings"]
     ousted = {key for keys in ALTERNATIVES if keys & given.keys() for key in keys}
     settings = build(DataSettings, {key: value for key, value in trained.items() if key not in ousted} | dict(given))
+    settings.commits = run.commits
     if anchored(settings.dataset, settings.data_dir) == trained["dataset"]:
         return Scored(open_dataset(settings, tokenizer, whole, released=run.released_data), settings, is_the_runs=True)
     with contextlib.suppress(BadInput):  # other data needn't suit the run's settings

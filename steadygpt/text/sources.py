@@ -1,5 +1,6 @@
 """From what the user calls a dataset to files on this disk: a name, a path, a glob, a URL or a hub repository."""
 
+import contextlib
 import glob
 import http.client
 import os
@@ -9,17 +10,19 @@ import sysconfig
 import urllib.parse
 import urllib.request
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
+from steadygpt import dry
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import MARKER, commit, fingerprint, own_folder, sha256
-from steadygpt.hub import hub_folder
+from steadygpt.hub import PASS_A_FILE, HubFiles
 from steadygpt.settings import HOME
 
 TIMEOUT = 30  # seconds of silence from a server
-PASS_A_FILE = "Without a network, download it elsewhere and pass the file: --dataset=PATH."
+WEB = ("http://", "https://")
 
 
 def description(name: str, data_dir: str) -> dict[str, str]:
@@ -32,6 +35,8 @@ def description(name: str, data_dir: str) -> dict[str, str]:
                 raise BadInput(f"{path} is not valid YAML. Write one `key: value` a line.\n{error}") from None
             if not isinstance(found, dict) or not isinstance(found.get("source"), str):
                 raise BadInput(f"{path} names no source. Add a line `source: PATH_OR_URL`.")
+            if not str(found.get("bytes", 0)).isdecimal():
+                raise BadInput(f"In {path}, bytes must be a whole number. Write it out in digits, or leave it out.")
             return found
     return {}
 
@@ -62,15 +67,19 @@ def matches(source: str) -> list[Path]:
     return [Path(source)] if os.path.exists(source) else [*map(Path, sorted(glob.glob(source, recursive=True)))]
 
 
-def find_files(source: str, cache: Path, tally: Counter[str], checksum: str = "", key: str = "dataset") -> list[Path]:
-    if source.startswith(("http://", "https://")):
+def find_files(
+    source: str,
+    cache: Path,
+    tally: Counter[str],
+    checksum: str = "",
+    key: str = "dataset",
+    commits: dict[str, str] | None = None,  # see HubFiles
+) -> list[Path]:
+    if source.startswith(WEB):
         return [download(source, cache, checksum)]
     if source.startswith("hf://"):
-        match = re.fullmatch(r"hf://datasets/([^/]+/[^/]+)/?(.*)", source)
-        if not match:
-            raise BadInput(f"Can't read {source}. Write hf://datasets/OWNER/NAME/FILES, where FILES may hold a *.")
-        patterns = [match[2], f"{match[2].rstrip('/')}/*"] if match[2] else None
-        source = os.path.join(glob.escape(str(hub_folder(match[1], patterns, "dataset", PASS_A_FILE))), match[2])
+        remote = HubFiles(source, {} if commits is None else commits, cached=dry.IS_ON.get())
+        source = os.path.join(glob.escape(str(remote.fetch())), remote.pattern)
         tally = Counter()  # the hub's own dot files are no news
     found = matches(source)
     if not found:
@@ -90,6 +99,19 @@ def find_files(source: str, cache: Path, tally: Counter[str], checksum: str = ""
     return files
 
 
+def file_sizes(source: str, commits: dict[str, str]) -> dict[Path, int]:
+    """Without downloading them."""
+    if source.startswith("hf://"):
+        return {Path(name): size for name, size in HubFiles(source, commits).sizes.items()}
+    if not source.startswith(WEB):
+        return {path: path.stat().st_size for path in find_files(source, Path(), Counter())}
+    with fetching(source, "HEAD") as response:
+        size = response.headers["Content-Length"]
+    if not size:
+        raise BadInput(f"{source} doesn't state its size, and a dry run downloads nothing. Run data/prepare.py first.")
+    return {Path(url_name(source)): int(size)}
+
+
 def walk(path: Path, tally: Counter[str], seen: set[Path]) -> list[Path]:
     if path.is_file():
         return [path]
@@ -106,26 +128,38 @@ def walk(path: Path, tally: Counter[str], seen: set[Path]) -> list[Path]:
     return [file for child in shown for file in walk(child, tally, seen)]
 
 
+def url_name(url: str) -> str:
+    return re.sub(r"[^\w.-]", "_", urllib.parse.urlsplit(url).path.rpartition("/")[2])[-80:]
+
+
+@contextlib.contextmanager
+def fetching(url: str, method: str) -> Iterator[http.client.HTTPResponse]:
+    try:
+        request = urllib.request.Request(urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]"), method=method)
+        with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
+            yield response
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise BadInput(f"Can't download {url} ({error}). {PASS_A_FILE}") from None
+
+
 def download(url: str, cache: Path, checksum: str) -> Path:
-    name = re.sub(r"[^\w.-]", "_", urllib.parse.urlsplit(url).path.rpartition("/")[2])[-80:]
-    path = cache / "downloads" / f"{fingerprint([url, checksum])[:12]}-{name}"
+    path = cache / "downloads" / f"{fingerprint([url, checksum])[:12]}-{url_name(url)}"
     if path.exists():
         return path
+    dry.stop_here()
     notice(f"downloading {url}")
     own_folder(cache, "data_dir")
     path.parent.mkdir(exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        address = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-        with urllib.request.urlopen(address, timeout=TIMEOUT) as response, temporary.open("wb") as file:
-            shutil.copyfileobj(response, file)
+        with fetching(url, "GET") as response:
+            with temporary.open("wb") as file:
+                shutil.copyfileobj(response, file)
             if response.length:
                 raise OSError("the connection closed early")
-        if checksum and sha256(temporary) != checksum:
-            raise OSError("its SHA-256 is not the expected one")
+            if checksum and sha256(temporary) != checksum:
+                raise OSError("its SHA-256 is not the expected one")
         commit(temporary, path)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise BadInput(f"Can't download {url} ({error}). {PASS_A_FILE}") from None
     finally:
         temporary.unlink(missing_ok=True)
     return path

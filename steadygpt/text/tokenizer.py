@@ -140,6 +140,14 @@ class Tokenizer:
         return json.dumps(saved | {key: value for key, value in kept.items() if value})
 
 
+class SizedTokenizer(Tokenizer):
+    """Stands in for one that a dry run has neither fetched nor made. It has a size, and nothing else."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__({"kind": "sized"})
+        self.pieces = [b""] * vocab_size
+
+
 class CharTokenizer(Tokenizer):
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)

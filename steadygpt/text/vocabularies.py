@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from steadygpt import dry
 from steadygpt.errors import BadInput
 from steadygpt.files import read_json, sha256
 from steadygpt.hub import hub_folder
@@ -51,6 +52,7 @@ def named_tokenizer(name: str) -> Tokenizer:
         if not holds_gpt2(folder):
             raise BadInput(f"GPT-2's vocabulary in {folder} is damaged. Delete that folder and run again.")
         return gpt2_tokenizer(folder)
+    dry.stop_here()
     import tiktoken
 
     download: Future[Any] = Future()

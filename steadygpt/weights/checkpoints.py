@@ -64,6 +64,11 @@ class Checkpoint:
         """The fingerprint of its tokens, if they are of release 0.1's format."""
         return self.manifest["data"] if self.manifest.get("data_format", 1) == 1 else ""
 
+    @property
+    def commits(self) -> dict[str, str]:
+        """Of the hub's datasets, as they were when the run began."""
+        return dict(self.manifest.get("commits", {}))
+
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder / TOKENIZER)
 

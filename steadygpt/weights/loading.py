@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from steadygpt import dry, hub
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import MARKER, code_hash, read_code
-from steadygpt.hub import hub_folder
 from steadygpt.protocol import M
 from steadygpt.settings import AUTO
-from steadygpt.text.tokenizer import Tokenizer
+from steadygpt.text.tokenizer import SizedTokenizer, Tokenizer
 from steadygpt.weights import checkpoints, from_hf, from_nanogpt
 from steadygpt.weights.adapters import merge_adapters
 from steadygpt.weights.checkpoints import MANIFEST, MODEL, TOKENIZER, Checkpoint
@@ -111,14 +111,23 @@ def load_saved(name: str, which: str = "best") -> SavedModel:
         return SavedModel(*from_nanogpt.read_nanogpt(path if path.is_file() else path / "ckpt.pt"))
     if not path.is_dir():
         repo = f"openai-community/{name}" if re.fullmatch(r"gpt2(-medium|-large|-xl)?", name) else name
-        advice = "Check the name; without a network, pass a local folder."
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) or Path(repo).parent.is_dir() or repo.endswith(".pt"):
             raise BadInput(
                 f"There is nothing at {name}. Pass gpt2, a hub name as OWNER/NAME, a folder, a run or a ckpt.pt."
             )
-        from_hf.read_config(hub_folder(repo, HUB_FILES[:1], "model", advice))  # refuse before the large download
-        path = hub_folder(repo, HUB_FILES, "model", advice)
+        return load_from_hub(repo)
     return SavedModel(*from_hf.read_folder(path))
+
+
+def load_from_hub(repo: str) -> SavedModel:
+    """A dry run fetches config.json alone, and gets no weights unless they are in the cache."""
+    advice = "Check the name; without a network, pass a local folder."
+    stock = from_hf.read_config(hub.download(repo, HUB_FILES[:1], "model", advice))  # refuse before the large download
+    try:
+        return SavedModel(*from_hf.read_folder(hub.hub_folder(repo, HUB_FILES, "model", advice)))
+    except dry.LeftUndone:
+        config = from_hf.model_config(stock)
+        return SavedModel(config, {}, SizedTokenizer(config["vocab_size"]))
 
 
 def load_run(run: Path, which: str) -> SavedModel:

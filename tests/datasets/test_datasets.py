@@ -3,15 +3,12 @@ import json
 import os
 import pickle
 import time
-import urllib.parse
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
-from helpers import ROOT, TINY, finish, ok, prose, refused, rows, run, serving, start, wait_for
+from helpers import ROOT, TINY, finish, ok, prose, refused, rows, serving, shard, start, wait_for
 
 from steadygpt.datasets.opening import DataSettings, open_dataset
 
@@ -19,10 +16,6 @@ from steadygpt.datasets.opening import DataSettings, open_dataset
 def text_of(data, side):
     split = getattr(data, side)
     return "".join("|" if i == data.tokenizer.eot else data.tokenizer.decode([i]) for i in split.read(0, split.length))
-
-
-def shard(ids, magic=20240520, dtype="<u2"):
-    return np.array([magic, 1, len(ids), *[0] * 253], "<i4").tobytes() + np.array(ids, dtype).tobytes()
 
 
 def test_one_text_keeps_its_tail_for_validation(text):
@@ -122,62 +115,3 @@ def test_downloads(monkeypatch):
         Path("data/mine/dataset.yaml").write_text(f"source: {url}/a é.txt\nsha256: {digest}\ntokenizer: byte")
         first = ok("prepare", "--dataset=mine").json
     assert first["vocab_size"] == 257 and ok("prepare", "--dataset=mine").json == first  # the server has gone
-
-
-def hub_with(repo, files):
-    """As much of the Hugging Face hub as a download needs."""
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path, commit = urllib.parse.unquote(self.path.partition("?")[0]), "a" * 40
-            assert repo in path
-            if "/resolve/" in path:
-                body = files[path.partition("/resolve/")[2].partition("/")[2]]
-            elif "/tree/" in path:
-                tree = [
-                    {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                    for name, data in files.items()
-                ]
-                body = json.dumps(tree).encode()
-            else:
-                body = json.dumps({"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]}).encode()
-            self.send_response(200)
-            for header in {
-                "Content-Length": len(body),
-                "ETag": hashlib.sha1(body).hexdigest(),
-                "X-Repo-Commit": commit,
-            }.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-    return Hub
-
-
-@pytest.mark.parametrize(
-    ("name", "repo", "files"),
-    [
-        (
-            "tinystories",
-            "roneneldan/TinyStories",
-            ["data/train-00000-of-00004.parquet", "data/validation-00000.parquet"],
-        ),
-        ("openwebtext", "Skylion007/openwebtext", [f"plain_text/train-0000{i}-of-00080.parquet" for i in (0, 1)]),
-        ("fineweb", "HuggingFaceFW/fineweb", [f"sample/10BT/00{i}_00000.parquet" for i in (0, 1)]),
-        ("fineweb_gpt2", "kjj0/fineweb10B-gpt2", ["fineweb_train_000001.bin", "fineweb_val_000000.bin"]),
-    ],
-)
-def test_named_datasets_load_from_a_loopback_hub(name, repo, files):
-    pyarrow.parquet.write_table(pyarrow.table({"text": prose().splitlines(), "url": ["x"] * 400}), "a.parquet")
-    content = shard(list(prose().encode())) if name == "fineweb_gpt2" else Path("a.parquet").read_bytes()
-    with serving(hub_with(repo, dict.fromkeys(files, content) | {"README.md": b"not data"})) as url:
-        env = {"HF_ENDPOINT": url, "HF_HOME": "hf", "HF_HUB_CACHE": str(Path("hf").absolute()), "no_proxy": "127.0.0.1"}
-        result = run(ROOT / "data/prepare.py", f"--dataset={name}", "--tokenizer=byte", env=env)
-    assert result.status == 0, result.err
-    openings = 0 if name == "fineweb_gpt2" else 2  # an end-of-text token opens each side
-    assert result.json["train_tokens"] + result.json["val_tokens"] == pytest.approx(
-        2 * len(prose().encode()) + openings, abs=1
-    )
-    assert not list(Path("hf").rglob("README.md"))

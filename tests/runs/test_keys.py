@@ -41,7 +41,7 @@ IDLE = table(  # in this run
 # These leave the same results, and tests of their own show that they act.
 UNSEEN = table("index_dtype=int32 activation_checkpointing=true always_save_checkpoint=false plain_path=true")
 ELSEWHERE = {"compile", "wandb_log", "out_dir", "init_from", "checkpoint", "overwrite", "stop_at", "eval_only"}
-ELSEWHERE |= {"dry_run", "profile", "minutes"}
+ELSEWHERE |= {"dry_run", "profile", "minutes", "final_eval_from"}
 CHANGES = LEARNING | FILES | IDLE | UNSEEN
 
 
@@ -158,7 +158,8 @@ def test_a_longer_run_from_a_config_follows_its_own_length(config):
 def test_a_released_config_repeats_its_run(name):
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
     ok("train", f"out/{name}/config.yaml", "--out_dir=again", "--stop_at=1")
-    assert recorded("again") == recorded(f"out/{name}") | {"out_dir": "again", "special_tokens": False, "minutes": None}
+    newer = {"special_tokens": False, "minutes": None, "final_eval_from": "spread"}
+    assert recorded("again") == recorded(f"out/{name}") | newer | {"out_dir": "again"}
 
 
 def test_a_value_that_was_set_or_edited_stays_and_a_dead_schedule_is_named(text):

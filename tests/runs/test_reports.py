@@ -6,12 +6,16 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, call, ok, prose, refused, rows, run, saved_steps
+import torch
+from helpers import ROOT, TINY, call, ok, prose, refused, rows, run, saved_steps, shard
+from torch.nn import functional as F
 
 import eval as evaluation
 import sample
 import train
+from model import GPT
 from steadygpt.settings import fields_of
+from steadygpt.weights.loading import load_saved
 
 RUN = Path("out/my")
 
@@ -160,3 +164,18 @@ def test_a_huge_number_samples_and_scores_or_gets_a_message(trained, script):
     for flag in huge(script):
         result = call(script.__name__, f"--out_dir={trained}", *(["--stop= "] if script is sample else []), flag)
         assert result.status == 0 or "error: " in result.err
+
+
+def test_the_last_validation_can_be_on_the_splits_first_tokens():
+    """As the public mark is measured: windows side by side from the start of the validation shard."""
+    ids = list(prose().encode())
+    for side in ("train", "val"):
+        Path(f"fineweb_{side}.bin").write_bytes(shard(ids))
+    flags = [*TINY, "--dataset=fineweb_*.bin", "--tokenizer=byte", "--final_eval_tokens=640"]
+    ok("train", "gpt2_124m", *flags, "--gradient_accumulation_steps=1", "--out_dir=out/start")
+    ok("train", "gpt2_124m", *flags, "--gradient_accumulation_steps=1", "--final_eval_from=spread", "--out_dir=out/all")
+    model, first = load_saved("out/start", "last").build(GPT), torch.tensor(ids[:641])
+    expected = F.cross_entropy(model(first[:-1].view(20, 32)).flatten(0, 1), first[1:]).item()
+    found, spread = (rows(run, "val_loss")[-1]["val_loss"] for run in ("out/start", "out/all"))
+    assert found == pytest.approx(expected, abs=1e-5) and abs(spread - expected) > 1e-3
+    assert "measured on different text" in ok("compare", "out").out

@@ -1,0 +1,59 @@
+"""For a dry run: a stand-in for data that would have to be downloaded or tokenized, from its files' sizes alone."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from steadygpt.datasets.disk_arrays import DiskArray
+from steadygpt.datasets.token_files import Dataset, Split
+from steadygpt.errors import notice
+from steadygpt.text.encodings import ending
+from steadygpt.text.tokenizer import SizedTokenizer
+
+QUICK_BYTES = 1 << 25  # of text. A dry run tokenizes no more.
+EXPANSION = {".parquet": 1.6, ".gz": 2.7, ".zst": 3.0, ".xz": 3.5, ".bz2": 3.5}  # bytes of text in a byte of a file
+IDS = {"char": 100, "byte": 257, "gpt2": 50257, "r50k": 50257, "p50k": 50281, "cl100k": 100258, "o200k": 200000}
+Sizes = dict[Path, int]  # of files, which needn't be on this disk
+
+
+class Zeros(DiskArray):
+    def __init__(self) -> None:
+        super().__init__([], "<u2")
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.zeros(stop - start, self.dtype)
+
+
+def are_tokens(sizes: Sizes) -> bool:
+    return 2 * sum(size for path, size in sizes.items() if ending(path) == ".bin") > sum(sizes.values())
+
+
+def text_bytes(sizes: Sizes) -> float:
+    return sum(size * EXPANSION.get(path.suffix.lower(), 1) for path, size in sizes.items())
+
+
+def vocabulary_size(tokenizer: str) -> int:
+    if tokenizer.startswith("bpe:"):
+        return int(tokenizer.removeprefix("bpe:"))
+    return IDS.get(tokenizer.partition("_")[0], IDS["o200k"])
+
+
+def bytes_a_token(vocab_size: int) -> float:
+    """Of English: 2 at 512 ids, 3.1 at 4,096, and 4.4 at GPT-2's 50,257."""
+    return 1.0 if vocab_size <= IDS["byte"] else 0.36 * math.log2(vocab_size) - 1.2
+
+
+def stand_in(sizes: Sizes, vocab_size: int, val_fraction: float, documents: bool) -> Dataset:
+    if are_tokens(sizes):
+        tokens = sum(sizes.values()) / (2 if vocab_size <= 1 << 16 else 4)
+    else:
+        tokens = text_bytes(sizes) / bytes_a_token(vocab_size)
+    train, val = round(tokens * (1 - val_fraction)), max(2, round(tokens * val_fraction))
+    notice(
+        f"note: a dry run downloads nothing and tokenizes little, so the data is estimated from its "
+        f"{sum(sizes.values()):,} bytes: {train:,} tokens to train on, in full rows, with {vocab_size:,} ids."
+    )
+    tokenizer = SizedTokenizer(vocab_size)
+    tokenizer.documents = documents
+    return Dataset(Split(Zeros(), 0, train), Split(Zeros(), 0, val), tokenizer, "", Path(), is_guess=True)

@@ -29,8 +29,7 @@ soak: .venv/installed-dev
 
 # Uses the Python that is there and installs nothing, so that it works on a GPU machine with no network.
 gpu-check:
-	$(PYTHON) -m pytest -q -m cuda tests/test_cuda.py
-	$(PYTHON) -m bench gpu --device=cuda
+	$(PYTHON) -m bench.gpu_check
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

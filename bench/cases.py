@@ -13,12 +13,13 @@ import torch
 
 import train
 from bench import decoding, minutes, shakespeare, training
+from bench.gpu import gpu
 from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command, shakespeare_file, train_once
 from model import GPT, GPTConfig
 from steadygpt.datasets import batching
 from steadygpt.datasets.opening import DataSettings, open_dataset
 from steadygpt.datasets.preparation import cores
-from steadygpt.device import Device, cpu_has_bf16
+from steadygpt.device import cpu_has_bf16
 from steadygpt.distributed import World
 from steadygpt.errors import notice
 from steadygpt.settings import build, parse
@@ -225,31 +226,6 @@ def save(o: Options, folder: Path) -> Rows:
     )
     note = f"the first, which allocates the copy, took {t['ours'].seconds[0]:.2f} s"
     yield Row("Stall of one save", t["ours"], "torch.save", t["peer"], 3, bytes=2 * 12 * 124_475_904, note=note)
-
-
-def gpu(o: Options, folder: Path) -> Rows:
-    """GPT-2 124M training and decoding, and drawing on the device. Needs no network."""
-    shape = {"size": "tiny", "vocab_size": 4200} if o.toy else {"size": "gpt2", "vocab_size": 50257}
-    size, accumulation = (2, 1) if o.toy else (32, 16)
-    batch = {"batch_size": size, "gradient_accumulation_steps": accumulation, "compile": not o.toy}
-    device = Device(o.device)
-    device.resolve()
-    for label, recipe in (("modern, Muon", {"n_head": 2 if o.toy else 6}), ("gpt2, AdamW", CLASSIC)):
-        values = shape | batch | recipe | {"device": o.device}
-        timing = alternate({"ours": partial(training.our_steps, values, 2)}, 3)["ours"]
-        flops, peak = step_flops(values), device.peak_flops()
-        tokens = size * accumulation * build(GPTConfig, values).block_size
-        note = f"MFU {flops / timing.median / peak:.1%}; llm.c logs about 470,000 tokens/s on an H100" if peak else ""
-        yield Row(f"Step, {label}", timing, flops=flops, tokens=tokens, note=note)
-    for rows in (8,) if o.toy else (1, 8):
-        timing = alternate({"ours": partial(decoding.ours, rows, {"device": o.device}, shape | {"arch": "gpt2"})}, 3)[
-            "ours"
-        ]
-        yield Row(f"Decoding, batch {rows}", timing, tokens=rows * decoding.NEW)
-    t = alternate(
-        {how: partial(decoding.draws, how, o.device, 2 if o.toy else 100) for how in ("survivors", "round trip")}, 3
-    )
-    yield Row("Top-50 draw on the device", t["survivors"], "a round trip to the host", t["round trip"])
 
 
 CASES: dict[str, Any] = {

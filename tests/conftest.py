@@ -1,21 +1,24 @@
 import contextlib
 import os
 import signal
+import sys
 
 # Before torch and wandb load. One thread each, since the tests run side by side.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_DOCKER="none")
 os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_META="true", WANDB_X_DISABLE_MACHINE_INFO="true")
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
+if sys.platform != "win32":
+    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # a hundred processes would each compile the package again
 
 import pytest
 from helpers import TINY, ok, prose
 
-from steadygpt.fast.checking import notice_once
+from steadygpt.errors import notice_once
 
 # `nohup make test &` ignores these, and so would the processes that tests signal. They don't inherit a handler.
-for number in (signal.SIGHUP, signal.SIGINT):
+for number in () if sys.platform == "win32" else (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
 

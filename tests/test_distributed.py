@@ -1,9 +1,11 @@
+import functools
 import os
 import signal
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, finish, fork, free_port, ok, rows, run, saved_steps, start, wait_for
+import torch
+from helpers import ROOT, TINY, as_one_rank, finish, fork, free_port, ok, rows, run, saved_steps, start, wait_for
 
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 # Each rank leaves its process id in a file.
@@ -54,6 +56,34 @@ def test_a_run_moves_between_world_sizes(text, optimizer, tolerance):
     succeeds(torchrun(3 if optimizer == "muon" else 2, *flags, "--parallel=fsdp", "--stop_at=14"))
     ok("train", *flags)
     assert_same_curve("out/my", "one", tolerance)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_one_rank_takes_the_paths_of_several_and_compiles_each_block_whole(text, parallel, monkeypatch):
+    """A block fills several of DDP's buckets here, as a large model's does, and DDP would cut its graph at each."""
+    graphs, real_compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=backend))
+    torch.compiler.reset()
+    flags = [*TINY, text, "--n_embd=256", "--max_iters=2"]
+    ddp = torch.nn.parallel.DistributedDataParallel
+    monkeypatch.setattr(ddp, "__init__", functools.partialmethod(ddp.__init__, bucket_cap_mb=1))
+    with as_one_rank() as backends:
+        ok("train", *flags, f"--parallel={parallel}", "--compile=true")
+    ok("train", *flags, "--out_dir=plain")
+    assert backends == {"gloo"} and len(graphs) == 1
+    assert_same_curve("out/my", "plain", 1e-3)
+
+
+def test_ranks_agree_on_routine_saves_and_hold_their_best(text):
+    slow_disk = [("import json\n", "import json, steadygpt.weights.saving as s\ns.ROUTINE_SHARE = 0\n")]
+    flags = [*TINY, text, "--always_save_checkpoint=auto", "--parallel=fsdp", "--max_iters=8"]
+    succeeds(torchrun(2, *flags, script=fork(train=slow_disk) / "train.py"))
+    assert saved_steps("out/my") == [8]
 
 
 def test_a_batch_that_doesnt_divide_lists_values_that_do(text):

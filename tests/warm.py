@@ -2,14 +2,14 @@
 
 import multiprocessing
 import os
-import resource
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 SLOW_PARTS = ["torch._dynamo", "torch.distributed.run", "torch.distributed.fsdp"]
-CONTEXT = multiprocessing.get_context("forkserver")
+CAN_FORK = sys.platform != "win32"
+CONTEXT = multiprocessing.get_context("forkserver" if CAN_FORK else "spawn")
 CONTEXT.set_forkserver_preload(["torch", "numpy", "yaml", "filelock", "tqdm", *SLOW_PARTS])
 ROOT = Path(__file__).parent.parent
 
@@ -23,6 +23,8 @@ def as_main(arguments, folder, environment, out, err, largest_file):
     for number, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
     if largest_file:  # stands in for a full disk
+        import resource
+
         sys.dont_write_bytecode = True  # Python would leave a cut .pyc
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
     others = [path for path in sys.path if Path(path) not in (ROOT, ROOT / "tests")]

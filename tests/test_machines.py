@@ -1,0 +1,286 @@
+"""What is chosen on machines that aren't here. torch's answers about the hardware are put in its mouth."""
+
+import contextlib
+import importlib.util
+import re
+import shlex
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from helpers import CPU, ROOT, TINY, generated, gradients, ok, operations, random_model, refused, run, update_for
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.torch_version import TorchVersion
+
+import sample
+import train
+from bench import gpu, gpu_check
+from model import GPT
+from steadygpt import cards
+from steadygpt.device import Device
+from steadygpt.errors import BadInput, RunFailed, exit_status
+from steadygpt.fast import trials
+from steadygpt.fast.attention import CAUSAL, FLASH, FLEX, REPEATED_HEADS, QuickAttention
+from steadygpt.fast.checking import passes
+from steadygpt.fast.compiling import compile_model, compile_pays
+from steadygpt.fast.decoding import to_read
+from steadygpt.fast.training import speed_up
+from steadygpt.runs.configs import read_command
+from steadygpt.runs.starting import open_run
+
+CARDS = {  # as the table in docs/machines.md names them: the name, the capability, and whether it is on Linux
+    "H100": ("NVIDIA H100 80GB HBM3", (9, 0), True),
+    "RTX 4090": ("NVIDIA GeForce RTX 4090", (8, 9), True),
+    "T4": ("Tesla T4", (7, 5), True),
+    "RTX 4090 on Windows": ("NVIDIA GeForce RTX 4090", (8, 9), False),
+    "GTX 1080": ("NVIDIA GeForce GTX 1080", (6, 1), True),
+}
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    def pretend(kind):
+        name, capability, on_linux = CARDS[kind]
+        answers = {"device_count": 2, "set_device": None, "get_device_name": name, "get_device_capability": capability}
+        for question, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, question, lambda *_, answer=answer: answer)
+        find_spec = importlib.util.find_spec
+        triton = object() if on_linux else None
+        monkeypatch.setattr(
+            importlib.util, "find_spec", lambda name, *a: triton if name == "triton" else find_spec(name, *a)
+        )
+        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: on_linux)
+        monkeypatch.setattr(cards, "run_a_kernel", lambda: None)
+        device = Device()
+        device.resolve()
+        return device
+
+    yield pretend
+    torch.set_float32_matmul_precision("highest")
+
+
+def allows_tf32(device, **config):
+    with mock.patch.object(trials, "use_kernels"):  # which would need the card
+        speed_up(random_model(**config), device, compiled=False, recomputed=False, pretrained=False)
+    return torch.get_float32_matmul_precision() == "high"
+
+
+@pytest.mark.parametrize("kind", CARDS)
+def test_the_table_of_machines_says_what_is_chosen(kind, plug_in):
+    device = plug_in(kind)
+    compiles = compile_pays(device.where, flops=1e18)
+    kernels = trials.candidates(device, 1024, training=True, compiled=compiles)
+    chosen = [
+        device.dtype,
+        "yes" if compiles else "no",
+        {FLASH: "flash", CAUSAL: "efficient"}[kernels[0]],
+        "flex if compiled" if FLEX in kernels else "efficient",
+        "yes" if allows_tf32(device) else "no",
+    ]
+    assert f"| {kind} | {' | '.join(chosen)} |" in (ROOT / "docs/machines.md").read_text("utf-8")
+    assert FLEX not in trials.candidates(device, 1024, training=True, compiled=False)
+    assert device.peak_flops() == {"H100": 989e12, "T4": 65e12}.get(kind)
+
+
+def test_float32_gets_no_flash_attention_and_the_plain_path_no_tf32(plug_in):
+    plug_in("H100")
+    device = Device("cuda", "float32")
+    assert trials.candidates(device, 1024, training=True) == [CAUSAL, REPEATED_HEADS]
+    assert not allows_tf32(device, plain_path=True) and allows_tf32(device)
+    assert passes("a check", lambda: torch.get_float32_matmul_precision() == "highest", CPU.where)
+    assert torch.get_float32_matmul_precision() == "high"
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "compiles"), [("H100", 100, False), ("H100", 10**9, True), ("RTX 4090 on Windows", 10**9, False)]
+)
+def test_a_packed_run_compiles_only_if_it_is_long_and_can(text, plug_in, kind, steps, compiles):
+    plug_in(kind)
+    given = read_command([text, "--documents=line", f"--max_iters={steps}"], train.GROUPS, None)
+    with open_run(given, train.GROUPS, GPT, ROOT) as (planned, _):
+        s = planned.settings
+    assert (s.device.device, s.batch.batching, s.train.backend, s.train.compile) == ("cuda", "packed", "nccl", compiles)
+
+
+def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsys):
+    def fail(graph, inputs):
+        assert "flex_attention" in graph.code
+        raise RuntimeError("no triton")
+
+    real_compile = torch.compile
+    torch.compiler.reset()
+    model, plain = (random_model(n_head=2, n_kv_head=1).train().requires_grad_(False) for _ in range(2))
+    trials.attend_with(model, QuickAttention([FLEX, REPEATED_HEADS]))
+    monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=fail))
+    compile_model(model, CPU.where)
+    tokens = torch.arange(64).view(2, 32)
+    torch.testing.assert_close(model(tokens), plain(tokens))
+    assert "compilation failed" in (said := capsys.readouterr().err) and "AssertionError" not in said
+    ran = operations(lambda: model(tokens))
+    assert "aten::repeat_interleave" in ran and not [name for name in ran if "flex" in name.lower()]
+
+
+@pytest.mark.parametrize(
+    ("failing", "error", "advice"),
+    [
+        ("torch.cuda.set_device", "The NVIDIA driver on your system is too old (found version 12020).", "driver"),
+        ("steadygpt.cards.run_a_kernel", "CUDA error: no kernel image is available\nand more", "install a torch"),
+        ("steadygpt.cards.run_a_kernel", "CUDA error: out of memory", "is full"),
+    ],
+)
+def test_a_card_that_cant_start_gets_advice(text, trained, plug_in, monkeypatch, failing, error, advice):
+    plug_in("T4")
+    monkeypatch.setattr(failing, mock.Mock(side_effect=RuntimeError(error)))
+    for said in (refused("train", text), refused("sample", f"--out_dir={trained}")):
+        assert advice in said and "--device" in said and said.count("\n") == 1
+    assert ok("train", *TINY, text, "--dry_run").json["steps"] == 12  # --device=cpu is the way round
+
+
+def test_each_process_starts_its_own_card(plug_in, monkeypatch):
+    plug_in("H100")
+    monkeypatch.setattr(torch.cuda, "set_device", started := mock.Mock())
+    Device().resolve(local_rank=1)
+    started.assert_called_once_with(1)
+    with pytest.raises(BadInput, match="nproc_per_node"):
+        Device().resolve(local_rank=2)
+
+
+@pytest.mark.parametrize("has_driver", [True, False])
+def test_a_cpu_build_beside_a_card_is_named(text, monkeypatch, has_driver):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr("shutil.which", lambda name: has_driver and name == "nvidia-smi")
+    assert ok("train", text, "--max_iters=1", "--dry_run").err.count("install its CUDA build") == has_driver
+    assert ("install its CUDA build" in refused("train", text, "--device=cuda")) == has_driver
+    assert "CUDA" not in ok("train", *TINY, text, "--dry_run").err  # which asks for the CPU
+
+
+def calls_to_torch(monkeypatch):
+    """Each attention call's query heads, key heads, and whether it has a mask."""
+    calls, real = [], torch.nn.functional.scaled_dot_product_attention
+
+    def attend(q, k, v, mask, *args, **options):
+        calls.append((q.size(1), k.size(1), mask is not None))
+        return real(q, k, v, mask, *args, **options)
+
+    monkeypatch.setattr("steadygpt.fast.attention.plain_attention", attend)
+    return calls
+
+
+@pytest.mark.parametrize("kind", ["H100", "T4", "RTX 4090 on Windows"])
+def test_grouped_heads_reach_torch_only_where_flash_attention_takes_them(kind, plug_in, monkeypatch):
+    """Anywhere else they would go to its math kernel. A card's kernels run here on the CPU."""
+    device, plain, tokens = plug_in(kind), random_model(n_head=4, n_kv_head=2), torch.arange(64).view(2, 32)
+    model, calls = random_model(n_head=4, n_kv_head=2), calls_to_torch(monkeypatch)
+    trials.attend_with(model, QuickAttention(trials.candidates(device, 32, training=True)))
+    for positions in (None, tokens % 10):
+        torch.testing.assert_close(
+            *(gradients(m, m(tokens, tokens, positions)) for m in (model, plain)), rtol=1e-3, atol=1e-3
+        )
+    assert set(calls) == {(4, 2 if kind == "H100" else 4, False), (4, 4, True)}
+
+    calls.clear()
+    trials.use_kernels(model, trials.candidates(device, 32, training=False), trials.lazy_trial(model, 2, 8, CPU), CPU)
+    calls.clear()  # of the trial
+    settings = {"temperature": 0, "max_new_tokens": 20, "num_samples": 2}
+    assert generated(model, [1, 2, 3], **settings) == generated(plain, [1, 2, 3], **settings)
+    assert calls == [(4, 4, True)] * 2 + [(2, 2, True)] * 38  # the prompt, and then no copy of the cache
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build can't index a fake CUDA tensor")
+@pytest.mark.parametrize("kind", ["H100", "T4", "RTX 4090 on Windows"])
+def test_a_forward_pass_an_update_and_a_draw_run_on_fake_cuda_tensors(kind, plug_in):
+    """Such a tensor has no values, so nothing here reads one. A backward pass needs a real card."""
+    device = plug_in(kind)
+    device.device = "cuda:0"
+    with FakeTensorMode(), torch.no_grad():
+        with device.where:
+            model = GPT(train.GPTConfig(n_kv_head=2, vocab_size=5000))
+            tokens, slots = torch.zeros(2, 64, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int64)
+        trials.attend_with(model, QuickAttention(trials.candidates(device, 64, training=True)))
+        losses = [model(tokens, tokens, positions) for positions in (None, tokens)]
+        update = update_for(model, device.dtype)
+        for p in model.parameters():
+            p.grad = torch.empty_like(p)
+        norm = update.step(0.01, losses[0])
+        trials.attend_with(model, QuickAttention(trials.candidates(device, 64, training=False)))
+        logits = sample.next_logits(model, model.new_cache(2, 64, torch.float32), tokens[:, :1], slots)
+        drawn = sample.draw(logits, sample.Sampling(top_p=0.9), None)
+    assert all(result.is_cuda for result in (*losses, norm, drawn)) and drawn.shape == (2, 1)
+
+
+def test_mps_is_never_asked_for_causal_attention_in_half_precision_before_it_is_right(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    for version, dtype, is_right in (
+        ("2.12.1", "float16", False),
+        ("2.11.0", None, True),
+        ("2.13.0", "bfloat16", True),
+    ):
+        monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+        device = Device(dtype=dtype)
+        with contextlib.nullcontext() if is_right else pytest.raises(BadInput, match="see the future.*float32"):
+            device.resolve()
+        assert (device.device, device.dtype) == ("mps", dtype or "float32")
+        assert trials.candidates(device, 1024, training=True) == [] and not compile_pays(device.where, 1e18)
+
+
+def test_on_mps_decoding_meets_few_shapes_and_draws_the_same(monkeypatch):
+    model, shapes = random_model(block_size=300), set()
+    settings = {"temperature": 0, "max_new_tokens": 350, "num_samples": 2, "repetition_penalty": 1.3}
+    expected, penalize = generated(model, [5, 6], **settings), sample.penalize
+    monkeypatch.setattr(sample, "to_read", lambda filled, _: to_read(filled, torch.device("mps")))
+    monkeypatch.setattr(sample, "penalize", lambda *args: shapes.add(args[1].size(1)) or penalize(*args))
+    model.blocks[0].register_forward_pre_hook(lambda block, args: shapes.add(args[1].mask.size(-1)))
+    assert generated(model, [5, 6], **settings) == expected
+    assert shapes == {2, 64, 128, 150, 256, 300, 352}  # the prompt, the powers of two, a refill, and the two ends
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="this test has loaded")
+def test_the_tests_load_without_what_windows_lacks():
+    program = [
+        "import multiprocessing.forkserver, os, signal, sys, filelock, hypothesis, pytest, torch, tqdm, train",
+        "del os.uname, os.fork, signal.SIGHUP, multiprocessing.context._concrete_contexts['forkserver']",
+        "sys.platform, sys.modules['resource'] = 'win32', None",
+        "import conftest, test_cuda",
+        "sys.platform = 'linux'",
+    ]
+    result = run("-c", "\n".join(program), cwd=ROOT / "tests")
+    assert result.status == 0, result.err
+
+
+def test_torchrun_takes_the_slurm_example():
+    from torch.distributed.run import parse_args
+
+    script = re.search(r"#!/bin/bash\n#SBATCH.*?```", (ROOT / "docs/reliability.md").read_text("utf-8"), re.DOTALL)[0]
+    words = shlex.split(script.replace("\\\n", "").partition(" torchrun ")[2].partition("\n")[0])
+    launch, asked = parse_args(words), dict(re.findall(r"--([\w-]+)=(\d+)", script.partition("\nsrun")[0]))
+    assert (launch.nnodes, launch.nproc_per_node) == (asked["nodes"], asked["gpus-per-node"])
+    assert int(asked["cpus-per-task"]) >= 2 * int(launch.nproc_per_node)  # each has a thread that reads ahead
+    assert not [word for word in words if "shutdown" in word]  # torch 2.11 has no such flag
+
+
+def test_the_gpu_check_needs_a_card(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert exit_status(gpu_check.main) == 2 and "device=cuda is not on this machine" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_the_gpu_check_leaves_a_report_whatever_fails(status, plug_in, monkeypatch):
+    plug_in("T4")
+    parts = {"Tests": ["-c", f"print('a test'); raise SystemExit({status})"], "Speed": ["-c", "print('a row')"]}
+    monkeypatch.setattr(gpu_check, "PARTS", parts)
+    assert gpu_check.main() == status
+    report = Path("out/gpu-check.md").read_text("utf-8")
+    assert all(words in report for words in ("Tesla T4, sm_75", "dtype: float16", "a test", "Speed: passed", "a row"))
+    assert ("Tests: FAILED" in report) == bool(status)
+
+
+def test_the_gpu_benchmark_fails_if_compilation_does(text, monkeypatch):
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=torch._dynamo.exc.TorchDynamoException("no triton")))
+    with pytest.raises(RunFailed, match="compilation failed"):
+        gpu.first_steps([flag for flag in (*TINY, text, "--compile=true") if "log_" not in flag], Path("run"))()

@@ -76,7 +76,7 @@ def start(index: int) -> None:
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise BadInput(f"GPU {index} is full. Stop what is using it, or choose another --device.") from None
-        reason = str(error).strip().partition("\n")[0][:200]
+        reason = re.split(r"\n|\. ", str(error).strip())[0]
         raise BadInput(
             f"torch {torch.__version__} can't use GPU {index} ({reason}). Update the NVIDIA driver, or install a torch "
             f"for a CUDA version that suits the driver and the card: {INSTALL}. Or pass --device=cpu."

@@ -17,6 +17,9 @@ from helpers import TINY, ok, prose
 
 from steadygpt.errors import notice_once
 
+if sys.platform == "win32":  # these need signals, fork or torchrun
+    collect_ignore = ["runs/test_endings.py", "runs/test_any_commands.py", "test_distributed.py"]
+
 # `nohup make test &` ignores these, and so would the processes that tests signal. They don't inherit a handler.
 for number in () if sys.platform == "win32" else (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:

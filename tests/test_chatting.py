@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import pty
 import select
 import subprocess
 import sys
@@ -94,7 +93,7 @@ def test_llama_cpp_answers_alike(tuned):
 
 @pytest.mark.parametrize("tuned", ["llama"], indirect=True)
 def test_a_conversation_in_a_terminal(tuned):
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty", exc_type=ImportError).openpty()
     command = [sys.executable, ROOT / "sample.py", f"--out_dir={tuned[0]}", "--chat", *GREEDY]
     environment = os.environ | {"PYTHONUTF8": "1"}
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL, env=environment) as process:

@@ -36,9 +36,9 @@ def write_random_tokens(folder: Path, vocab_size: int) -> None:
     (folder / "meta.pkl").write_bytes(pickle.dumps({"itos": {i: chr(i) for i in range(vocab_size)}}))
 
 
-def batch_flags(memory: int) -> str:
+def batch_flags(memory: int, dtype: str) -> str:
     """The config's step, in batches that fit in this many bytes."""
-    rows = 32 if memory > 30e9 else 8 if memory > 14e9 else 2
+    rows = 32 if memory > 30e9 and dtype == "bfloat16" else 8 if memory > 15e9 else 2
     return f"--batch_size={rows} --gradient_accumulation_steps={512 // rows}"
 
 
@@ -71,7 +71,7 @@ def gpu(o: Options, folder: Path) -> Iterator[Row]:
     size, vocab_size = ("tiny", 4200) if o.toy else ("gpt2", 50257)
     write_random_tokens(folder / "tokens", vocab_size)
     memory = torch.cuda.mem_get_info()[0] if device.where.type == "cuda" else 0
-    yield from training(o, folder, TOY if o.toy else batch_flags(memory))
+    yield from training(o, folder, TOY if o.toy else batch_flags(memory, device.dtype))
 
     shape = {"size": size, "vocab_size": vocab_size, "arch": "gpt2"}
     for rows in (8,) if o.toy else (1, 8):

@@ -25,7 +25,7 @@ from steadygpt.weights import checkpoints
 FLAGS = "--n_embd=64 --block_size=32 --batch_size=8 --dropout=0.1 --log_interval=1 --eval_interval=7 --eval_iters=1"
 FLAGS += " --checkpoint_interval=2 --final_eval_tokens=1000 --device=cpu --compile=false"
 CLOCKS = ("elapsed", "tokens_per_s")
-SIGNALS = (signal.SIGKILL, signal.SIGHUP, signal.SIGKILL, signal.SIGTERM)
+SIGNALS = ("SIGKILL", "SIGHUP", "SIGKILL", "SIGTERM")
 
 
 @dataclass
@@ -75,7 +75,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = [sys.executable, str(HOME / "train.py"), f"--dataset={HOME / 'model.py'}", f"--data_dir={name}"]
         command += [*FLAGS.split(), f"--max_iters={20 * s.kills + 40}"]
         subprocess.run([*command, f"--out_dir={whole}"], check=True, capture_output=True)
-        for number in itertools.islice(itertools.cycle(SIGNALS), s.kills):
+        for name in itertools.islice(itertools.cycle(SIGNALS), s.kills):
+            number = signal.Signals[name]
             interrupt([*command, f"--out_dir={broken}"], broken, number, chance)
             sent[number.name] += 1
             in_saves += number == signal.SIGKILL and any((broken / "checkpoints").glob(".step_*.tmp"))

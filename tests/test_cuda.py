@@ -132,7 +132,7 @@ def test_a_run_trains_resumes_and_samples(text, flags):
 
 
 def test_adapters_learn_on_packed_rows_as_on_the_cpu(text):
-    ok("train", *RUN, text, "--device=cpu", "--documents=line", "--n_kv_head=1", "--max_iters=20", "--out_dir=base")
+    ok("train", *TINY, text, "--n_embd=64", "--documents=line", "--n_kv_head=1", "--max_iters=20", "--out_dir=base")
     tuning = [text, "--init_from=base", "--documents=line", "--lora_rank=4", "--learning_rate=0.01", "--max_iters=60"]
     ok("train", *tuning, "--device=cpu", "--dtype=float32", "--out_dir=cpu")
     quickly("train", *tuning, "--device=cuda", f"--compile={cards.current().compiles}", "--out_dir=gpu")

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from steadygpt.datasets.disk_arrays import DiskArray
-from steadygpt.datasets.token_files import Dataset, Split
+from steadygpt.datasets.token_files import Dataset, Split, named_for_validation
 from steadygpt.errors import notice
 from steadygpt.text.encodings import ending
+from steadygpt.text.splits import find_splits
 from steadygpt.text.tokenizer import SizedTokenizer
 
 QUICK_BYTES = 1 << 25  # of text. A dry run tokenizes no more.
@@ -44,16 +45,35 @@ def bytes_a_token(vocab_size: int) -> float:
     return 1.0 if vocab_size <= IDS["byte"] else 0.36 * math.log2(vocab_size) - 1.2
 
 
-def stand_in(sizes: Sizes, vocab_size: int, val_fraction: float, documents: bool) -> Dataset:
+def divide(sizes: Sizes, published: bool) -> tuple[Sizes, Sizes]:
+    """The training files and the validation files, by their names."""
     if are_tokens(sizes):
-        tokens = sum(sizes.values()) / (2 if vocab_size <= 1 << 16 else 4)
+        files = [path for path in sizes if ending(path) == ".bin"]
+        val = named_for_validation(files)
+        train = [path for path in files if path not in val]
     else:
-        tokens = text_bytes(sizes) / bytes_a_token(vocab_size)
-    train, val = round(tokens * (1 - val_fraction)), max(2, round(tokens * val_fraction))
+        train, val, _, _ = find_splits(list(sizes), published, sizes)
+    if not train:
+        train, val = val, []
+    return {path: sizes[path] for path in train}, {path: sizes[path] for path in val}
+
+
+def tokens_in(sizes: Sizes, vocab_size: int) -> float:
+    if are_tokens(sizes):
+        return sum(sizes.values()) / (2 if vocab_size <= 1 << 16 else 4)
+    return text_bytes(sizes) / bytes_a_token(vocab_size)
+
+
+def stand_in(sizes: Sizes, val_sizes: Sizes, val_fraction: float, vocab_size: int, documents: bool) -> Dataset:
+    tokens = tokens_in(sizes, vocab_size)
+    if val_sizes:
+        train, val = round(tokens), round(tokens_in(val_sizes, vocab_size))
+    else:
+        train, val = round(tokens * (1 - val_fraction)), round(tokens * val_fraction)
     notice(
         f"note: a dry run downloads nothing and tokenizes little, so the data is estimated from its "
         f"{sum(sizes.values()):,} bytes: {train:,} tokens to train on, in full rows, with {vocab_size:,} ids."
     )
     tokenizer = SizedTokenizer(vocab_size)
     tokenizer.documents = documents
-    return Dataset(Split(Zeros(), 0, train), Split(Zeros(), 0, val), tokenizer, "", Path(), is_guess=True)
+    return Dataset(Split(Zeros(), 0, train), Split(Zeros(), 0, max(2, val)), tokenizer, "", Path(), is_guess=True)

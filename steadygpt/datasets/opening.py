@@ -1,6 +1,7 @@
 """The data settings, and the one way in: open a dataset's tokens, preparing them on first use."""
 
 import codecs
+import contextlib
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -122,7 +123,9 @@ def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
 
 
 def guess(settings: DataSettings, model_tokenizer: Tokenizer | None) -> Dataset:
-    sizes = sizes_of(settings)
+    sizes, val_sizes = guessing.divide(sizes_of("dataset", settings), is_published(settings.dataset, settings))
+    if settings.val_dataset:
+        val_sizes = sizes_of("val_dataset", settings)
     is_text = not guessing.are_tokens(sizes)
     if model_tokenizer:
         vocab_size = model_tokenizer.vocab_size
@@ -130,14 +133,21 @@ def guess(settings: DataSettings, model_tokenizer: Tokenizer | None) -> Dataset:
         fill(settings, tokenizer="char" if is_text else "gpt2")
         vocab_size = guessing.vocabulary_size(settings.tokenizer)
     documents = is_text and bool(settings.documents or not is_one_text(list(sizes), []))
-    return guessing.stand_in(sizes, vocab_size, settings.val_fraction, documents)
+    return guessing.stand_in(sizes, val_sizes, settings.val_fraction, vocab_size, documents)
 
 
-def sizes_of(settings: DataSettings) -> guessing.Sizes:
-    source, _ = source_of(settings.dataset, settings.data_dir)
-    if stated := sources.description(settings.dataset, settings.data_dir).get("bytes"):  # so it needs no network
+def sizes_of(key: str, settings: DataSettings) -> guessing.Sizes:
+    """For a dry run: of the files if they are here, else as a named dataset states it, else as their server does."""
+    with contextlib.suppress(dry.LeftUndone):
+        return {path: path.stat().st_size for path in files_of(key, settings, Counter())}
+    source, _ = source_of(getattr(settings, key), settings.data_dir)
+    if stated := sources.description(getattr(settings, key), settings.data_dir).get("bytes"):
         return {Path(source.rpartition("/")[2]): int(stated)}
-    return sources.file_sizes(source, settings.commits)
+    return sources.remote_sizes(source, settings.commits)
+
+
+def is_published(name: str, settings: DataSettings) -> bool:
+    return source_of(name, settings.data_dir)[0].startswith("hf://")
 
 
 def source_of(name: str, data_dir: str) -> tuple[str, str]:
@@ -215,13 +225,10 @@ def open_tokenized(
 
 
 def splits_of(settings: DataSettings, files: list[Path], val_files: list[Path]) -> Splits:
-    def splits_in(name: str, files: list[Path]) -> Splits:
-        return find_splits(files, published=source_of(name, settings.data_dir)[0].startswith("hf://"))
-
-    splits = splits_in(settings.dataset, files)
+    splits = find_splits(files, is_published(settings.dataset, settings))
     if not val_files:
         return splits
-    theirs = splits_in(settings.val_dataset, val_files)
+    theirs = find_splits(val_files, is_published(settings.val_dataset, settings))
     val = theirs.val or theirs.test or theirs.train
     validating, held_out = set(val), {*splits.val, *splits.test}
     train = [path for path in splits.train if path not in validating] or splits.train

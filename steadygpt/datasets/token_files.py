@@ -144,9 +144,13 @@ def shard_type(path: Path) -> str | None:
     return dtype
 
 
+def named_for_validation(files: list[Path]) -> list[Path]:
+    return [path for path in files if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", path.name.lower())]
+
+
 def open_in_place(files: list[Path], val_files: list[Path], val_fraction: float, tokenizer: Tokenizer) -> Dataset:
     """Validation is `val_files`, else the files named so, else the tail of the tokens."""
-    named = [path for path in files if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", path.name.lower())]
+    named = named_for_validation(files)
     groups = [[path for path in files if path not in named] or files, val_files or named]
     types = {shard_type(path) for path in files + val_files}
     if len(types) > 1:

@@ -41,7 +41,7 @@ def survey(settings: DataSettings) -> tuple[int, bool]:
     try:
         files = files_of("dataset", settings, Counter())
     except dry.LeftUndone:
-        sizes = sizes_of(settings)
+        sizes = sizes_of("dataset", settings)
         return sum(sizes.values()), guessing.are_tokens(sizes)
     return sum(path.stat().st_size for path in files), bool(among(files))
 

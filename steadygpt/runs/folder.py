@@ -79,7 +79,7 @@ class RunFolder:
             raise BadInput(f"Another trainer has just written to {self.path}. Choose another --out_dir.")
         for leftover in pruning.leftovers(self.path):
             notice(f"removing {leftover}, which an interrupted save left")
-            shutil.rmtree(leftover, ignore_errors=True)
+        pruning.clear_leftovers(self.path)
         metrics = self.path / "metrics.jsonl"
         if start and mode.goes_on:
             replacing.take_back(self.path, start.manifest["id"])

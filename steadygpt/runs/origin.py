@@ -166,8 +166,10 @@ class Origin:
         settings.commits = self.checkpoint.commits
         reopen = functools.partial(open_dataset, settings, scratch=scratch, released=self.checkpoint.released_data)
         data = reopen(tokenizer if self.pretrained else None)
-        if data.is_guess:
-            return replace(data, tokenizer=tokenizer, fingerprint=self.checkpoint.manifest["data"])
+        if data.is_guess:  # which can only go by the name
+            is_the_same = settings.dataset == self.checkpoint.manifest["settings"]["dataset"]
+            fingerprint = self.checkpoint.manifest["data"] if is_the_same else "unknown"
+            return replace(data, tokenizer=tokenizer, fingerprint=fingerprint)
         resuming.refuse_if_tokens_are_gone(self.checkpoint, data, settings.data_dir, self.given)
         if data.tokenizer.same_vocabulary(tokenizer):
             return data

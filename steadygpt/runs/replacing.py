@@ -53,6 +53,7 @@ def delete_replaced(run: Path) -> None:
         notice(f"deleting {place}, which this run has replaced")
         for folder in checkpoints.folders(place).values():
             pruning.remove(folder)
+        pruning.clear_leftovers(place)
         if checkpoints.folders(place) or pruning.leftovers(place):  # in use, so it waits for the next run here
             continue
         shutil.rmtree(place / "code", ignore_errors=True)

@@ -99,12 +99,10 @@ def find_files(
     return files
 
 
-def file_sizes(source: str, commits: dict[str, str]) -> dict[Path, int]:
+def remote_sizes(source: str, commits: dict[str, str]) -> dict[Path, int]:
     """Without downloading them."""
     if source.startswith("hf://"):
         return {Path(name): size for name, size in HubFiles(source, commits).sizes.items()}
-    if not source.startswith(WEB):
-        return {path: path.stat().st_size for path in find_files(source, Path(), Counter())}
     with fetching(source, "HEAD") as response:
         size = response.headers["Content-Length"]
     if not size:

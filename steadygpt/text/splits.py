@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,17 +43,20 @@ class Label(NamedTuple):
     is_first: bool  # the name starts with the split
 
 
-def find_splits(files: list[Path], published: bool) -> Splits:
-    """Where the names don't settle it, all of the files are text to train on. A `published` one has a card."""
+def find_splits(files: list[Path], published: bool, sizes: Mapping[Path, int] | None = None) -> Splits:
+    """Where the names don't settle it, all of the files are text to train on. A `published` one has a card.
+    With their `sizes`, the files needn't be here."""
+    sizes = sizes or {path: path.stat().st_size for path in files}
     data = [path for path in files if not SIDE_FILE.fullmatch(path.name.lower())]
     if len(files) < 2 or not data:
         return Splits(files, [], [], [])
     root = os.path.commonpath([path.absolute().parent for path in files])
     labels = {path: label for path in data if (label := label_of(path.absolute().relative_to(root)))}
     texts = [path for path in data if not is_media(path)]
-    train, val, test = by_their_names(texts, trusted(labels))
+    train, val, test = by_their_names(texts, trusted(labels), sizes)
     if not train:
-        has_a_card = published or 2 * size(path for path in texts if ending(path) in ENDINGS) >= size(texts)
+        tables = [path for path in texts if ending(path) in ENDINGS]
+        has_a_card = published or 2 * size(tables, sizes) >= size(texts, sizes)
         train = data if has_a_card else files
     doubtful = [path for path in train if path in labels and labels[path].split != "train"]
     if doubtful and (doubtful != train or len({labels[path].split for path in train}) > 1):  # else it was asked for
@@ -87,9 +90,11 @@ def trusted(labels: dict[Path, Label]) -> dict[Path, str]:
     }
 
 
-def by_their_names(files: list[Path], splits: dict[Path, str]) -> tuple[list[Path], list[Path], list[Path]]:
+def by_their_names(
+    files: list[Path], splits: dict[Path, str], sizes: Mapping[Path, int]
+) -> tuple[list[Path], list[Path], list[Path]]:
     """The training, validation and test files; or none, if the rest of the folder speaks against it."""
-    are_records = 2 * size(path for path in splits if ending(path) in ENDINGS) > size(splits)
+    are_records = 2 * size([path for path in splits if ending(path) in ENDINGS], sizes) > size(splits, sizes)
     alike = [path for path in files if ending(path) in (ENDINGS if are_records else (*TEXT_ENDINGS, ".md"))]
     train, val, test = ([path for path in alike if splits.get(path) == split] for split in ("train", "val", "test"))
     endings = {ending(path) for path in train + val + test}
@@ -98,12 +103,12 @@ def by_their_names(files: list[Path], splits: dict[Path, str]) -> tuple[list[Pat
         train, unnamed = unnamed, []
     # A note may well be called train.txt or test.txt, and a table train.csv.
     is_clear = not unnamed or val or (test and are_records)
-    is_the_bulk = 3 * size(train + val + test) > size(files)  # and no fixtures among code
+    is_the_bulk = 3 * size(train + val + test, sizes) > size(files, sizes)  # and no fixtures among code
     return (train, val, test) if train and is_clear and is_the_bulk else ([], [], [])
 
 
-def size(files: Iterable[Path]) -> int:
-    return sum(path.stat().st_size for path in files)
+def size(files: Iterable[Path], sizes: Mapping[Path, int]) -> int:
+    return sum(sizes[path] for path in files)
 
 
 def listed(files: list[Path]) -> str:

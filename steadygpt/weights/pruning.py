@@ -12,8 +12,7 @@ from steadygpt.weights.checkpoints import FILES, Checkpoint, Damaged
 
 
 def prune(run: Path, keep_checkpoints: int, keep_every: int) -> None:
-    for leftover in leftovers(run):  # that was in use when its turn came
-        shutil.rmtree(leftover, ignore_errors=True)
+    clear_leftovers(run)
     found = checkpoints.folders(run)
     newest = list(found)[:keep_checkpoints]
     bests: set[int | None] = set()
@@ -43,6 +42,12 @@ def leftovers(run: Path) -> list[Path]:
     return list((run / "checkpoints").glob(".step_*.tmp"))
 
 
+def clear_leftovers(run: Path) -> None:
+    """Those that are in use stay until the next time."""
+    for leftover in leftovers(run):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
 def remove(folder: Path) -> None:
     """It loses its name first, so that a crash leaves no half of a checkpoint. A failure only costs disk space."""
     try:
@@ -56,12 +61,14 @@ def remove(folder: Path) -> None:
 
 
 def move(folder: Path, to: Path) -> None:
-    if holds_only_ours(folder):
-        shutil.move(folder, to)
-    else:
+    if not holds_only_ours(folder):
         to.mkdir()
         for path in [path for path in folder.iterdir() if path.name in FILES]:
             shutil.move(path, to)
+    elif folder.stat().st_dev == to.parent.stat().st_dev:
+        patiently(folder.rename, to)  # if that is refused, shutil.move would copy it and then delete half of it
+    else:
+        shutil.move(folder, to)
 
 
 def set_aside(folder: Path) -> Path:

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from steadygpt.distributed import whole
-from steadygpt.errors import Diverged, RunFailed, notice
+from steadygpt.errors import Diverged, RunFailed, notice, notice_once
 from steadygpt.files import commit, fingerprint, sha256, sync, sync_all
 from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative, Remembered
 from steadygpt.weights import checkpoints, pruning
@@ -69,7 +69,7 @@ class Saver:
         self.copies: dict[str, Snapshot] = {}  # by file
         self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
         self.pending: Future[None] | None = None
-        self.held: dict[str, Any] | None = None  # the progress of a best step that is in the copies alone
+        self.held: dict[str, Any] | None = None  # the progress of the step in the copies, until that is on the disk
         # Taking the state apart refuses what can't be saved now, and not after hours.
         files = [take_apart(read_state(holder))[0] for holder in checkpoints.by_file(state).values()]
         self.seconds = sum(tensor.nbytes for file in files for tensor in file.values()) / SLOW_DISK  # of one save
@@ -97,6 +97,7 @@ class Saver:
 
     def save(self, progress: Progress) -> None:
         """Every rank calls this: under FSDP the tensors are gathered, one at a time."""
+        self.wait()
         if self.held and self.held["step"] == progress.best_step != progress.step:
             self.write_held()  # a checkpoint's best is always on the disk
         self.hold(progress)
@@ -111,9 +112,8 @@ class Saver:
         self.held = asdict(progress)
 
     def write_held(self) -> None:
-        held, self.held = self.held, None
-        if held and self.writes:
-            self.pending = self.pool.submit(self.write, held)
+        if self.held and self.writes:
+            self.pending = self.pool.submit(self.write, dict(self.held))
 
     def snapshot(self, file: str, holder: Any) -> Snapshot:
         tensors, metadata = take_apart(read_state(holder))
@@ -133,9 +133,12 @@ class Saver:
             pending.result()
 
     def close(self) -> None:
-        self.write_held()
-        self.pool.shutdown()
-        self.wait()
+        with self.pool:
+            self.wait()
+            if self.held and self.held["step"] == self.held["best_step"]:
+                with contextlib.suppress(RunFailed):  # an error has ended the loop, and that is the one to tell
+                    self.write_held()
+                    self.wait()
 
     def write(self, progress: dict[str, Any]) -> None:
         final = self.run / "checkpoints" / f"step_{progress['step']}"
@@ -167,9 +170,12 @@ class Saver:
             ) from None
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
-        self.after_writing(manifest)
-        with contextlib.suppress(OSError):  # a checkpoint can't be read just now, so what to keep isn't known
+        self.held = None
+        try:
+            self.after_writing(manifest)
             pruning.prune(self.run, self.settings.keep_checkpoints, self.settings.keep_every)
+        except PermissionError as error:  # the next save does both again
+            notice_once(f"warning: {self.run} isn't tidied up yet, since another program has a file open ({error}).")
         self.seconds = time.monotonic() - start
 
 
@@ -203,8 +209,18 @@ def put_in_place(temporary: Path, final: Path, files: dict[str, str]) -> None:
     try:
         commit(temporary, final)
     except PermissionError:  # a program on Windows still has a file open, which can be read all the same
-        shutil.copytree(temporary, final)  # if this is cut short, the checksums tell
-        sync_all(final)
+        if not final.exists():
+            copy_whole(temporary, final)
+
+
+def copy_whole(folder: Path, to: Path) -> None:
+    """If a kill cuts it short, the checksums tell."""
+    try:
+        shutil.copytree(folder, to)
+        sync_all(to)
+    except OSError:
+        shutil.rmtree(to, ignore_errors=True)
+        raise
 
 
 def host_buffer(like: Tensor, earlier: Tensor | None) -> Tensor:

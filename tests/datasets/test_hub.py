@@ -205,6 +205,23 @@ def test_a_dry_run_asks_only_for_sizes_and_is_exact_once_the_data_is_here(hub, f
         assert guessed.json["parameters"] == exact["parameters"]
 
 
+@pytest.mark.parametrize(
+    ("files", "flags"),
+    [
+        ("train.txt test.txt validation.txt README.md", ""),
+        ("train.txt test.txt README.md", ""),
+        ("a/b.txt c.txt", "/a --val_dataset=hf://datasets/a/b/c.txt"),
+        ("x_train_1.bin x_train_2.bin x_val_0.bin", ""),
+    ],
+)
+def test_a_dry_run_counts_only_what_is_trained_on(hub, files, flags):
+    texts = {name: prose(seed=seed) for seed, name in enumerate(files.split())}
+    hub.push({name: shard(list(text.encode())) if ".bin" in name else text for name, text in texts.items()})
+    data = [*f"--dataset=hf://datasets/a/b{flags}".split(), "--tokenizer=byte"]
+    guessed = ok("train", *TINY, *data, "--dry_run").json["estimated_tokens"]
+    assert guessed == pytest.approx(ok("prepare", *data).json["train_tokens"], rel=0.06)  # headers count
+
+
 def test_a_dry_run_downloads_no_url(hub):
     hub.push({"a.txt": prose()})
     plan = ok("train", *TINY, f"--dataset={hub.url}/a/b/resolve/main/a.txt", "--dry_run").json
@@ -237,3 +254,5 @@ def test_a_dry_run_of_a_run_whose_data_isnt_here(hub):
         shutil.rmtree(folder)
     result = ok("train", "--init_from=resume", "--dry_run")
     assert result.json["steps"] == 12 and "change" not in result.err and len(hub.downloads) == 2
+    other = ok("train", "--init_from=resume", "--out_dir=out/b", "--dataset=hf://datasets/a/b/*.txt", "--dry_run")
+    assert "the data has changed" in other.err

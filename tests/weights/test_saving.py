@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import TINY, call, ok, rows, saved_steps, state
+from helpers import TINY, call, ok, recorded, rows, saved_steps, state
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -137,6 +137,22 @@ def test_a_run_that_dies_in_an_update_writes_the_best_that_it_held_and_goes_on_f
     assert state(RUN) == state("whole") and rows(RUN, "step") == rows("whole", "step")
 
 
+@pytest.mark.parametrize("flag", ["--always_save_checkpoint=auto", "--always_save_checkpoint=false"])
+def test_after_one_failed_write_the_best_is_still_written_first(text, flag, monkeypatch):
+    monkeypatch.setattr(saving, "ROUTINE_SHARE", 0)
+    failures, write_snapshot = [OSError(5, "Input/output error")], saving.write_snapshot
+
+    def once_failing(snapshot, path):
+        if failures and path.match(".step_8.*/*"):
+            raise failures.pop()
+        write_snapshot(snapshot, path)
+
+    monkeypatch.setattr(saving, "write_snapshot", once_failing)
+    with best_at_step_8():
+        assert call("train", *TINY, text, flag).status == 1
+    assert checkpoints.find(RUN, "last", FILES).progress.best_step == 8 and 8 in saved_steps(RUN)
+
+
 def test_a_gpus_state_takes_its_own_size_in_host_memory():
     with FakeTensorMode():
         on_the_card = [torch.empty(1025, 3, device="cuda:0", dtype=dtype) for dtype in (torch.float32, torch.int64)]
@@ -186,6 +202,27 @@ def test_a_finished_checkpoint_that_is_in_use_gets_its_name(text, times, left_ov
     assert saved_steps(RUN)[-1] == 14 and not list(RUN.glob("checkpoints/.*"))
 
 
+def test_a_copy_that_fills_the_disk_leaves_no_half_of_a_checkpoint(text):
+    with in_use(".step_8.*.tmp"), mock.patch("shutil.copyfile", side_effect=OSError(28, "No space left on device")):
+        result = call("train", *TINY, text, "--max_iters=8")
+    assert result.status == 1 and "saved up to step 4" in result.err and saved_steps(RUN) == [4]
+
+
+def test_a_run_that_is_being_read_isnt_half_replaced(text):
+    ok("train", *TINY, text)
+    before = state(RUN)
+    with in_use("my/checkpoints/step_12"):
+        assert call("train", *TINY, text, "--overwrite=true").status == 2
+    assert "already finished" in ok("train", *TINY, text).out and state(RUN) == before
+
+
+def test_records_that_are_in_use_wait_for_a_later_save(text):
+    ok("train", *TINY, text, "--stop_at=2")
+    with in_use(".config.yaml.tmp", times=4):
+        assert "isn't tidied up yet" in ok("train", "--init_from=resume", "--max_iters=9").err
+    assert recorded(RUN)["max_iters"] == 9
+
+
 def test_a_checkpoint_that_is_being_read_is_pruned_later(text):
     flags = [*TINY, text, "--keep_checkpoints=1", "--max_iters=20"]
     with in_use("step_4"):
@@ -201,7 +238,9 @@ def test_a_replaced_run_that_is_being_read_stays_whole(text):
     with in_use("replaced/1/checkpoints/step_3"):
         assert "can't be deleted yet" in ok("train", *TINY, text, "--overwrite=true").err
     assert ok("sample", "--out_dir=out/my/replaced/1", "--max_new_tokens=1").out
-    ok("train", "--init_from=resume", "--out_dir=out/my", "--max_iters=13")
+    with in_use("replaced/1/checkpoints/.step_3.*.tmp"):
+        ok("train", "--init_from=resume", "--out_dir=out/my", "--max_iters=13")
+    ok("train", "--init_from=resume", "--out_dir=out/my", "--max_iters=14")
     assert not (RUN / "replaced").exists()
 
 

@@ -319,7 +319,7 @@ def serving(handler):
             server.shutdown()
 
 
-needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals, limits or permissions as in POSIX")
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals, limits or sparse files")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp on PATH")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TINY, ok, prose
+from helpers import TINY, needs_posix, ok, prose
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,6 +95,7 @@ def test_padding_on_lengths_like_gsm8ks(mode, least, most):
     assert least <= 1 - tokens / positions <= most
 
 
+@needs_posix
 def test_memory_and_resuming_dont_grow_with_the_dataset():
     with open("train.bin", "wb") as file:
         file.truncate(2**36)  # sparse: it takes no room

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY, call, ok, prose, refused, saved_steps, state
+from helpers import ROOT, TINY, call, needs_posix, ok, prose, refused, saved_steps, state
 
 from steadygpt.text.documents import Reader
 
@@ -137,6 +137,7 @@ def read_only(folder):
             ctypes.CDLL(None).capset(header, rights)
 
 
+@needs_posix
 def test_a_read_only_data_dir_serves_once_it_is_prepared(text):
     ok("prepare", text, "--documents=line")
     with read_only(Path("data")):

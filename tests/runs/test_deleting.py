@@ -1,6 +1,5 @@
 """Nothing is deleted until what replaces it is safe, and what goes beyond routine pruning is announced."""
 
-import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -9,6 +8,7 @@ from helpers import (
     ROOT,
     TINY,
     call,
+    needs_posix,
     ok,
     prose,
     recorded,
@@ -19,6 +19,8 @@ from helpers import (
     state,
     weights_under,
 )
+
+from steadygpt.weights import pruning
 
 RUN = Path("out/my")
 
@@ -39,13 +41,13 @@ def test_an_overwritten_run_stays_until_its_successor_has_finished_well(text, ra
 
 
 def test_a_run_that_was_half_moved_aside_goes_on_whole(text):
-    def move_one(source, to, move=shutil.move):
+    def move_one(source, to, move=pruning.move):
         if list(RUN.glob("replaced/1/checkpoints/*")):
             raise OSError("No space left on device")
         move(source, to)
 
     ok("train", *TINY, text, "--stop_at=8")
-    with mock.patch("shutil.move", move_one):
+    with mock.patch.object(pruning, "move", move_one):
         assert call("train", *TINY, text, "--overwrite=true").status == 1
     assert saved_steps(RUN) == [8]
     ok("train", *TINY, text)
@@ -72,6 +74,7 @@ def test_each_dataset_gets_a_folder_of_its_own():
         assert recorded(folder)["dataset"].endswith(name)
 
 
+@needs_posix
 def test_the_advice_on_a_full_disk_goes_on_and_doesnt_overwrite(text):
     # The metrics are the first file to outgrow the limit, after some checkpoints.
     flags = [

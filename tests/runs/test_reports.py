@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, TINY, call, ok, prose, refused, rows, run, saved_steps, shard
+from helpers import ROOT, TINY, call, needs_posix, ok, prose, refused, rows, run, saved_steps, shard
 from torch.nn import functional as F
 
 import eval as evaluation
@@ -138,6 +138,7 @@ def test_a_divergence_before_any_sound_checkpoint_gets_advice_that_works(text):
 
 
 @pytest.mark.parametrize("to", ["hf", "model.gguf"])
+@needs_posix
 def test_an_export_to_a_full_disk(text, to):
     ok("train", *TINY, text, "--tokenizer=byte", "--stop_at=1")
     result = run(ROOT / "export.py", f"--to={to}", largest_file=50_000)

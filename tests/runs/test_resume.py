@@ -11,6 +11,7 @@ from helpers import (
     call,
     finish,
     fork,
+    needs_posix,
     ok,
     prose,
     refused,
@@ -183,6 +184,7 @@ def test_a_checkpoint_is_enough_on_its_own(trained):
     assert ok("sample", "--out_dir=alone", *flags).out == ok("sample", f"--out_dir={trained}", *flags).out
 
 
+@needs_posix
 def test_a_second_ctrl_c_exits_at_once(text):
     stuck = "        if self.training:\n            print('stuck', file=__import__('sys').stderr)\n"
     stuck += "            __import__('time').sleep(999)\n"
@@ -208,6 +210,7 @@ def test_a_live_run_can_be_sampled_but_not_trained_and_a_kill_leaves_no_lock(tex
     assert "continuing" in ok("train", *flags, f"--stop_at={saved_steps(RUN)[-1] + 1}").err
 
 
+@needs_posix
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(text):
     ok("train", *TINY, text, "--out_dir=whole")
     ok("train", *TINY, text, "--stop_at=4")
@@ -240,6 +243,7 @@ def test_a_relaunch_doesnt_overwrite_twice(text, monkeypatch):
     assert "continuing" in call("train", *TINY, text, "--overwrite=true").err
 
 
+@needs_posix
 def test_a_short_soak(capsys):
     soak.main(["--kills=4", "--seed=1"])
     assert json.loads(capsys.readouterr().out)["identical"]

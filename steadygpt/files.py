@@ -53,7 +53,9 @@ def sync(path: Path, whole_drive: bool = False) -> None:
     which `whole_drive` empties of everything that was synced before. That is slow."""
     if WINDOWS and path.is_dir():  # it can't open a folder
         return
-    descriptor = patiently(os.open, path, os.O_RDWR if WINDOWS else os.O_RDONLY)
+    # Windows syncs only what is open for writing, and unless that is as binary, it cuts off a last byte of 0x1A.
+    flags = os.O_RDWR | os.O_BINARY if WINDOWS else os.O_RDONLY  # type: ignore[attr-defined]
+    descriptor = patiently(os.open, path, flags)
     try:
         os.fsync(descriptor)
         if sys.platform == "darwin" and whole_drive:

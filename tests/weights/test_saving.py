@@ -271,3 +271,21 @@ def test_on_macos_the_drive_is_flushed_before_and_after_a_rename(error, monkeypa
         files.commit(Path("new"), Path("final"))
     assert [call[0] for call in calls.mock_calls] == ["fsync"] * 3 + ["fcntl", "replace", "fsync", "fcntl"]
     assert calls.fcntl.call_args[0][1] == 51 and Path("final/a").exists()
+
+
+def test_a_file_that_ends_in_ctrl_z_keeps_it(monkeypatch):
+    """Windows cuts that byte off a file that is opened for writing, unless as binary."""
+    binary, real_open = getattr(os, "O_BINARY", 1 << 30), os.open
+
+    def as_windows_opens(path, flags):
+        if flags & os.O_RDWR and not flags & binary:
+            Path(path).write_bytes(Path(path).read_bytes().removesuffix(b"\x1a"))
+        return real_open(path, flags & ~binary)
+
+    if sys.platform != "win32":
+        monkeypatch.setattr(files, "WINDOWS", True)
+        monkeypatch.setattr(os, "O_BINARY", binary, raising=False)
+        monkeypatch.setattr(os, "open", as_windows_opens)
+    Path("new").write_bytes(b"weights\x1a")
+    files.commit(Path("new"), Path("final"))
+    assert Path("final").read_bytes() == b"weights\x1a"

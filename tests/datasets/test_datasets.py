@@ -35,7 +35,7 @@ def test_tokens_are_reused_until_the_text_or_the_tokenizer_changes(text):
     assert (
         ok("prepare", text).json["folder"]
         != first
-        == ok("prepare", f"--dataset={first}").json["folder"].removeprefix(os.getcwd() + "/")
+        == ok("prepare", f"--dataset={first}").json["folder"].removeprefix(os.getcwd() + os.sep)
     )
 
 
@@ -57,7 +57,7 @@ def test_an_interrupted_preparation_leaves_nothing_that_looks_complete():
     process = start(ROOT / "data/prepare.py", "--dataset=my.txt")
     wait_for(lambda: list(Path().glob("data/prepared/*/train.bin")), process)
     process.kill()
-    assert finish(process).status == -9 and not list(Path().glob("data/prepared/my*"))
+    assert finish(process).status != 0 and not list(Path().glob("data/prepared/my*"))
     counts = ok("prepare", "--dataset=my.txt").json
     assert counts["train_tokens"] + counts["val_tokens"] == len(prose()) * 1500
 
@@ -112,6 +112,6 @@ def test_downloads(monkeypatch):
         Path("data/mine/dataset.yaml").write_text(f"source: {url}/a.txt\nsha256: 00")
         assert "SHA-256" in refused("prepare", "--dataset=mine")
         digest = hashlib.sha256(prose().encode()).hexdigest()
-        Path("data/mine/dataset.yaml").write_text(f"source: {url}/a é.txt\nsha256: {digest}\ntokenizer: byte")
+        Path("data/mine/dataset.yaml").write_text(f"source: {url}/a é.txt\nsha256: {digest}\ntokenizer: byte", "utf-8")
         first = ok("prepare", "--dataset=mine").json
     assert first["vocab_size"] == 257 and ok("prepare", "--dataset=mine").json == first  # the server has gone

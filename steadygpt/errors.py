@@ -93,7 +93,7 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
     sys.exit(status)
 
 
-TOO_LARGE = ("out of memory", "can't allocate", "size calculation overflowed")  # in torch's words
+TOO_LARGE = ("out of memory", "not enough memory", "can't allocate", "size calculation overflowed")  # torch's words
 OUT_OF_MEMORY = (
     "Out of memory. In training, lower batch_size and raise gradient_accumulation_steps to match, or try "
     "--activation_checkpointing=true, --parallel=fsdp, --lora_rank=8, or a smaller block_size or size; "

@@ -71,7 +71,7 @@ def test_attention_that_ignores_the_mask_is_caught_where_empty_slots_are_read():
         block.attn.attend = lambda q, k, v, **_: F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1)
     trial = lazy_trial(model, 2, 8, CPU)()
     assert cache_agrees(trial, ragged=False, padded=False)
-    assert not cache_agrees(trial, ragged=True, padded=False) and not cache_agrees(trial, ragged=False, graphed=True)
+    assert not cache_agrees(trial, ragged=True, padded=False) and not cache_agrees(trial, ragged=False, padded=True)
     assert cache_agrees(lazy_trial(random_model(), 2, 8, CPU)(), ragged=True, padded=True)
 
 

@@ -184,6 +184,7 @@ def in_use(name, times=10**9):
     with (
         mock.patch.multiple(os, rename=guarded(os.rename), replace=guarded(os.replace)),
         mock.patch.multiple(files, WINDOWS=True, PAUSES=(0, 0, 0)),
+        mock.patch.object(os, "O_BINARY", getattr(os, "O_BINARY", 0), create=True),
         mock.patch.object(shutil, "rmtree", rmtree),
     ):
         yield refusals

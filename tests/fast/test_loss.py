@@ -148,7 +148,8 @@ def test_the_compiled_loss_keeps_the_logits_in_half_precision_alone(pretrained):
     torch.compiler.reset()
     loss = torch.compile(model.loss, backend=backend, fullgraph=True)
     with warnings.catch_warnings(action="ignore"), Device("cpu", "bfloat16").autocast():
-        kept = loss(torch.randn(8, 32, 32, requires_grad=True), targets).grad_fn.saved_tensors
+        value = loss(torch.randn(8, 32, 32, requires_grad=True), targets)  # torch 2.11 frees what it saved with it
+    kept = value.grad_fn.saved_tensors
     assert [tensor.dtype for tensor in kept if tensor.numel() >= 8 * 32 * 4200] == [torch.bfloat16]
 
 

@@ -147,11 +147,9 @@ def test_a_longer_run_from_a_config_follows_its_own_length(config):
     assert "warning" not in ok("train", path, *flags, "--out_dir=longer").err
     ok("train", "tiny.yaml", "--documents=line", "--max_iters=20", "--out_dir=direct")
     assert rows("longer")[-1]["lr"] > 0 and state("longer") == state("direct")
-    plan = ok("train", path, "--size=medium", "--dry_run=true", "--out_dir=larger").json
-    assert (
-        plan["parameters"]
-        == ok("train", "--dataset=prose", "--documents=line", "--size=medium", "--dry_run=true").json["parameters"]
-    )
+    larger = ["--size=small", "--batch_size=1", "--dry_run=true"]
+    plan = ok("train", path, *larger, "--out_dir=larger").json
+    assert plan["parameters"] == ok("train", "--dataset=prose", "--documents=line", *larger).json["parameters"]
 
 
 @pytest.mark.parametrize("name", ["modern", "gpt2", "lora"])

@@ -219,11 +219,8 @@ def prepare(o: Options, folder: Path) -> Rows:
 
 def save(o: Options, folder: Path) -> Rows:
     """The stall of one checkpoint at GPT-2 124M."""
-    t = alternate(
-        {"ours": partial(training.save_stall, folder, False), "peer": partial(training.save_stall, folder, True)},
-        5,
-        warm_ups=0,
-    )
+    stall = partial(training.save_stall, folder, "gpt2")
+    t = alternate({"ours": partial(stall, False), "peer": partial(stall, True)}, 5, warm_ups=0)
     note = f"the first, which allocates the copy, took {t['ours'].seconds[0]:.2f} s"
     yield Row("Stall of one save", t["ours"], "torch.save", t["peer"], 3, bytes=2 * 12 * 124_475_904, note=note)
 

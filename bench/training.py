@@ -77,12 +77,13 @@ def transformers_steps(shape: dict[str, Any], dtype: torch.dtype, attention: str
     return partial(mean_seconds, step, steps)
 
 
-def save_stall(folder: Path, blocking: bool) -> Work:
-    """How long training stands still for one checkpoint of GPT-2 124M with AdamW's state."""
-    model, update, s = our_parts({"arch": "gpt2", "size": "gpt2", "vocab_size": 50257, "optimizer": "adamw"})
+def save_stall(folder: Path, size: str, blocking: bool) -> Work:
+    """How long training stands still for one checkpoint of a GPT-2 with AdamW's state."""
+    model, update, s = our_parts({"arch": "gpt2", "size": size, "vocab_size": 50257, "optimizer": "adamw"})
     tensors = {MODEL: model.state_dict(keep_vars=True), OPTIMIZER: update.state_dict()}
     s.save.keep_checkpoints = 1
-    saver, progress = Saver(folder, s.save, tensors, "{}", {"settings": {}}, writes=True), Progress()
+    s.schedule.max_iters = 1000  # beyond the last save, since a finished checkpoint is never pruned
+    saver, progress = Saver(folder, s.save, tensors, "{}", {"settings": s.flat()}, writes=True), Progress()
 
     def work() -> float:
         progress.step += 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import warm
-from helpers import ROOT, TINY, run
+from helpers import ROOT, TINY, run, saved_steps
 
 import compare
 import eval as evaluation
@@ -16,6 +16,7 @@ import export
 import sample
 import train
 from bench.__main__ import main as bench
+from bench.training import save_stall
 from steadygpt.old_names import MOVED
 from steadygpt.settings import describe
 
@@ -134,3 +135,8 @@ def test_the_gpu_benchmarks_run_at_toy_size_on_the_cpu(capsys, monkeypatch):
     found = json.loads(Path("bench.json").read_text())["rows"]
     assert len(found) == 4 and all(min(row["ours"]["seconds"]) > 0 for row in found)
     assert "a round trip to the host" in capsys.readouterr().out
+
+
+def test_the_save_benchmark_saves_and_prunes():
+    work = save_stall(Path("run"), "tiny", blocking=False)
+    assert work() > 0 and work() > 0 and saved_steps(Path("run")) == [2]

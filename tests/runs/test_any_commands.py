@@ -146,7 +146,9 @@ def check_the_record(run, ended_well):
     if not saved:
         return
     last, summary, config = saved[-1], json.loads(Path(run, "run.json").read_bytes()), recorded(run)
-    described = saved[-1:] if ended_well else saved  # a mishap may come between a save and its records
+    # A mishap may come between a save and its records, and another may then leave the run half moved aside.
+    moved = [m for place in Path(run).glob("replaced/*") for m in manifests(place) if m["id"] == last["id"]]
+    described = saved[-1:] if ended_well else saved + moved
     assert any(shaping(config) == shaping(manifest["settings"]) for manifest in described)
     assert any(
         (summary["id"], summary["data"], summary["steps"]) == (m["id"], m["data"], m["settings"]["max_iters"])

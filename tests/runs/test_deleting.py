@@ -20,6 +20,7 @@ from helpers import (
     weights_under,
 )
 
+from steadygpt.runs.records import Records
 from steadygpt.weights import pruning
 
 RUN = Path("out/my")
@@ -40,17 +41,31 @@ def test_an_overwritten_run_stays_until_its_successor_has_finished_well(text, ra
     assert not (RUN / "replaced").exists() and not weights & weights_under(RUN)
 
 
-def test_a_run_that_was_half_moved_aside_goes_on_whole(text):
-    def move_one(source, to, move=pruning.move):
-        if list(RUN.glob("replaced/1/checkpoints/*")):
-            raise OSError("No space left on device")
-        move(source, to)
+def move_one(source, to, move=pruning.move):
+    if list(RUN.glob("replaced/1/checkpoints/*")):
+        raise OSError("No space left on device")
+    move(source, to)
 
+
+def test_a_run_that_was_half_moved_aside_goes_on_whole(text):
     ok("train", *TINY, text, "--stop_at=8")
     with mock.patch.object(pruning, "move", move_one):
         assert call("train", *TINY, text, "--overwrite=true").status == 1
     assert saved_steps(RUN) == [8]
     ok("train", *TINY, text)
+    assert saved_steps(RUN) == [4, 8, 12]
+
+
+def test_records_left_behind_are_mended_after_a_half_move_too(text):
+    ok("train", *TINY, text, "--stop_at=4")
+    with mock.patch.object(Records, "write", side_effect=OSError("No space left on device")):
+        assert call("train", "--init_from=resume", "--max_iters=8").status == 1
+    with mock.patch.object(pruning, "move", move_one):
+        assert call("train", *TINY, text, "--overwrite=true").status == 1
+    assert saved_steps(RUN) == [8] and recorded(RUN)["max_iters"] == 12
+    ok("train", "--init_from=resume")
+    assert recorded(RUN)["max_iters"] == 8
+    ok("train", "--init_from=resume", "--max_iters=12")
     assert saved_steps(RUN) == [4, 8, 12]
 
 

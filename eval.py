@@ -18,7 +18,7 @@ from typing import Any, Literal
 from model import GPT
 from steadygpt.datasets.batching import Rows
 from steadygpt.datasets.fitting import check_fit
-from steadygpt.datasets.opening import DataSettings
+from steadygpt.datasets.opening import DataSettings, dataset_folder
 from steadygpt.device import keep_freed_memory
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice, run_script
@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     rules = [(s.task, f"split stride {data_keys}", "on a task"), (True, "tokenizer", "here: the model has its own")]
     warn_unused(given, GROUPS, rules)
     examples = tasks.read_examples(s.task, Path(s.task_file), given.get("encoding", ""), s.limit) if s.task else []
-    saved = build(LoadSettings, given).load()
+    saved = build(LoadSettings, given).load(dataset_folder(given))
     model, tokenizer, checkpoint = saved.build(GPT), saved.tokenizer, saved.checkpoint
     del saved  # the model has its own copy of the weights
     fill(device, dtype=AUTO if device.quantize else "float32")

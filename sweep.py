@@ -1,6 +1,6 @@
 """Train every combination of some settings, then compare them. Running it again picks up where it stopped.
 
-python sweep.py [CONFIG.yaml ...] --out_dir=FOLDER --seed=1,2,3 --key=a,b
+python sweep.py [CONFIG ...] --out_dir=FOLDER --seed=1,2,3 --key=a,b [--jobs=N] [--dry_run]
 
 Takes train.py's keys. Commas in a flag part its values; write \\, for a comma itself.
 """
@@ -10,76 +10,95 @@ if __name__ == "__main__":
 
     before_imports()
 
-import itertools
-import re
-import signal
-import subprocess
-import sys
+import contextlib
+import io
+import json
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import compare
 import train
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.files import fingerprint
-from steadygpt.runs.configs import read_command
-from steadygpt.runs.signals import stop_signals
-from steadygpt.settings import build, split_arguments
+from steadygpt.process import command_start
+from steadygpt.settings import Count, build, combine, split_arguments
+from steadygpt.studies.cells import Cell, make_cells, split_values
+from steadygpt.studies.jobs import run_cells, threads_each
+from steadygpt.studies.tables import aligned
+from steadygpt.studies.values import name_of
+from steadygpt.weights import checkpoints
 
 
-def folder_name(point: dict[str, str], varied: list[str]) -> str:
-    """From a run's own values alone, so that a grid can grow without losing its finished runs."""
-    name = ",".join(f"{key}={point[key]}" for key in sorted(varied, key=lambda key: (key == "seed", key))) or "run"
-    safe = re.sub(r"[^\w=,.+-]", "_", name)
-    return name if safe == name and len(name) < 120 else f"{safe[:100]}-{fingerprint(name)[:8]}"
+@dataclass
+class SweepSettings:
+    """Sweep"""
+
+    jobs: Count = 1  # runs side by side, each with its share of the cores, and a GPU of its own if there are enough
 
 
-def run_training(arguments: list[str]) -> int:
-    """train.py in a process of its own, which is left to save if the sweep is told to stop."""
-    with subprocess.Popen([sys.executable, train.__file__, *arguments], stdout=subprocess.DEVNULL) as child:
-        passed_on = [number for number in stop_signals() if number != signal.SIGINT]
-        before: dict[int, Any] = {
-            number: signal.signal(number, lambda number, _: child.send_signal(number)) for number in passed_on
-        }
-        before[signal.SIGINT] = signal.signal(signal.SIGINT, lambda *_: None)  # the terminal tells the child too
-        try:
-            return child.wait()
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+GROUPS = [SweepSettings]
+
+
+def dry_run(cell: Cell) -> dict[str, Any]:
+    """In this process, which spares each cell torch's import."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        train.main(cell.command)
+    return json.loads(printed.getvalue())
+
+
+def steps_done(cell: Cell) -> int:
+    return 0 if cell.given.get("overwrite") else max(checkpoints.folders(cell.folder), default=0)
+
+
+def list_costs(cells: list[Cell], jobs: int, start_up: float) -> str:
+    torch.set_num_threads(threads_each(jobs))
+    sizes: dict[tuple[str, int], dict[str, Any]] = {}
+    rows = [["run", "steps done", "parameters", "tokens", "flops", "GB", "seconds left"]]
+    flops_left, seconds_left = 0.0, []
+    for cell in cells:
+        done = steps_done(cell)
+        kind = name_of(cell.values | {"seed": None}), done  # every seed costs the same
+        if kind not in sizes:
+            sizes[kind] = dry_run(cell)
+        size = sizes[kind]
+        steps, flops = size["steps"], size["total_flops"]
+        flops_left += flops * max(0, 1 - done / steps)
+        seconds_left.append(start_up + size["estimated_seconds"] if done < steps else 0)
+        counts = [f"{done:,} of {steps:,}", f"{size['parameters']:,}", f"{steps * size['tokens_per_step']:,}"]
+        rows.append(
+            [cell.name, *counts, f"{flops:.3g}", str(size["estimated_gb_per_device"]), f"{seconds_left[-1]:,.0f}"]
+        )
+    seconds = max(sum(seconds_left) / jobs, *seconds_left)
+    return f"{aligned(rows)}\n\nLeft to do: {flops_left:.3g} FLOPs, in about {seconds:,.0f} s with jobs={jobs}."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    configs, flags = split_arguments(argv, train.GROUPS, __doc__)
+    start_up = time.perf_counter() - command_start()  # which each run takes too
+    configs, flags = split_arguments(argv, [*GROUPS, *train.GROUPS], __doc__)
     if len(dict(flags)) < len(flags):
         raise BadInput("A key is set twice. Give its values once, with commas: --key=a,b.")
-    grid = {key: [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", text)] for key, text in flags}
+    s = build(SweepSettings, combine([("the command line", [flag for flag in flags if flag[0] == "jobs"])], GROUPS))
+    grid = {key: split_values(text) for key, text in flags if key != "jobs"}
     if "out_dir" not in grid:
         raise BadInput("A sweep needs a folder for its runs. Add --out_dir=FOLDER.")
     folder = Path(",".join(grid.pop("out_dir"))).expanduser()
-    varied = [key for key, values in grid.items() if len(values) > 1 or key == "seed"]
-    commands = {}
-    for values in itertools.product(*grid.values()):
-        point = dict(zip(grid, values, strict=True))
-        run = folder / folder_name(point, varied)
-        commands[run] = [*configs, *(f"--{key}={value}" for key, value in point.items()), f"--out_dir={run}"]
-        given = read_command(commands[run], train.GROUPS, None)  # a fault in any run is found before the first
-        for group in train.GROUPS:
-            build(group, given)
-    failed = []
-    for number, (run, arguments) in enumerate(commands.items(), start=1):
-        notice(f"\nrun {number} of {len(commands)}: {run}")
-        status = run_training(arguments)
-        if status == 1:  # as when one rate of the grid diverges: the rest still count
-            failed.append(run)
-        elif status:
-            return status if status > 0 else 128 - status
-    if done := [str(run) for run in commands if run not in failed and run.exists()]:
-        compare.main(done)
-    for run in failed:
-        notice(f"failed: {run}")
-    return 1 if failed else 0
+    cells = make_cells(configs, grid, folder, train.GROUPS)
+    jobs = min(s.jobs, len(cells))
+    if all(cell.given.get("dry_run") for cell in cells):
+        print(list_costs(cells, jobs, start_up))
+        return 0
+
+    failed, stopped = run_cells(Path(train.__file__), cells, jobs)
+    if not stopped and len(failed) < len(cells):
+        notice("")
+        compare.main([str(folder)])
+    for cell in failed:
+        notice(f"failed: {cell.folder}")
+    return stopped or (1 if failed else 0)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ IGNORE = -1  # a target that the loss leaves out, as in model.py
 class Config(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]
     arch: Any
+    n_head: int
+    head_dim: int
     n_embd: int
     block_size: int
     vocab_size: int

@@ -135,8 +135,10 @@ def read_config(name: str) -> tuple[str, list[tuple[str, Any]]]:
             hint = f"Did you mean --{name}?" if "=" in name else f"The bundled ones are: {', '.join(bundled)}."
             raise BadInput(f"There is no config file {name}. {hint}")
         path = bundled[path.stem]
+    if path.suffix == ".py":
+        raise BadInput(f"Only train.py and sweep.py read a .py config. In place of {path}, write YAML or flags.")
     try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader) if path.suffix != ".py" else False
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise BadInput(f"{path} is not valid YAML in UTF-8. Write one `key: value` a line.\n{error}") from None
     if root is not None and not isinstance(root, yaml.MappingNode):

@@ -14,6 +14,7 @@ import compare
 import eval as evaluation
 import export
 import sample
+import sweep
 import train
 from bench.__main__ import main as bench
 from bench.training import save_stall
@@ -24,7 +25,8 @@ SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-FOLDERS = ["runs", "scoring", "weights", "datasets", "text", "training", "fast"]  # each imports only later ones
+# Each imports only later ones.
+FOLDERS = ["studies", "runs", "scoring", "weights", "datasets", "text", "training", "fast"]
 FACES = {"__init__", "__main__", "api", "old_names", "old_training"}  # above them all
 
 
@@ -80,7 +82,7 @@ def test_importing_does_nothing_and_loads_no_heavy_extra():
 
 def settings_tables():
     tables = ""
-    for script in (train, sample, evaluation, export, compare):
+    for script in (train, sample, evaluation, export, compare, sweep):
         tables += f"\n## {Path(script.__file__).name}\n"
         for group in script.GROUPS:
             lines = [

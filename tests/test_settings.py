@@ -82,7 +82,7 @@ def test_later_sources_win():
         (["twice.yaml"], "seed is set twice in twice.yaml"),
         (["nested.yaml"], "line 1: settings are flat"),
         (["none.yaml"], "quickstart"),
-        (["config.py"], "write YAML"),
+        (["config.py"], "config.py, line 1: `seed = input()` needs running"),
         (["--n_layer=two"], "n_layer must be a whole number >= 1, not 'two'"),
         (["--n_layer=2.5"], "whole number"),
         (["--dropout=1"], "< 1"),
@@ -101,7 +101,7 @@ def test_later_sources_win():
 def test_bad_settings_exit_2_before_any_work(text, flags, said):
     Path("twice.yaml").write_text("seed: 1\nseed: 2")
     Path("nested.yaml").write_text("model:\n  n_layer: 2")
-    Path("config.py").write_text("seed = 1")
+    Path("config.py").write_text("seed = input()")
     assert said in refused("train", text, *flags)
     assert not Path("out").exists()
 

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -50,6 +51,15 @@ class DataSettings:
             raise ValueError(f"encoding={self.encoding} is unknown. Try utf-8, cp1252, latin-1 or shift_jis.") from None
         if self.tokenizer is not AUTO:
             check_name(self.tokenizer)
+
+
+def dataset_folder(given: Mapping[str, Any]) -> Path | None:
+    """Where the dataset that a command names lies, if it is on this disk."""
+    if not given.get("dataset"):
+        return None
+    data_dir = given.get("data_dir", DataSettings.data_dir)
+    path = Path(data_dir, sources.anchored(given["dataset"], data_dir))
+    return path if path.is_dir() else path.parent
 
 
 def open_dataset(

@@ -1,1 +1,1 @@
-"""A run's folder: starting, resuming, planning, signals, metrics, provenance and results."""
+"""A run's folder: its configs, starting, resuming, planning, signals, metrics and provenance."""

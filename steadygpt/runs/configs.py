@@ -16,6 +16,8 @@ import yaml
 
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import read_json
+from steadygpt.runs import nanogpt_configs
+from steadygpt.runs.assignments import read_assignments
 from steadygpt.runs.planning import Settings, follow_settings
 from steadygpt.runs.resuming import Rules
 from steadygpt.settings import AUTO, Key, combine, convert, fields_of, read_config, split_arguments
@@ -60,10 +62,24 @@ def read_command(argv: Sequence[str] | None, groups: Sequence[type], usage: str 
     """The keys that the user set, with typed values: config files left to right, then flags."""
     files, flags = split_arguments(argv, groups, usage)
     layers: list[Layer] = []
-    for layer in [*(read_layer(name, groups) for name in files), ("the command line", flags)]:
-        displaced = displaced_by_size(combine(layers, groups), combine([layer], groups))
-        layers += [(layer[0], [(key, None) for key in displaced]), layer]
-    return combine(layers, groups)
+    for name in files:
+        layers.append(
+            read_python(name, combine(layers, groups), groups) if is_python(name) else read_yaml(name, groups)
+        )
+    layers.append(("the command line", flags))
+    if python_files := [Path(name).expanduser() for name in files if is_python(name)]:
+        defaults = nanogpt_configs.defaults_under(combine(layers, groups))
+        given = stack([as_layer("nanoGPT's defaults", defaults), *layers], groups)
+        return nanogpt_configs.with_own_tokens(given, python_files[-1])
+    return stack(layers, groups)
+
+
+def stack(layers: list[Layer], groups: Sequence[type]) -> dict[str, Any]:
+    below: list[Layer] = []
+    for layer in layers:
+        displaced = displaced_by_size(combine(below, groups), combine([layer], groups))
+        below += [(layer[0], [(key, None) for key in displaced]), layer]
+    return combine(below, groups)
 
 
 def displaced_by_size(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> list[str]:
@@ -77,7 +93,29 @@ def displaced_by_size(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> l
     return keys
 
 
-def read_layer(name: str, groups: Sequence[type]) -> Layer:
+def is_python(name: str) -> bool:
+    return name.lower().endswith(".py")
+
+
+def read_python(name: str, earlier: Mapping[str, Any], groups: Sequence[type]) -> Layer:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise BadInput(f"There is no config file {name}. For one of nanoGPT's, give its path in your copy of that.")
+    return as_layer(name, read_assignments(path, fields_of(groups), nanogpt_configs.DEFAULTS | dict(earlier)))
+
+
+def as_layer(source: str, values: Mapping[str, Any]) -> Layer:
+    """Values as text, which each key's type then reads and checks."""
+
+    def as_text(value: Any) -> str | list[str] | None:
+        if isinstance(value, list):
+            return [str(item) for item in value]
+        return None if value is None else str(value)
+
+    return source, [(key, as_text(value)) for key, value in values.items()]
+
+
+def read_yaml(name: str, groups: Sequence[type]) -> Layer:
     source, pairs = read_config(name)
     content = Path(source).read_bytes()
     text = content.decode(json.detect_encoding(content), errors="replace")

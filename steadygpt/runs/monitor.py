@@ -46,9 +46,13 @@ class Monitor:
         steps_left = self.run.settings.schedule.max_iters - progress.step
         self.bar.show(f"loss {numbers['loss']:.4f}, {self.speed}", self.speed.step_seconds * steps_left)
 
-    def log_validation(self, score: Score) -> None:
-        step, tokens = self.run.progress.step, self.run.progress.tokens
-        self.metrics.log(step=step, tokens=tokens, val_loss=score.loss, val_bpb=score.bpb, elapsed=self.speed.elapsed())
+    def log_validation(self, usual: Score, final: Score | None = None) -> None:
+        """A run's last row holds its `final` score, and beside it the one that continues the curve."""
+        step, score = self.run.progress.step, final or usual
+        scores = {"val_loss": score.loss, "val_bpb": score.bpb}
+        if final:
+            scores |= {"curve_loss": usual.loss, "curve_bpb": usual.bpb}
+        self.metrics.log(step=step, tokens=self.run.progress.tokens, **scores, elapsed=self.speed.elapsed())
         self.run.progress.history.validated = step
         notice(f"step {step}: val_loss {score.loss:.4f}, {score.bpb:.4f} bits a byte, on {score.tokens:,} tokens")
 

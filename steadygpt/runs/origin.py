@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.datasets.opening import DataSettings, dataset_folder, open_dataset
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.errors import BadInput, notice
 from steadygpt.runs import resuming
@@ -132,7 +132,7 @@ class Origin:
         elif self.mode is Mode.BRANCH:
             self.checkpoint = checkpoints.find(Path(asked.init_from).expanduser(), asked.checkpoint, FILES)
         elif self.mode is Mode.FINE_TUNE:
-            self.weights = load_saved(asked.init_from, asked.checkpoint or "best")
+            self.weights = load_saved(asked.init_from, asked.checkpoint or "best", dataset_folder(given))
         if asked.eval_only:
             notice(f"evaluating {self.checkpoint.folder if self.checkpoint else asked.init_from}")
 

@@ -20,7 +20,7 @@ from steadygpt.runs.metrics import ReportSettings
 from steadygpt.runs.origin import Origin, RunSettings
 from steadygpt.settings import AUTO, Fixed, Follows, Free, Natural, build, fill, flatten, warn_unused
 from steadygpt.training import estimates
-from steadygpt.training.rates import OptimizerSettings
+from steadygpt.training.rates import OptimizerSettings, muon_rate
 from steadygpt.training.schedule import Schedule
 from steadygpt.weights.adapters import add_adapters
 from steadygpt.weights.saving import SaveSettings
@@ -134,6 +134,16 @@ def warn_of_idle_keys(s: Settings[R], origin: Origin, data: Dataset, world: Worl
     end = s.schedule.lr_decay_iters
     if end < s.schedule.max_iters and s.schedule.rate(s.recipe.learning_rate, s.schedule.max_iters - 1) == 0:
         notice(f"warning: nothing is learnt after step {end}, where the rate reaches 0. Raise lr_decay_iters.")
+
+
+def warn_of_an_adamw_rate(s: Settings[R], origin: Origin) -> None:
+    """Only as a run begins: later its optimizer is fixed, and a low rate is deliberate."""
+    rate, usual = s.recipe.learning_rate, muon_rate(s.model.n_embd, origin.pretrained)
+    if s.recipe.optimizer == "muon" and rate < usual / 8 and not origin.checkpoint:
+        notice(
+            f"warning: learning_rate={rate:g} is a rate for AdamW, and this run uses Muon, which learns little at it. "
+            f"Leave learning_rate out, for Muon's {usual:g}, or set optimizer=adamw."
+        )
 
 
 def make_model(model_class: type[M], s: Settings[R], origin: Origin) -> M:

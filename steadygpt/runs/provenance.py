@@ -20,7 +20,7 @@ from steadygpt.settings import HOME
 PACKAGE = Path(steadygpt.__file__).parent
 SCRIPTS = ("model", "train", "sample", "eval", "export")
 # Code that only uses a trained model. A change to any other file makes it another run.
-AFTER_TRAINING = {
+AFTER_TRAINING = (
     "sample.py",
     "eval.py",
     "export.py",
@@ -30,17 +30,16 @@ AFTER_TRAINING = {
     "steadygpt/old_names.py",
     "steadygpt/fast/decoding.py",
     "steadygpt/fast/linears.py",
-    "steadygpt/runs/intervals.py",
-    "steadygpt/runs/results.py",
     "steadygpt/scoring/held_out.py",
     "steadygpt/scoring/likelihoods.py",
     "steadygpt/scoring/tasks.py",
+    "steadygpt/studies/",
     "steadygpt/text/conversation.py",
     "steadygpt/weights/hf_classes.py",
     "steadygpt/weights/hf_tokenizer.py",
     "steadygpt/weights/to_gguf.py",
     "steadygpt/weights/to_hf.py",
-}
+)
 
 
 class Code:
@@ -59,7 +58,7 @@ class Code:
         self.name = fingerprint(self.hashes)[:12]
 
     def describe(self) -> dict[str, Any]:
-        shaping = [name for name in self.files if name.endswith(".py") and name not in AFTER_TRAINING]
+        shaping = [name for name in self.files if name.endswith(".py") and not name.startswith(AFTER_TRAINING)]
         return {
             "steadygpt": steadygpt.__version__,
             "commit": commit_of(self.scripts),

@@ -44,7 +44,7 @@ class Records:
 
     def write(self, record: Mapping[str, Any]) -> None:
         before = self.read()
-        copied = ("id", "code", "data", "commits", "given", "plan", "free")
+        copied = ("id", "code", "data", "commits", "given", "plan", "free", "parameters", "flops_per_token")
         summary = {key: record[key] for key in copied if key in record} | {
             "subject": subject(record),
             "changes": changes_in(record),

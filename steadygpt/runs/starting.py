@@ -24,6 +24,7 @@ from steadygpt.runs.records import Records
 from steadygpt.runs.rehearsal import Rehearsal, Stepper
 from steadygpt.runs.run import Run
 from steadygpt.settings import build
+from steadygpt.training.estimates import flops_per_token
 
 
 def make_record(
@@ -76,6 +77,7 @@ def open_run(
             s = budget.settle(s, rehearsal)
             origin.plan = budget.plan(s)
         planning.warn_of_idle_keys(s, origin, data, world)
+        planning.warn_of_an_adamw_rate(s, origin)
         model = planning.make_model(model_class, s, origin)
         size = planning.size_up(model, s, rows, world)
         if data.is_guess:
@@ -90,6 +92,7 @@ def open_run(
 
         code = Code(scripts)
         record = make_record(origin, s.flat(), asdict(model.config), data, code)
+        record |= {"parameters": size["parameters"], "flops_per_token": flops_per_token(model, s.model.block_size)}
         folder.guard_unsaved_run(origin, record["settings"])
         progress = origin.progress(record)
         progress.eval_rows = progress.eval_rows or s.report.eval_iters * s.batch.batch_size

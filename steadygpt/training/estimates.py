@@ -13,10 +13,15 @@ LOGIT_BYTES = 12  # uncompiled, in any dtype: a log-probability and two gradient
 
 
 def flops_per_token(model: Model, block_size: int) -> int:
-    """Forward and backward: 6 for each weight in a matmul, and attention's two products over the whole block.
-    Every expert counts, whether or not a token is routed to it."""
+    """Every expert counts, whether or not a token is routed to it."""
     weights = sum(p.numel() for p in block_matrices(model.blocks)) + model.head.weight.numel()
-    return 6 * weights + 12 * len(model.blocks) * model.config.n_embd * block_size
+    return training_flops(weights, len(model.blocks) * model.config.n_head * model.config.head_dim, block_size)
+
+
+def training_flops(weights: int, head_widths: int, block_size: int) -> int:
+    """For one token, forward and backward: 6 for each weight in a matmul, and attention's two products over the whole
+    block. `head_widths` is the sum over all heads of all layers."""
+    return 6 * weights + 12 * head_widths * block_size
 
 
 def memory_per_device(model: Model, settings: Mapping[str, Any], ranks: int) -> int:

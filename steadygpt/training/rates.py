@@ -7,6 +7,10 @@ from steadygpt.errors import BadInput
 from steadygpt.settings import AUTO, Fixed, Fraction, NonNegative, fill
 
 
+def muon_rate(width: int, pretrained: bool) -> float:
+    return 5e-4 if pretrained else round(0.03 * min(1, 192 / width) ** 0.5, 4)
+
+
 @dataclass
 class OptimizerSettings:
     """Optimizer"""
@@ -23,9 +27,9 @@ class OptimizerSettings:
     def resolve(self, width: int, arch: str, pretrained: bool, adapters: bool) -> None:
         fill(self, optimizer="adamw" if pretrained else "muon")
         if self.optimizer == "muon" and pretrained:
-            fill(self, learning_rate=5e-4, embedding_lr_scale=0.1, head_lr_scale=0.1)
+            fill(self, learning_rate=muon_rate(width, pretrained), embedding_lr_scale=0.1, head_lr_scale=0.1)
         elif self.optimizer == "muon":
-            fill(self, learning_rate=round(0.03 * min(1, 192 / width) ** 0.5, 4), head_lr_scale=0.25, beta1=0.7)
+            fill(self, learning_rate=muon_rate(width, pretrained), head_lr_scale=0.25, beta1=0.7)
             # The embedding's high rate suits modern's table of unit scale, and not gpt2's small one.
             fill(self, embedding_lr_scale=8.0 if arch == "modern" else self.head_lr_scale)
         elif self.optimizer == "adamw" and pretrained:

@@ -184,6 +184,8 @@ def find(run: Path, which: str, needed: tuple[str, ...]) -> Checkpoint:
                 notice(f"warning: {error} Looking for another.")
     if folders(run) != found:
         return find(run, which, needed)
+    if (run / "ckpt.pt").is_file():
+        raise BadInput(f"{run} holds nanoGPT's checkpoint. Start from its weights with --init_from={run / 'ckpt.pt'}.")
     advice = "train it afresh with --overwrite=true" if run.exists() else "train it first"
     earlier = f" What it replaced is in {run / REPLACED}." if (run / REPLACED).exists() else ""
     raise BadInput(f"{run} has no whole checkpoint. Name another --out_dir, restore a backup, or {advice}.{earlier}")

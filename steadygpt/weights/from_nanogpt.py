@@ -5,12 +5,14 @@ from pathlib import Path
 import torch
 
 from steadygpt.datasets.token_files import nanogpt_tokenizer
-from steadygpt.errors import BadInput
+from steadygpt.errors import BadInput, notice
+from steadygpt.text.tokenizer import Tokenizer
 from steadygpt.text.vocabularies import named_tokenizer
 from steadygpt.weights.from_hf import Loaded, convert
 
 
-def read_nanogpt(path: Path) -> Loaded:
+def read_nanogpt(path: Path, dataset: Path | None = None) -> Loaded:
+    """`dataset` is the folder of the data that the command names."""
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
         config = {key: saved["model_args"][key] for key in ("n_layer", "n_head", "n_embd", "block_size", "vocab_size")}
@@ -23,14 +25,25 @@ def read_nanogpt(path: Path) -> Loaded:
         ) from None
     data = Path("data") / str(saved.get("config", {}).get("dataset"))
     places = [path.parent, *(parent / data for parent in path.absolute().parents[:3]), data]
-    if meta := next((place / "meta.pkl" for place in places if (place / "meta.pkl").is_file()), None):
-        tokenizer = nanogpt_tokenizer(meta)
-    elif config["vocab_size"] in (50257, 50304):
-        tokenizer = named_tokenizer("gpt2")
-    else:
-        raise BadInput(f"{path} has a vocabulary of its own. Copy its dataset's meta.pkl into {path.parent}.")
-    if meta and tokenizer.vocab_size != config["vocab_size"]:
-        raise BadInput(
-            f"{meta} has {tokenizer.vocab_size} ids, and {path} {config['vocab_size']}. Put the right one beside it."
-        )
+    if dataset:  # last, since it may be other text than the checkpoint's own
+        places.append(dataset)
+    tokenizer = find_tokenizer(path, config["vocab_size"], places)
     return config, convert(tensors, config, tokenizer, transposed=False), tokenizer
+
+
+def find_tokenizer(checkpoint: Path, vocab_size: int, places: list[Path]) -> Tokenizer:
+    """The checkpoint knows only how many ids it has."""
+    misfit = ""
+    for meta in (place / "meta.pkl" for place in places):
+        if meta.is_file():
+            tokenizer = nanogpt_tokenizer(meta)
+            if tokenizer.vocab_size == vocab_size:
+                notice(f"using the characters in {meta}")
+                return tokenizer
+            misfit = f", and {meta} has {tokenizer.vocab_size}"
+    if vocab_size in (50257, 50304):
+        return named_tokenizer("gpt2")
+    raise BadInput(
+        f"{checkpoint} has a vocabulary of its own, of {vocab_size} ids{misfit}. Copy its meta.pkl into "
+        f"{checkpoint.parent}, or in train.py and eval.py pass the folder of that as --dataset."
+    )

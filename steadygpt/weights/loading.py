@@ -48,15 +48,15 @@ class LoadSettings:
         saved = self.load()
         return saved.build(model_class), saved.tokenizer
 
-    def load(self) -> "SavedModel":
+    def load(self, dataset: Path | None = None) -> "SavedModel":
         if self.init_from != "resume":
             if self.out_dir:
                 notice("warning: out_dir has no effect beside init_from.")
-            return load_saved(self.init_from, self.checkpoint)
+            return load_saved(self.init_from, self.checkpoint, dataset)
         run = Path(self.out_dir).expanduser() if self.out_dir else checkpoints.latest_run()
         if not run.exists():
             raise BadInput(f"There is no run at {run}. Check --out_dir, or leave it out to use the most recent run.")
-        return load_saved(str(run), self.checkpoint)
+        return load_saved(str(run), self.checkpoint, dataset)
 
 
 class NoRandomWeights(TorchFunctionMode):
@@ -101,14 +101,15 @@ class SavedModel:
         return model.train(False)
 
 
-def load_saved(name: str, which: str = "best") -> SavedModel:
+def load_saved(name: str, which: str = "best", dataset: Path | None = None) -> SavedModel:
+    """`dataset` is a folder in which a nanoGPT checkpoint may find its characters."""
     path = Path(name).expanduser()
     if (path / "checkpoints").is_dir() or (path / MANIFEST).exists() or (path / MARKER).exists():
         return load_run(path, which)
     if which != "best":
         notice(f"warning: checkpoint has no effect: {name} is not a steadygpt run.")
     if path.is_file() or (path / "ckpt.pt").is_file():
-        return SavedModel(*from_nanogpt.read_nanogpt(path if path.is_file() else path / "ckpt.pt"))
+        return SavedModel(*from_nanogpt.read_nanogpt(path if path.is_file() else path / "ckpt.pt", dataset))
     if not path.is_dir():
         repo = f"openai-community/{name}" if re.fullmatch(r"gpt2(-medium|-large|-xl)?", name) else name
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) or Path(repo).parent.is_dir() or repo.endswith(".pt"):

@@ -9,10 +9,10 @@ from helpers import ROOT, TINY, call, fork, ok, refused, rows, run
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-
-from compare import table, verdict
 from steadygpt.runs.intervals import difference_interval, mean_interval
 from steadygpt.runs.results import Result
+
+from compare import table, verdict
 
 LOSSES = st.lists(st.integers(1000, 3000).map(lambda n: n / 1000), min_size=2, max_size=12, unique=True)
 

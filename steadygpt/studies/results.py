@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from steadygpt.files import fingerprint, folders_under, read_json
 from steadygpt.runs.metrics import read_rows
 from steadygpt.runs.planning import SHARED_GROUPS
 from steadygpt.settings import build, marked
+from steadygpt.studies.sizes import Size, size_of
 from steadygpt.training.schedule import Schedule
 
 # These move the final loss.
-FREE_BUT_TELLING = {"batch_size", "gradient_accumulation_steps", "final_eval_tokens", "final_eval_from"}
+FREE_BUT_TELLING = {"batch_size", "gradient_accumulation_steps", "epochs", "final_eval_tokens", "final_eval_from"}
 
 
 @dataclass
@@ -25,12 +27,36 @@ class Result:
     identity: dict[str, Any]  # its settings, its data's fingerprint and its code's hashes
     given: set[str]  # the keys that its user set
     evaluations: list[dict[str, Any]]
+    source: int = 0  # which of the paths it was found under
+
+    def final(self, metric: str) -> float:
+        """On the whole split."""
+        return self.evaluations[-1][metric]
 
     def curve(self, metric: str) -> list[float]:
-        return [math.inf if row[metric] is None else row[metric] for row in self.evaluations]
+        """Each evaluation's score on the usual windows. Release 0.1 logged none at the end, so its final stands in."""
+        scores = [row.get(metric.replace("val_", "curve_"), row[metric]) for row in self.evaluations]
+        return [math.inf if score is None else score for score in scores]
+
+    def best(self, metric: str) -> float:
+        """The untrained model's doesn't count."""
+        return min(score for row, score in zip(self.evaluations, self.curve(metric), strict=True) if row["step"])
+
+    @cached_property
+    def size(self) -> Size | None:
+        return size_of(self.folder)
+
+    def costs(self) -> dict[str, float | None]:
+        last, size = self.evaluations[-1], self.size
+        return {
+            "parameters": size.parameters if size else None,
+            "tokens": last["tokens"],
+            "flops": size.flops_per_token * last["tokens"] if size else None,
+            "seconds": round(last["elapsed"], 2),
+        }
 
 
-def read_result(folder: Path) -> Result | None:
+def read_result(folder: Path, source: int = 0) -> Result | None:
     record = read_json(folder / "run.json")
     try:
         settings = yaml.safe_load((folder / "config.yaml").read_bytes())
@@ -49,7 +75,7 @@ def read_result(folder: Path) -> Result | None:
     identity |= {"max_iters": record["steps"], "data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
     identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
     identity["changed"] = changes_on_the_way(record, settings, rows)
-    return Result(folder, settings["seed"], identity, set(record["given"]), evaluations)
+    return Result(folder, settings["seed"], identity, set(record["given"]), evaluations, source)
 
 
 def changes_on_the_way(record: dict[str, Any], settings: dict[str, Any], rows: list[dict[str, Any]]) -> str:
@@ -65,16 +91,20 @@ def changes_on_the_way(record: dict[str, Any], settings: dict[str, Any], rows: l
     return f"({'; '.join(changes)})" if changes else "no"
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / "run.json").exists() and (folder / "config.yaml").exists()
+
+
 def read_groups(paths: list[str]) -> list[list[Result]]:
     """In the order of the paths, and within a folder in the order in which the runs were started."""
-    folders: dict[Path, Path] = {}
-    for path in (Path(name).expanduser() for name in paths):
-        found = [run for run in folders_under(path) if (run / "run.json").exists() and (run / "config.yaml").exists()]
+    folders: dict[Path, tuple[Path, int]] = {}
+    for source, path in enumerate(Path(name).expanduser() for name in paths):
+        found = [folder for folder in folders_under(path) if is_run(folder)]
         if not found:
             raise BadInput(f"There is no run at or under {path}. Pass a run's out_dir, or a folder of them.")
         for folder in sorted(found, key=lambda folder: (read_json(folder / "run.json")["started"], folder)):
-            folders.setdefault(folder.resolve(), folder)
-    results = [result for folder in folders.values() if (result := read_result(folder))]
+            folders.setdefault(folder.resolve(), (folder, source))
+    results = [result for folder, source in folders.values() if (result := read_result(folder, source))]
     if not results:
         raise BadInput("None of these runs has finished. Run their commands again to finish them.")
     groups: dict[str, dict[int, Result]] = {}

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from helpers import ROOT, fork, ok, refused, rows, run, scripts_of
 
 import sample
 from steadygpt import old_names
+from steadygpt.studies.sizes import size_of
 from steadygpt.text.tokenizer import char_tokenizer
 
 FIXTURES = ROOT / "tests/fixtures/1478ab1"
@@ -122,10 +124,15 @@ def test_released_runs_are_compared_with_new_ones():
     ok("train", "tiny.yaml", "--documents=line", "--out_dir=new")
     record = FIXTURES / "out/modern/run.json"
     shutil.copy(record, "out/modern")
-    labels = ok("compare", "out/modern", "new").out.splitlines()[:2]
-    assert [[word.partition("=")[0] for word in label.split()[1:]] for label in labels] == [
-        ["model.py", "train.py"]
-    ] * 2
+    lines = ok("compare", "out/modern", "new", "--plot=both.png").out.splitlines()[2:]
+    assert [re.findall(r"(\S+)=", line) for line in lines] == [["model.py", "train.py"]] * 2
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_released_runs_parameters_and_flops_are_worked_out(name):
+    size = ok("train", "--init_from=resume", f"--out_dir=out/{name}", "--dry_run").json
+    flops = size["total_flops"] / size["steps"] / size["tokens_per_step"]
+    assert size_of(Path("out", name)) == (size["parameters"], flops)
 
 
 @pytest.fixture

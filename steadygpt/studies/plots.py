@@ -26,7 +26,7 @@ def styles(count: int) -> list[dict[str, Any]]:
     """No colour twice. Beyond ten, neighbours are close in colour, and so differ in their dashes too."""
     if count <= 10:
         return [{"color": f"C{i}"} for i in range(count)]
-    colours = colormaps["turbo"](np.linspace(0.02, 0.98, count))
+    colours = colormaps["turbo"](np.linspace(0.02, 0.98, count))[:, :3] * 0.85  # darkened, to show on white
     return [{"color": colour, "linestyle": DASHES[i % len(DASHES)]} for i, colour in enumerate(colours)]
 
 
@@ -78,7 +78,9 @@ def plot_curves(groups: list[Group], metric: str) -> Figure:
             panel.scatter(end, group.mean(metric), marker="D", facecolor="none", edgecolor=style["color"], zorder=3)
         panel.set_xlabel(name)
         panel.grid(alpha=0.3)
-    panels[0].scatter([], [], marker="D", facecolor="none", edgecolor="black", label="final, on the whole split")
+    panels[0].scatter(
+        [], [], marker="D", facecolor="none", edgecolor="black", label="final, on more of the validation text"
+    )
     panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     spread = "\n(mean, and range over seeds)" if any(len(group.runs) > 1 for group in groups) else ""
     panels[0].set_ylabel((METRICS[metric] if len(groups) > 1 else "loss") + spread)
@@ -105,8 +107,6 @@ def lay_out(panel: Any, key: str, xs: list[Any]) -> dict[str, float]:
     if not are_numbers or (key not in COSTS and len(xs) <= MOST_TICKS):
         panel.set_xticks(places, [plain(name) for name in names])
         panel.minorticks_off()
-    elif key in ("parameters", "tokens"):
-        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     panel.set_xlabel(key)
     return dict(zip(names, places, strict=True))
 

@@ -39,8 +39,9 @@ class Result:
         return [math.inf if score is None else score for score in scores]
 
     def best(self, metric: str) -> float:
-        """The untrained model's doesn't count."""
-        return min(score for row, score in zip(self.evaluations, self.curve(metric), strict=True) if row["step"])
+        """An earlier score is on other text than the final one, so it counts only if the curve has risen since."""
+        *earlier, last = (score for row, score in zip(self.evaluations, self.curve(metric), strict=True) if row["step"])
+        return min([self.final(metric), *(score for score in earlier if score < last)])
 
     @cached_property
     def size(self) -> Size | None:

@@ -56,9 +56,7 @@ def cost_to_reach(group: Group, metric: str, target: float) -> list[str]:
 def table(groups: list[Group], metric: str) -> str:
     """Each group, beside the first."""
     target = statistics.fmean(run.curve(metric)[-1] for run in groups[0].runs)
-    rows = [
-        ["group", "seeds", "final", "final - first", "verdict", "curve's best", f"tokens to {target:.4f}", "seconds"]
-    ]
+    rows = [["group", "seeds", "final", "final - first", "verdict", "best", f"tokens to {target:.4f}", "seconds"]]
     for group in groups:
         final = with_interval(*mean_interval(group.finals(metric)))
         best = with_interval(*mean_interval([run.best(metric) for run in group.runs]))

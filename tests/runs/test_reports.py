@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -98,15 +99,15 @@ def test_compare_keeps_a_changed_run_apart(text, released):
     ok("train", "--init_from=resume", "--learning_rate=0.01", "--out_dir=out/changed")
     for path in Path("out").glob("*/run.json") if released else []:
         path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "changes"}))
-    label = ok("compare", "out").out.splitlines()[1]
-    assert label.startswith("B: changed=(") and "step 6" in label
+    shown = ok("compare", "out").out
+    assert "changed=no" in shown and re.search(r"changed=\(.*step 6", shown)
 
 
 def test_compare_keeps_runs_apart_that_were_measured_on_different_text(text):
     for seed, tokens in ((1, 64), (2, 512)):
         ok("train", *TINY, text, f"--seed={seed}", f"--final_eval_tokens={tokens}", f"--out_dir=out/{seed}")
     shown = ok("compare", "out").out
-    assert "B: final_eval_tokens=512" in shown and "measured on different text" in shown
+    assert "\nfinal_eval_tokens=512" in shown and "measured on different text" in shown
 
 
 @pytest.mark.parametrize("out_dir", ["notes", "notes/more"])

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from helpers import PASSAGE, generated, ok, recorded, refused, rows, saved_steps, state, stock_folder
@@ -88,6 +89,16 @@ def test_a_nanogpt_checkpoint():
     Path("data/poems/meta.pkl").write_bytes(pickle.dumps({"itos": {i: chr(i) for i in range(257)}}))
     assert_close(load_saved("old/ckpt.pt").build(GPT)(ids), theirs(ids).logits, atol=1e-4, rtol=0)
     assert ok("sample", "--init_from=old", "--start=abc", "--max_new_tokens=3").out.startswith("abc")
+    Path("data/poems").rename("moved")
+    (np.arange(2000, dtype="<u2") % 257).tofile("moved/train.bin")
+    Path("data/poems").mkdir()
+    Path("data/poems/meta.pkl").write_bytes(pickle.dumps({"itos": {0: "a"}}))  # made anew, from other text
+    assert "257 ids, and" in refused("sample", "--init_from=old")
+    passed = ["--init_from=old/ckpt.pt", "--dataset=moved"]
+    assert ok("eval", *passed).json["loss"] == pytest.approx(
+        ok("train", *passed, "--block_size=48", "--eval_only", "--dtype=float32").json["val_loss"]
+    )
+    assert "--init_from=old/ckpt.pt" in refused("train", "--init_from=resume", "--out_dir=old").replace("\\", "/")
     Path("old/ckpt.pt").write_bytes(b"cos\nmkdir\n(S'ran'\ntR.")
     assert "plain tensors" in refused("sample", "--init_from=old") and not Path("ran").exists()
 

@@ -1,0 +1,200 @@
+import csv
+import json
+import random
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TINY, ok, prose, refused, rows
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.colors import to_hex
+from torch.utils.flop_counter import FlopCounterMode
+
+from model import GPT, GPTConfig
+from steadygpt.studies import plots
+from steadygpt.studies.groups import arrange
+from steadygpt.studies.lines import lines_along
+from steadygpt.studies.results import Result, read_groups
+from steadygpt.studies.sizes import Size
+from steadygpt.studies.tables import csv_cell, ranking, table
+from steadygpt.training.estimates import flops_per_token
+
+
+def made_up(finals, **settings):
+    """A group's runs. Each curve falls by 1 an evaluation, and lies 0.5 below its final score."""
+    runs = []
+    for seed, final in enumerate(finals):
+        length = settings.get("max_iters", 2)
+        curve = [
+            {"step": i, "val_loss": final + 1.5 - i, "tokens": 250 * length * i, "elapsed": 4 * i} for i in range(3)
+        ]
+        curve[-1] |= {"val_loss": final, "curve_loss": final - 0.5}
+        runs.append(Result(Path(str(settings), str(seed)), seed, settings, set(settings), curve))
+        runs[-1].size = Size(settings.get("n_embd", 1) ** 2, 6 * settings.get("n_embd", 1) ** 2)
+    return runs
+
+
+def cells_of(text):
+    return [re.split(r"\s\s+", line) for line in text.splitlines()[1:]]
+
+
+def test_the_table_and_the_ranking():
+    finals = [(2.0, 2.1, 2.2), (0.9, 1.0, 1.1), (2.1, 2.2, 2.3), (3.0,), (1.0, 1.1, 1.2)]
+    groups = arrange([made_up(losses, k=k) for k, losses in enumerate(finals)])
+    a, b, c, d, _ = cells_of(table(groups, "val_loss"))
+    assert a[:4] == ["k=0", "3", "2.1000 ± 0.2484", "2.1000 ± 0.2484"]  # 4.303 × 0.1 / √3
+    assert b[3:] == ["-1.1000 ± 0.2267", "better", "1.0000 ± 0.2484", "500", "4.0"]
+    assert c[4] == "within noise" and d[4:] == ["can't tell: only one seed", "3.0000", "never", "never"]
+    assert [(row[1], row[-1]) for row in cells_of(ranking(groups, "val_loss"))] == [
+        ("k=1", "the best"),
+        ("k=4", "can't be told from the best"),
+        ("k=0", "worse"),
+        ("k=2", "worse"),
+        ("k=3", "can't tell: only one seed"),
+    ]
+
+
+def test_an_earlier_score_is_the_best_only_if_the_curve_has_risen():
+    (run,) = made_up([2.0])
+    run.evaluations[1]["val_loss"] = 1.6  # below the final score, since its windows are easier
+    assert run.best("val_loss") == 2.0
+    run.evaluations[1]["val_loss"] = 1.4
+    assert run.best("val_loss") == 1.4
+
+
+@given(st.permutations([(cap, name) for cap in (None, 5, 30.5) for name in ("bpe:512", "bpe:1024")]))
+def test_groups_are_named_and_ordered_by_their_values_whatever_ran_first(order):
+    names = [group.name for group in arrange([made_up([1], tokenizer=name, cap=cap, same=1) for cap, name in order])]
+    assert names == [f"cap={cap} tokenizer=bpe:{size}" for cap in ("none", 5, 30.5) for size in (512, 1024)]
+
+
+def shape_of(key, *settings):
+    groups = arrange([made_up([1], **values) for values in settings])
+    return {line.name: [point.x for point in line.points] for line in lines_along(key, groups, "val_loss")}
+
+
+def test_which_groups_lie_on_one_line():
+    ladder = [{"lr": lr, "n_embd": width, "n_head": width // 2} for lr in (1, 2) for width in (8, 4)]
+    assert shape_of("lr", *ladder) == {"n_embd=4 n_head=2": [1, 2], "n_embd=8 n_head=4": [1, 2]}
+    assert shape_of("n_embd", *ladder) == {"lr=1": [4, 8], "lr=2": [4, 8]}
+    assert shape_of("parameters", *ladder) == {"lr=1": [16, 64], "lr=2": [16, 64]}
+    lengths = [{"n_embd": width, "max_iters": steps} for width in (1, 3) for steps in (2, 4)]
+    assert shape_of("flops", *lengths) == {"n_embd=1": [6000, 12000], "n_embd=3": [54000, 108000]}
+    ragged = [{"lr": lr, "n_embd": width} for lr, width in ((1, 4), (3, 4), (2, 8), (4, 8))]
+    assert shape_of("lr", *ragged) == {"n_embd=4": [1, 3], "n_embd=8": [2, 4]}
+
+
+@pytest.mark.parametrize(
+    ("xs", "scale"),
+    [([0.01, 0.03, 0.1], "log"), ([1, 2, 3, 4], "linear"), ([0, 0.1, 1], "linear"), ([None, 5, 50], "linear")],
+)
+def test_the_plot_against_a_key(xs, scale):
+    groups = arrange([made_up([2 + abs(i - 1), 2.2 + abs(i - 1)], k=x) for i, x in enumerate(xs)])
+    (line,) = lines_along("k", groups, "val_loss")
+    assert line.describe_best("k") == f"best at k={xs[1]}: 2.1000 ± 1.2706"
+    (panel,) = plots.plot_lines([line], "k", "val_loss").axes
+    bars, star, _ = panel.collections
+    assert panel.get_xscale() == scale and [label.get_text() for label in panel.get_xticklabels()][1] == str(xs[1])
+    assert star.get_offsets().tolist() == [pytest.approx([panel.get_xticks()[1], 2.1])]
+    assert bars.get_segments()[1][:, 1] == pytest.approx([2.1 - 1.2706, 2.1 + 1.2706], abs=1e-3)
+
+
+def test_no_colour_repeats_and_the_final_score_is_off_the_line():
+    groups = arrange([made_up([k + 1], k=k) for k in range(24)])
+    del groups[0].runs[0].evaluations[-1]["curve_loss"]  # as release 0.1 logged it
+    curves = plots.plot_curves(groups, "val_loss").axes[0].lines
+    assert len({to_hex(curve.get_color()) for curve in curves}) == 24
+    assert [list(curve.get_ydata()) for curve in curves[:2]] == [[2.5, 1.5], [2.5, 1.5]]
+    assert [list(curve.get_xdata()) for curve in curves[:2]] == [[0, 500], [500, 1000]]
+
+
+@given(st.text())
+def test_no_text_in_a_csv_is_a_formula(text):
+    assert not re.match(r"\s*[=+@-]", csv_cell(text)) and csv_cell(text).endswith(text) and csv_cell(-1.5) == -1.5
+
+
+@pytest.mark.parametrize("shape", [{}, {"head_dim": 8, "n_kv_head": 1}, {"arch": "gpt2"}])
+def test_flops_are_those_that_torch_counts(shape):
+    model, tokens = GPT(GPTConfig(n_embd=32, n_head=2, vocab_size=70, **shape)), torch.zeros(1, 64, dtype=torch.int64)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(tokens, tokens).backward()
+    assert flops_per_token(model, 64) * 64 == counter.get_total_flops()
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        Path("my.txt").write_text(prose(), encoding="utf-8")
+        runs = [(rate, seed) for rate in (0.001, 0.03) for seed in (1, 2)]
+        for rate, seed in random.Random(0).sample(runs, 4):
+            ok(
+                "train",
+                *TINY,
+                "--dataset=my.txt",
+                f"--learning_rate={rate}",
+                f"--seed={seed}",
+                f"--out_dir=out/{rate}-{seed}",
+            )
+        ok("train", *TINY, "--dataset=my.txt", "--stop_at=1", "--out_dir=out/unfinished")
+    return folder / "out"
+
+
+def read_csv(name):
+    return list(csv.DictReader(Path(name).read_text("utf-8").splitlines()))
+
+
+def test_real_runs_give_a_table_a_csv_and_a_plot(study):
+    result = ok("compare", study, "--csv=new/runs.csv", "--x=learning_rate", "--plot=new/a.png")
+    assert re.search(r"^learning_rate=0.001 +2 .*\nlearning_rate=0.03 +2 .* better", result.out, re.MULTILINE)
+    assert "best at learning_rate=0.03" in result.out and "unfinished is left out" in result.err
+    assert Path("new/a.png").read_bytes().startswith(b"\x89PNG")
+    found = read_csv("new/runs.csv")
+    assert ",".join(found[0]) == (
+        "learning_rate,seed,parameters,tokens,flops,seconds,val_loss,val_bpb,best_val_loss,best_val_bpb,out_dir"
+    )
+    assert [(row["learning_rate"], row["seed"]) for row in found] == [(r, s) for r in ("0.001", "0.03") for s in "12"]
+    size = ok("train", study / "0.03-1/config.yaml", "--out_dir=none", "--dry_run").json
+    for row in found:
+        last = rows(row["out_dir"], "val_loss")[-1]
+        assert [float(row[key]) for key in ("tokens", "val_loss", "val_bpb", "best_val_loss")] == [
+            last[key] for key in ("tokens", "val_loss", "val_bpb", "val_loss")
+        ]
+        assert (int(row["parameters"]), int(row["flops"])) == (size["parameters"], size["total_flops"])
+
+
+def test_the_first_path_is_the_baseline(study):
+    shown = ok("compare", *study.glob("0.03-*"), *study.glob("0.001-*")).out
+    assert re.search(r"^learning_rate=0.03 .*\nlearning_rate=0.001 .* worse", shown, re.MULTILINE)
+
+
+def test_one_runs_plot_has_its_training_loss_and_a_curve_on_one_text(study):
+    run = study / "0.03-1"
+    training, validation = plots.plot_curves(arrange(read_groups([run])), "val_loss").axes[0].lines
+    assert list(training.get_ydata()) == pytest.approx([row["loss"] for row in rows(run)])
+    best_loss = json.loads((run / "checkpoints/step_12/manifest.json").read_bytes())["progress"]["best_loss"]
+    assert validation.get_ydata()[-1] == best_loss != rows(run, "val_loss")[-1]["val_loss"]
+
+
+def test_a_run_with_no_recorded_size_and_no_checkpoint_has_empty_cells(study):
+    shutil.copytree(study / "0.03-1", "old", ignore=shutil.ignore_patterns("code"))
+    ok("compare", "old", "--csv=recorded.csv")
+    record = json.loads(Path("old/run.json").read_bytes())
+    Path("old/run.json").write_text(json.dumps({key: record[key] for key in record.keys() - {"parameters"}}))
+    ok("compare", "old", "--csv=worked_out.csv")
+    assert read_csv("worked_out.csv") == read_csv("recorded.csv")
+    shutil.rmtree("old/checkpoints")
+    assert "didn't record" in ok("compare", "old", "--csv=a.csv").err and read_csv("a.csv")[0]["flops"] == ""
+    assert "can't be worked out" in refused("compare", "old", "--x=flops")
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"),
+    [("--x=lr", "one of: learning_rate, parameters"), ("--csv=run.json", "with .csv"), ("nowhere", "no run")],
+)
+def test_bad_input(study, flag, said):
+    assert said in refused("compare", study, flag)

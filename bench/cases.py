@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import train
-from bench import decoding, minutes, shakespeare, training
+from bench import decoding, minutes, shakespeare, sweeps, training
 from bench.gpu import gpu
 from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command, shakespeare_file, train_once
 from model import GPT, GPTConfig
@@ -231,6 +231,7 @@ CASES: dict[str, Any] = {
     "minutes": minutes.minutes,
     **{f"grid_{seconds}": partial(minutes.grid, seconds) for seconds in minutes.GRIDS},
     "busy": minutes.busy,
+    "jobs": sweeps.jobs,
     **{f"step_{name}": partial(step, name) for name in SHAPES},
     **{
         case.__name__: case

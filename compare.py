@@ -16,7 +16,7 @@ from steadygpt.errors import notice, run_script
 from steadygpt.settings import build, combine, split_arguments
 from steadygpt.studies.groups import Group, arrange, count_distinct
 from steadygpt.studies.lines import lines_along
-from steadygpt.studies.results import read_groups
+from steadygpt.studies.results import by_kind, comparable, read_results
 from steadygpt.studies.tables import METRICS, ranking, table, write_csv
 from steadygpt.studies.values import name_of
 
@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     paths, flags = split_arguments(argv, GROUPS, __doc__)
     s = build(CompareSettings, combine([("the command line", flags)], GROUPS))
     paths = paths or ["out"]
-    groups = arrange(read_groups(paths))
+    results = read_results(paths)
+    groups = arrange(comparable(results), unfinished=[result for result in results if not result.finished])
     same_tokens = count_distinct((group.identity for group in groups), ["vocabulary"]) == 1
     metric = "val_loss" if same_tokens else "val_bpb"
     lines = lines_along(s.x, groups, metric) if s.x else []
@@ -71,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if lines:
         print("", *(line.describe_best(s.x) for line in lines), sep="\n")
     if s.csv:
-        write_csv(groups, file_to_write(s.csv))
+        write_csv(arrange(by_kind(results)), file_to_write(s.csv))
     if s.plot or s.x:
         from steadygpt.studies import plots  # matplotlib is slow to import
 

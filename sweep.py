@@ -96,6 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not stopped and len(failed) < len(cells):
         notice("")
         compare.main([str(folder)])
+    if stopped == 2 and any(map(steps_done, cells)):
+        notice("If you have changed a key, a sweep keeps its runs when it is given both values: --key=old,new.")
     for cell in failed:
         notice(f"failed: {cell.folder}")
     return stopped or (1 if failed else 0)

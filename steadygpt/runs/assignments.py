@@ -19,7 +19,7 @@ OPERATIONS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-FUNCTIONS: dict[str, Callable[..., Any]] = {"int": int, "float": float, "min": min, "max": max}
+FUNCTIONS: dict[str, Callable[..., Any]] = {"int": int, "float": float, "round": round, "min": min, "max": max}
 RUN_NAME = "wandb_run_name"  # the one key that a run can do without
 
 
@@ -57,7 +57,7 @@ def read_assignments(path: Path, keys: Container[str], earlier: Mapping[str, Any
 def names_set_by(statement: ast.stmt) -> set[str] | None:
     """Nothing, where only running it would tell. A module's own name sets nothing."""
     match statement:
-        case ast.Import():
+        case ast.Import() | ast.Expr(ast.Call(ast.Name("print"))):
             return set()
         case ast.ImportFrom(names=imported):
             return {alias.asname or alias.name for alias in imported}
@@ -102,6 +102,12 @@ def value_of(node: ast.expr, known: Mapping[str, Any]) -> Any:
             return known[name]
         case ast.List(items) | ast.Tuple(items):
             return [value_of(item, known) for item in items]
+        case ast.JoinedStr(parts):  # an f-string
+            return "".join(value_of(part, known) for part in parts)
+        case ast.FormattedValue(value, conversion=-1, format_spec=spec):
+            return format(value_of(value, known), value_of(spec, known) if spec else "")
+        case ast.Call(ast.Name("str"), [argument], keywords=[]):
+            return str(value_of(argument, known))
         case ast.UnaryOp(operation, operand) if type(operation) in OPERATIONS:
             return calculate(OPERATIONS[type(operation)], [value_of(operand, known)])
         case ast.BinOp(left, operation, right) if type(operation) in OPERATIONS:
@@ -112,7 +118,9 @@ def value_of(node: ast.expr, known: Mapping[str, Any]) -> Any:
 
 
 def calculate(operation: Callable[..., Any], operands: list[Any]) -> Any:
-    if not all(isinstance(operand, int | float) for operand in operands):
+    """On numbers. Text can only be joined."""
+    if operation is not operator.add and not all(isinstance(operand, int | float) for operand in operands):
         raise NeedsRunning
-    operation(*map(float, operands))  # overflows at once, where integers such as 9**9**9 would take hours
+    if operation is operator.pow:
+        operation(*map(float, operands))  # overflows at once, where integers such as 9**9**9 would take hours
     return operation(*operands)

@@ -142,7 +142,7 @@ def warn_of_an_adamw_rate(s: Settings[R], origin: Origin) -> None:
     if s.recipe.optimizer == "muon" and rate < usual / 8 and not origin.checkpoint:
         notice(
             f"warning: learning_rate={rate:g} is a rate for AdamW, and this run uses Muon, which learns little at it. "
-            f"Leave learning_rate out, for Muon's {usual:g}, or set optimizer=adamw."
+            f"Either leave it to --learning_rate=auto, which is {usual:g} here, or add --optimizer=adamw."
         )
 
 

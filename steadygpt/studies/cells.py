@@ -61,24 +61,38 @@ def make_cells(configs: list[str], grid: Mapping[str, list[str]], root: Path, gr
     return cells
 
 
+def holds(recorded: Mapping[str, Any], values: Mapping[str, Any], data_dir: str) -> bool:
+    for key, value in values.items():
+        wanted = anchored(value, data_dir) if key in ("dataset", "val_dataset") else value
+        if key not in recorded or recorded[key] != wanted:
+            return False
+    return True
+
+
+def is_run_of(cell: Cell, folder: Path, recorded: Mapping[str, Any], idle: set[str]) -> bool:
+    """It has all that the cell sets, was given nothing else, and had it so from its start. `idle` keys don't count.
+    A cell that resumes means to change its run, and so knows it by the values that vary."""
+    data_dir = cell.given.get("data_dir", DataSettings.data_dir)
+    if cell.given.get("init_from") == "resume":
+        return holds(recorded, {key: cell.given[key] for key in cell.values if key in cell.given}, data_dir)
+    record = read_json(folder / "run.json")
+    given_besides = set(record["given"]) - idle - cell.given.keys()
+    telling = {key: value for key, value in cell.given.items() if key not in idle}
+    return not (given_besides or record.get("changes")) and holds(recorded, telling, data_dir)
+
+
 def adopt_earlier_runs(cells: list[Cell], root: Path, idle: set[str]) -> None:
     """A folder's name holds only the keys that varied at the time, so a run is known by its settings."""
-    runs = {folder: recorded_settings(folder) for folder in sorted(root.glob("*")) if is_run(folder)}
-    set_in = {folder: set(read_json(folder / "run.json")["given"]) - idle for folder in runs}
-
-    def is_its_run(cell: Cell, folder: Path) -> bool:
-        wanted = {key: value for key, value in cell.given.items() if key not in idle}
-        for key in wanted.keys() & {"dataset", "val_dataset"}:
-            wanted[key] = anchored(wanted[key], cell.given.get("data_dir", DataSettings.data_dir))
-        return set_in[folder] <= wanted.keys() and wanted.items() <= runs[folder].items()
-
+    unclaimed = {folder: recorded_settings(folder) for folder in sorted(root.glob("*")) if is_run(folder)}
     homeless = []
     for cell in cells:
-        if cell.folder in runs and is_its_run(cell, cell.folder):
-            del runs[cell.folder]
+        if cell.folder in unclaimed and is_run_of(cell, cell.folder, unclaimed[cell.folder], idle):
+            del unclaimed[cell.folder]
         else:
             homeless.append(cell)
     for cell in homeless:
-        if earlier := next((folder for folder in runs if is_its_run(cell, folder)), None):
-            cell.folder = earlier
-            del runs[earlier]
+        fitting = [folder for folder, recorded in unclaimed.items() if is_run_of(cell, folder, recorded, idle)]
+        is_ambiguous = len(fitting) > 1 and cell.given.get("init_from") == "resume"
+        if fitting and not is_ambiguous:
+            cell.folder = fitting[0]
+            del unclaimed[cell.folder]

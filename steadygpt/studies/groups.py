@@ -22,10 +22,15 @@ class Group:
     name: str
     values: dict[str, Any]  # of the keys that vary between the groups
     runs: list[Result]
+    tried: int  # seeds, with those that didn't finish
 
     @property
     def identity(self) -> dict[str, Any]:
         return self.runs[0].identity
+
+    @property
+    def seeds(self) -> str:
+        return f"{len(self.runs)} of {self.tried}" if self.tried > len(self.runs) else str(self.tried)
 
     def finals(self, metric: str) -> list[float]:
         return [run.final(metric) for run in self.runs]
@@ -62,12 +67,13 @@ def varying_keys(groups: list[list[Result]]) -> list[str]:
     return chosen if count_distinct(identities, chosen) == len(groups) else differing
 
 
-def arrange(found: list[list[Result]]) -> list[Group]:
+def arrange(found: list[list[Result]], unfinished: Sequence[Result] = ()) -> list[Group]:
     """In the order of the paths, then of the settings' values, and for other differences of the runs' starts."""
     keys, groups = varying_keys(found), []
     for runs in found:
         values = {key: runs[0].identity.get(key) for key in keys}
-        groups.append(Group(name_of(values), values, sorted(runs, key=lambda run: run.seed)))
+        tried = {run.seed for run in [*runs, *unfinished] if run.kind == runs[0].kind}
+        groups.append(Group(name_of(values), values, sorted(runs, key=lambda run: run.seed), len(tried)))
 
     def place(group: Group) -> tuple[int, list[Any]]:
         settings = {key: value for key, value in group.values.items() if is_setting(key)}

@@ -12,6 +12,7 @@ from steadygpt.studies.values import as_text, name_of, rank_of
 
 COSTS = ("parameters", "tokens", "flops")
 LENGTHS = ("max_iters", "epochs", "minutes")
+WIDTHS, DEPTHS = ("n_embd", "n_head", "n_kv_head", "head_dim", "mlp_width"), ("n_layer", "size")
 
 
 class Point(NamedTuple):
@@ -33,7 +34,7 @@ class Line:
         said = f"best at {key}={x}: {with_interval(*mean_interval(self.best.losses))}"
         is_open_ended = key not in COSTS and is_number(self.best.x) and len(self.points) > 1
         if is_open_ended and self.best in (self.points[0], self.points[-1]):
-            said += ", at an end of the values tried"
+            said += f", the {'lowest' if self.best == self.points[0] else 'highest'} value that has a result"
         return f"{self.name}: {said}" if self.name else said
 
 
@@ -55,8 +56,11 @@ def parting_keys(rows: list[dict[str, Any]], varying: list[str], key: str) -> li
     others = [other for other in varying if other != key]
     if key in ("flops", "tokens"):  # a line for each model, as in a scaling law's figure
         others = [other for other in others if other not in LENGTHS]
-    if count_distinct(rows, others) == len(rows):  # all lines would be points, as with n_embd against parameters
-        others = [other for other in others if not follows(other, [key], rows)]
+    if key in (*COSTS, *WIDTHS, *DEPTHS):  # the model grows along a line: in width if that will do, else in depth too
+        for growing in (WIDTHS, DEPTHS):
+            all_lines_are_points = count_distinct(rows, others) == len(rows)
+            if all_lines_are_points:
+                others = [other for other in others if not (other in growing and follows(other, [key], rows))]
     return others
 
 

@@ -1,4 +1,4 @@
-"""Finished runs, read back and grouped by all that shapes them but their seed."""
+"""Runs, read back and grouped by all that shapes them but their seed."""
 
 import math
 from dataclasses import dataclass
@@ -28,6 +28,12 @@ class Result:
     given: set[str]  # the keys that its user set
     evaluations: list[dict[str, Any]]
     source: int = 0  # which of the paths it was found under
+    finished: bool = True  # else it has stopped or diverged, and has no final score
+
+    @property
+    def kind(self) -> str:
+        """What a group's runs share. The same tokens under another path are the same data."""
+        return fingerprint(self.identity | {"dataset": "", "val_dataset": ""})
 
     def final(self, metric: str) -> float:
         """On the whole split."""
@@ -48,7 +54,10 @@ class Result:
         return size_of(self.folder)
 
     def costs(self) -> dict[str, float | None]:
-        last, size = self.evaluations[-1], self.size
+        size = self.size
+        if not self.finished:
+            return {"parameters": size.parameters if size else None, "tokens": None, "flops": None, "seconds": None}
+        last = self.evaluations[-1]
         return {
             "parameters": size.parameters if size else None,
             "tokens": last["tokens"],
@@ -66,9 +75,9 @@ def read_result(folder: Path, source: int = 0) -> Result | None:
         notice(f"warning: {folder} is left out: {error}")
         return None
     evaluations = [row for row in rows if "val_loss" in row]
-    if not evaluations or evaluations[-1]["step"] < record["steps"] or evaluations[-1]["val_loss"] is None:
+    finished = any(row["step"] == record["steps"] and row["val_loss"] is not None for row in evaluations[-1:])
+    if not finished:
         notice(f"warning: {folder} is left out: it hasn't finished, or has diverged.")
-        return None
     free = set(record.get("free") or marked(SHARED_GROUPS, "free"))  # the first release didn't record them
     beside_the_point = (free - FREE_BUT_TELLING) | {"seed", "eval_iters"}
     settings.setdefault("final_eval_from", "spread")  # as it was before there was a choice
@@ -76,7 +85,7 @@ def read_result(folder: Path, source: int = 0) -> Result | None:
     identity |= {"max_iters": record["steps"], "data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
     identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
     identity["changed"] = changes_on_the_way(record, settings, rows)
-    return Result(folder, settings["seed"], identity, set(record["given"]), evaluations, source)
+    return Result(folder, settings["seed"], identity, set(record["given"]), evaluations, source, finished)
 
 
 def changes_on_the_way(record: dict[str, Any], settings: dict[str, Any], rows: list[dict[str, Any]]) -> str:
@@ -96,7 +105,7 @@ def is_run(folder: Path) -> bool:
     return (folder / "run.json").exists() and (folder / "config.yaml").exists()
 
 
-def read_groups(paths: list[str]) -> list[list[Result]]:
+def read_results(paths: list[str]) -> list[Result]:
     """In the order of the paths, and within a folder in the order in which the runs were started."""
     folders: dict[Path, tuple[Path, int]] = {}
     for source, path in enumerate(Path(name).expanduser() for name in paths):
@@ -106,12 +115,26 @@ def read_groups(paths: list[str]) -> list[list[Result]]:
         for folder in sorted(found, key=lambda folder: (read_json(folder / "run.json")["started"], folder)):
             folders.setdefault(folder.resolve(), (folder, source))
     results = [result for folder, source in folders.values() if (result := read_result(folder, source))]
-    if not results:
+    if not any(result.finished for result in results):
         raise BadInput("None of these runs has finished. Run their commands again to finish them.")
-    groups: dict[str, dict[int, Result]] = {}
+    return results
+
+
+def by_kind(results: list[Result]) -> list[list[Result]]:
+    kinds: dict[str, list[Result]] = {}
     for result in results:
-        # The same tokens under another path are the same data.
-        group = groups.setdefault(fingerprint(result.identity | {"dataset": "", "val_dataset": ""}), {})
-        if group.setdefault(result.seed, result) is not result:  # a repeat would make the interval too narrow
-            notice(f"warning: {result.folder} is left out: it repeats {group[result.seed].folder}, seed and all.")
-    return [list(group.values()) for group in groups.values()]
+        kinds.setdefault(result.kind, []).append(result)
+    return list(kinds.values())
+
+
+def comparable(results: list[Result]) -> list[list[Result]]:
+    """The finished runs of each kind, one for each seed: a repeat would make the interval too narrow."""
+    first: dict[tuple[str, int], Result] = {}
+    for result in results:
+        if result.finished and (earlier := first.setdefault((result.kind, result.seed), result)) is not result:
+            notice(f"warning: {result.folder} is left out: it repeats {earlier.folder}, seed and all.")
+    return by_kind(list(first.values()))
+
+
+def read_groups(paths: list[str]) -> list[list[Result]]:
+    return comparable(read_results(paths))

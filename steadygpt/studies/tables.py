@@ -61,18 +61,18 @@ def table(groups: list[Group], metric: str) -> str:
         final = with_interval(*mean_interval(group.finals(metric)))
         best = with_interval(*mean_interval([run.best(metric) for run in group.runs]))
         cost = cost_to_reach(group, metric, target)
-        rows.append([group.name, str(len(group.runs)), final, *against(groups[0], group, metric), best, *cost])
+        rows.append([group.name, group.seeds, final, *against(groups[0], group, metric), best, *cost])
     return aligned(rows)
 
 
 def ranking(groups: list[Group], metric: str) -> str:
     """Each group, beside the one with the lowest final loss."""
     ranked = sorted(groups, key=lambda group: group.mean(metric))
-    rows = [["rank", "group", "final", "final - rank 1", "verdict"]]
+    rows = [["rank", "group", "seeds", "final", "final - rank 1", "verdict"]]
     for rank, group in enumerate(ranked, start=1):
         difference, said = against(ranked[0], group, metric)
         said = said.replace("within noise", "can't be told from the best") or "the best"
-        rows.append([str(rank), group.name, f"{group.mean(metric):.4f}", difference, said])
+        rows.append([str(rank), group.name, group.seeds, f"{group.mean(metric):.4f}", difference, said])
     return aligned(rows)
 
 
@@ -90,8 +90,8 @@ def write_csv(groups: list[Group], path: Path) -> None:
         for run in group.runs:
             row = {key: group.values[key] for key in in_order(group.values)}
             row |= {"seed": run.seed} | run.costs()
-            row |= {metric: run.final(metric) for metric in METRICS}
-            row |= {f"best_{metric}": run.best(metric) for metric in METRICS}
+            row |= {metric: run.final(metric) if run.finished else None for metric in METRICS}
+            row |= {f"best_{metric}": run.best(metric) if run.finished else None for metric in METRICS}
             rows.append(row | {"out_dir": run.folder.as_posix()})
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

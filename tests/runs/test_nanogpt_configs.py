@@ -73,6 +73,8 @@ tokens: int = 2**19
 wandb_run_name = f"run-{ceil(stamp)}"
 n_layer = 2
 n_layer *= 3  # the last word counts
+out_dir = 'out-' + f'{dataset}-{learning_rate:.0e}-' + str(round(n_layer / 4))
+print(out_dir)
 max_iters = lr_decay_iters = 1e3; _scratch = 1
 gradient_accumulation_steps = tokens // (
     batch_size * block_size)
@@ -80,6 +82,7 @@ gradient_accumulation_steps = tokens // (
     found = read(text.replace("\n", "\r\n").encode("utf-8-sig"), "--batch_size=3")
     keys = "n_layer max_iters lr_decay_iters gradient_accumulation_steps batch_size wandb_run_name"
     assert [found.get(key) for key in keys.split()] == [6, 1000, 1000, 42, 3, None]
+    assert found["out_dir"] == "out-openwebtext-6e-04-2"
     said = capsys.readouterr().err
     assert "line 6: `wandb_run_name = f'run-{ceil(stamp)}'` is skipped" in said and "other lines: tokens." in said
 
@@ -123,6 +126,13 @@ def test_a_dataset_is_its_own_tokens_and_not_our_download(checkout):
     assert [row["lr"] for row in rows("out/shakespeare_char")] == pytest.approx([6e-4 * n / 2001 for n in (1, 2, 3)])
 
 
+def test_a_default_gives_way_to_the_keys_that_overrule_it():
+    assert not {"learning_rate", "min_lr"} & read("", "--optimizer=muon").keys()
+    assert not {"max_iters", "lr_decay_iters"} & read("", "--minutes=1").keys()
+    assert not {"n_layer", "block_size"} & read("", "--init_from=out/ckpt.pt").keys()
+    assert read("init_from = 'gpt2-xl'")["block_size"] == 1024
+
+
 def test_fine_tuning_warns_of_no_key_that_the_file_lacks(text):
     stock_folder("gpt2")
     Path("config.py").write_text("init_from = 'stock'\ndecay_lr = False\n" + SMALL.split("\n", 2)[2])
@@ -140,4 +150,4 @@ def test_fine_tuning_warns_of_no_key_that_the_file_lacks(text):
 )
 def test_an_adamw_rate_under_muon_gets_a_warning_with_both_ways_out(text, flags, warns):
     said = ok("train", *TINY, text, *flags.split(), "--stop_at=1").err
-    assert ("Leave learning_rate out, for Muon's 0.03, or set optimizer=adamw" in said) == warns
+    assert ("--learning_rate=auto, which is 0.03 here, or add --optimizer=adamw" in said) == warns

@@ -83,6 +83,9 @@ def test_which_groups_lie_on_one_line():
     assert shape_of("parameters", *ladder) == {"lr=1": [16, 64], "lr=2": [16, 64]}
     lengths = [{"n_embd": width, "max_iters": steps} for width in (1, 3) for steps in (2, 4)]
     assert shape_of("flops", *lengths) == {"n_embd=1": [6000, 12000], "n_embd=3": [54000, 108000]}
+    designs = [{"arch": arch, "n_embd": width + i} for i, arch in enumerate("ab") for width in (2, 4)]
+    assert shape_of("parameters", *designs) == {"arch=a": [4, 16], "arch=b": [9, 25]}
+    assert shape_of("lr", {"lr": 1, "n_embd": 4}, {"lr": 2, "n_embd": 8}) == {"n_embd=4": [1], "n_embd=8": [2]}
     ragged = [{"lr": lr, "n_embd": width} for lr, width in ((1, 4), (3, 4), (2, 8), (4, 8))]
     assert shape_of("lr", *ragged) == {"n_embd=4": [1, 3], "n_embd=8": [2, 4]}
 
@@ -140,7 +143,7 @@ def study(tmp_path_factory):
                 f"--seed={seed}",
                 f"--out_dir=out/{rate}-{seed}",
             )
-        ok("train", *TINY, "--dataset=my.txt", "--stop_at=1", "--out_dir=out/unfinished")
+        ok("train", *TINY, "--dataset=my.txt", "--learning_rate=0.03", "--stop_at=1", "--out_dir=out/unfinished")
     return folder / "out"
 
 
@@ -150,10 +153,11 @@ def read_csv(name):
 
 def test_real_runs_give_a_table_a_csv_and_a_plot(study):
     result = ok("compare", study, "--csv=new/runs.csv", "--x=learning_rate", "--plot=new/a.png")
-    assert re.search(r"^learning_rate=0.001 +2 .*\nlearning_rate=0.03 +2 .* better", result.out, re.MULTILINE)
+    assert re.search(r"^learning_rate=0.001 +2 .*\nlearning_rate=0.03 +2 of 3 .* better", result.out, re.MULTILINE)
     assert "best at learning_rate=0.03" in result.out and "unfinished is left out" in result.err
     assert Path("new/a.png").read_bytes().startswith(b"\x89PNG")
-    found = read_csv("new/runs.csv")
+    *found, unfinished = read_csv("new/runs.csv")
+    assert [unfinished[key] for key in ("learning_rate", "seed", "val_loss", "flops")] == ["0.03", "1337", "", ""]
     assert ",".join(found[0]) == (
         "learning_rate,seed,parameters,tokens,flops,seconds,val_loss,val_bpb,best_val_loss,best_val_bpb,out_dir"
     )

@@ -44,6 +44,10 @@ def test_a_run_is_known_by_its_settings(text):
     assert folders("--dropout=0.1", "--batch_size=2,4") == ["batch_size=2", "run"]
     assert folders("--dropout=0.1", "--learning_rate=auto,0.03") == ["run", "learning_rate=auto"]
     assert folders("--seed=1337,1") == ["seed=1", "seed=1337"]  # without dropout
+    longer = ["--dropout=0.1,0.2", "--max_iters=20"]
+    assert folders(*longer, "--init_from=resume") == ["run", "dropout=0.2"]
+    ok("train", "--init_from=resume", "--max_iters=20", "--stop_at=2", "--out_dir=grid/run")
+    assert folders(*longer) == ["dropout=0.1", "dropout=0.2"]  # it began with another schedule
 
 
 def test_cores_and_gpus_are_shared_out(monkeypatch):

@@ -36,6 +36,7 @@ gpu-check:
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
-	touch $@
+	touch .venv/installed $@

@@ -1,5 +1,4 @@
 # A small chat model, with adapters, in its own template. Add --dataset=my.jsonl.
-# Its tokenizer needs an extra: pip install ".[all]"
 init_from: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 8
 

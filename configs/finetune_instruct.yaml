@@ -1,5 +1,4 @@
 # A small modern model on prompt/response records or chats. Add --dataset=my.jsonl.
-# Its tokenizer needs an extra: pip install ".[all]"
 init_from: HuggingFaceTB/SmolLM2-135M
 learning_rate: 2e-4
 val_fraction: 0.05

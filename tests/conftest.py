@@ -44,6 +44,13 @@ def no_notice_given_yet():
     notice_once.cache_clear()
 
 
+@pytest.fixture(autouse=True)
+def no_closing_sample_where_runs_are_the_subject(request, monkeypatch):
+    """It is a fifth of a tiny run's time. The other folders' runs, and all in processes of their own, still draw it."""
+    if request.path.parent.name in ("runs", "studies"):
+        monkeypatch.setattr("train.preview", lambda *_: None)
+
+
 @pytest.fixture
 def text(tmp_path):
     (tmp_path / "my.txt").write_text(prose(), encoding="utf-8")

@@ -90,9 +90,8 @@ def assert_it_counted(key, result, folder):
 
 
 @pytest.mark.parametrize("key", CHANGES)
-def test_a_key_counts_on_the_same_command_on_a_resume_and_on_a_runs_config(first, key, monkeypatch):
+def test_a_key_counts_on_the_same_command_on_a_resume_and_on_a_runs_config(first, key):
     copy_here(first)
-    monkeypatch.setattr(train, "preview", lambda *_: None)
     flag = f"--{key}={CHANGES[key]}"
     shutil.copytree("stopped", "again")
     assert_it_counted(key, call("train", "first.yaml", flag, "--out_dir=again"), "again")

@@ -42,7 +42,7 @@ def test_a_text_file_alone_trains_and_samples(text):
     assert "tokens/s" in result.err and "\r" not in result.err and "MFU" not in result.err
     logged = [json.loads(line) for line in Path("out/my/metrics.jsonl").read_text().splitlines()]
     assert {*logged[1]} == {"step", "tokens", "loss", "lr", "grad_norm", "tokens_per_s", "pad_fraction", "elapsed"}
-    assert {*logged[-1]} == {"step", "tokens", "val_loss", "val_bpb", "elapsed"}
+    assert {*logged[-1]} == {"step", "tokens", "val_loss", "val_bpb", "curve_loss", "curve_bpb", "elapsed"}
     assert logged[0]["val_loss"] == pytest.approx(math.log(len(set(prose()))))
     assert logged[-1]["val_loss"] < 1.0 and logged[-1]["tokens"] == pytest.approx(20 * 2048, rel=0.01)
     assert "queen" in run(ROOT / "sample.py", "--max_new_tokens=80").out

@@ -6,7 +6,7 @@ import enum
 import functools
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -151,6 +151,21 @@ class Origin:
             values, self.pinned = resuming.adopt(self.weights.config, given, asked.init_from, self.rules)
         self.values = values | {"out_dir": str(folder)}
 
+    @contextlib.contextmanager
+    def blaming_changes(self) -> Iterator[None]:
+        """A run's settings fill in what a command leaves out. If the two clash, the cause is what was changed."""
+        try:
+            yield
+        except BadInput:
+            if saved := self.checkpoint:
+                self.refuse_changes(saved, resuming.changed_keys(saved.manifest, self.values, self.rules))
+            raise
+
+    def refuse_changes(self, saved: Checkpoint, changes: resuming.Changes) -> None:
+        if self.mode is Mode.CONTINUE and not self.asked.read_only:
+            resuming.refuse(saved.folder.parent.parent, changes)
+        resuming.refuse_fixed(saved, changes, self.rules)
+
     def open_data(self, settings: DataSettings, scratch: Path | None) -> Dataset:
         """In the ids that the weights know, if there are any."""
         if self.weights:
@@ -190,9 +205,7 @@ class Origin:
             return Progress()
         settings, others = resuming.differences(saved, record, self.given, self.rules)
         changes = settings | others
-        if self.mode is Mode.CONTINUE and not self.asked.read_only:
-            resuming.refuse(saved.folder.parent.parent, changes)
-        resuming.refuse_fixed(saved, changes, self.rules)
+        self.refuse_changes(saved, changes)
         if settings and not self.asked.read_only:
             self.refuse_if_no_step_is_left(saved, record["settings"]["max_iters"], settings)
         resuming.announce(saved, record["settings"], changes)

@@ -92,6 +92,13 @@ def without_shape(given: Mapping[str, Any], config: Mapping[str, Any], origin: s
     return {key: value for key, value in given.items() if key not in decided}
 
 
+def changed_keys(manifest: Mapping[str, Any], values: Mapping[str, Any], rules: Rules) -> Changes:
+    """What a command sets otherwise or no longer sets, before anything is worked out from it or from the data."""
+    before, ignored = manifest["settings"], rules.free | fields_of([DataSettings]).keys()
+    now = dict.fromkeys(manifest["given"], "not set") | dict(values)
+    return {key: (old, now[key]) for key, old in before.items() if key not in ignored and now.get(key, old) != old}
+
+
 def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], given: Mapping[str, Any], rules: Rules) -> Changes:
     """Among the settings that shape the run. An unset dtype may follow the device, and a batch counts by its rows."""
     keys = [key for key in new if key not in rules.free and (key in given or (key in old and key != "dtype"))]

@@ -65,10 +65,11 @@ def open_run(
             if not stepper:
                 raise BadInput("This train.py is older than --minutes. Use today's, or put --max_iters in its place.")
             budget = Budget(origin, groups, world, started)
-        s = budget.settings() if budget else Settings.build(groups, origin.values)
+        with origin.blaming_changes():
+            s = budget.settings() if budget else Settings.build(groups, origin.values)
+            if s.train.lora_rank and not origin.pretrained:
+                raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
         s.device.resolve(world.local_rank if world.size > 1 else None)
-        if s.train.lora_rank and not origin.pretrained:
-            raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
         folder.guard_data(s.data)
         data = origin.open_data(s.data, scratch)
         rows = planning.resolve(s, data, origin, world, budget.batch_tokens if budget else 0)

@@ -85,6 +85,19 @@ def test_changes_are_refused_by_name_and_nothing_is_lost(text):
     assert state(RUN) == before
 
 
+def test_a_change_that_clashes_with_the_runs_other_settings_is_named_as_the_change(text):
+    command = ["train", text, "--n_layer=1", "--max_iters=2", "--compile=false", "--final_eval_tokens=512"]
+    shape = ["--n_head=3", "--n_embd=48"]  # which the run's n_kv_head, 3, was worked out from
+    ok(*command, *shape)
+    before = state(RUN)
+    assert "n_head: 3 -> 4\nChoose a new --out_dir" in refused(*command, "--n_head=4", "--n_embd=48")
+    assert "n_head: 3 -> not set" in refused(*command)
+    assert "lora_rank: 0 -> 4" in refused(*command, *shape, "--lora_rank=4")
+    assert "can't change inside a run:\n  n_head: 3 -> 4" in refused(*command, "--init_from=resume", "--n_head=4")
+    assert "learning_rate must be a number > 0" in refused(*command, *shape, "--learning_rate=-1")
+    assert state(RUN) == before
+
+
 def test_a_run_is_extended_on_request(text):
     ok("train", *TINY, text)
     said = ok("train", "--init_from=resume", f"--out_dir={RUN}", "--max_iters=40").err

@@ -1,4 +1,4 @@
-"""What release 1478ab1 wrote: see fixtures/README.md."""
+"""What earlier releases wrote: see fixtures/README.md."""
 
 import ast
 import json
@@ -174,6 +174,16 @@ def test_a_released_run_on_ordinary_text_makes_its_tokens_again(name):
     shutil.rmtree("data/prepared")
     assert "data has changed" not in ok("train", "--init_from=resume", f"--out_dir=out/{name}").err
     assert_on_its_curve(f"out/{name}", name)
+
+
+@pytest.mark.parametrize("name", ["modern", "gpt2", "lora", "minutes", "changed"])
+def test_a_run_of_94b8cf7_opens(name):
+    shutil.rmtree("out")
+    shutil.copytree(FIXTURES.with_name("94b8cf7"), ".", dirs_exist_ok=True)
+    expected, folder = json.loads(Path("expected.json").read_bytes())[name], f"--out_dir=out/{name}"
+    assert ok("sample", folder, *SAMPLE).json["completion"] == expected["sample"]
+    ok("train", "--init_from=resume", folder)
+    assert [row["loss"] for row in rows(f"out/{name}")] == pytest.approx(expected["loss"], abs=1e-4)
 
 
 def test_the_second_formats_open():

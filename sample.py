@@ -230,10 +230,6 @@ def complete(
     return complete_each(model, tokenizer, [prompt] * s.num_samples, s, device)
 
 
-def read_prompt(start: str | None, tokenizer: Tokenizer) -> tuple[str, list[int]]:
-    return encode_start(start and read_argument(start), tokenizer)
-
-
 def encode_start(start: str | None, tokenizer: Tokenizer) -> tuple[str, list[int]]:
     """The prompt and its ids. A model needs at least one."""
     if start is None and (tokenizer.documents or tokenizer.template):
@@ -254,7 +250,7 @@ def print_samples(model: GPT, tokenizer: Tokenizer, s: Sampling, device: Device)
         prompt = tokenizer.encode_chat([*first_messages(s.system), {"role": "user", "content": text}])
         lead = ""
     else:
-        text, prompt = read_prompt(s.start, tokenizer)
+        text, prompt = encode_start(s.start and read_argument(s.start), tokenizer)
         lead = text + "\n" if text and tokenizer.template else text
     warn_if_too_long(prompt, model)
     show(complete(model, tokenizer, prompt, s, device), text, lead, s)

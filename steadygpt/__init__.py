@@ -1,18 +1,14 @@
 """steadygpt's Python API is `load`, what it returns, and `BadInput`: see docs/api.md. All else here is internal."""
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from steadygpt.errors import BadInput
-from steadygpt.old_names import OldNames
 
 if TYPE_CHECKING:
     from steadygpt.api import LanguageModel, load
 
 __version__ = "0.2.0"
 __all__ = ["BadInput", "LanguageModel", "load"]
-
-sys.meta_path.append(OldNames())
 
 
 def __getattr__(name: str) -> Any:

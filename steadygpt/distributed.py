@@ -1,5 +1,7 @@
 """The processes that torchrun started: who they are, how they agree, and how they share a model."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import os
@@ -8,14 +10,16 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from steadygpt.errors import RunFailed
-from steadygpt.protocol import Model
+
+if TYPE_CHECKING:
+    from model import GPT
 
 TIMEOUT = timedelta(minutes=20)  # a rank that is silent for this long ends the job
 
@@ -81,7 +85,7 @@ class World:
     host_group: Any = None  # gloo, so that agreeing on a flag or a count never waits for a GPU
 
     @classmethod
-    def from_environment(cls) -> "World":
+    def from_environment(cls) -> World:
         get = os.environ.get
         world = cls(restarted=any(get(f"{by}_RESTART_COUNT", "0") != "0" for by in ("TORCHELASTIC", "SLURM")))
         if "MASTER_ADDR" in os.environ:
@@ -143,7 +147,7 @@ class World:
         local(tensor).copy_(value)
         return tensor
 
-    def place(self, model: Model, parallel: str, device: torch.device) -> None:
+    def place(self, model: GPT, parallel: str, device: torch.device) -> None:
         """Move the model to its device, or under FSDP this rank's share of it."""
         if not self.is_parallel or parallel == "ddp":
             model.to(device)
@@ -159,7 +163,7 @@ class World:
             root.set_reduce_scatter_unused_params(True)
         self.sharded = True
 
-    def parallelize(self, model: Model, parallel: str, device: torch.device) -> nn.Module:
+    def parallelize(self, model: GPT, parallel: str, device: torch.device) -> nn.Module:
         """Place the model, and return the module to call in training."""
         self.place(model, parallel, device)
         if not self.is_parallel or self.sharded:
@@ -167,7 +171,7 @@ class World:
         # A step may leave parameters unused, such as an expert that no token chose.
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=True)
 
-    def reshard(self, model: Model) -> None:
+    def reshard(self, model: Any) -> None:
         """After a pass with no backward, FSDP leaves the root's weights gathered."""
         if hasattr(model, "reshard"):
             model.reshard()

@@ -100,7 +100,7 @@ def test_float32_gets_no_flash_attention_and_the_plain_path_no_tf32(plug_in):
 def test_a_packed_run_compiles_only_if_it_is_long_and_can(text, plug_in, kind, steps, compiles):
     plug_in(kind)
     given = read_command([text, "--documents=line", f"--max_iters={steps}"], train.GROUPS, None)
-    with open_run(given, train.GROUPS, GPT, ROOT) as (planned, _):
+    with open_run(given, train.GROUPS, GPT, ROOT, train.stepper) as (planned, _):
         s = planned.settings
     assert (s.device.device, s.batch.batching, s.train.backend, s.train.compile) == ("cuda", "packed", "nccl", compiles)
 

@@ -18,7 +18,6 @@ import sweep
 import train
 from bench.__main__ import main as bench
 from bench.training import save_stall
-from steadygpt.old_names import MOVED
 from steadygpt.settings import describe
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
@@ -27,13 +26,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # Each imports only later ones.
 FOLDERS = ["studies", "runs", "scoring", "weights", "datasets", "text", "training", "fast"]
-FACES = {"__init__", "__main__", "api", "old_names", "old_training"}  # above them all
+FACES = {"__init__", "__main__", "api"}  # above them all
 
 
 def imported(path):
-    """Dotted names, with `from a import b` as a.b."""
-    names = set()
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    """Dotted names, with `from a import b` as a.b. Imports for type annotations alone don't count."""
+    tree, names = ast.parse(path.read_bytes()), set()
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -51,7 +51,7 @@ def wrong_way(package):
         own = floor(path.relative_to(package).parts[0].removesuffix(".py"))
         for name in imported(path):
             top, part, *_ = [*name.split("."), ""]
-            upward = top == "steadygpt" and (floor(part) < own or part in MOVED)
+            upward = top == "steadygpt" and floor(part) < own
             if upward or top in {*SCRIPTS, "bench", "data", "transformers"}:
                 yield path.name, name
 

@@ -18,9 +18,9 @@ from steadygpt.datasets.packing import Plan, document_windows
 from steadygpt.datasets.token_files import Dataset, Split, check_ids
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
-from steadygpt.protocol import IGNORE
 from steadygpt.settings import AUTO, Count, Follows, Free, fill
 
+IGNORE = -1  # a target that the loss leaves out, as in model.py
 MOST_ROWS = 1 << 24  # in a step
 ONE_PASS = 1 << 14  # tokens that a planned run puts through the model at once, which bounds its memory
 

@@ -22,7 +22,6 @@ from steadygpt.text.tokenizer import SizedTokenizer, Tokenizer
 from steadygpt.text.vocabularies import check_name, named_tokenizer
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key special_tokens"
-ANY_TOKENS = "any"
 
 
 @dataclass
@@ -259,7 +258,7 @@ def open_released(
         return None
     text = describe(settings, files, val_files, fraction)
     data = text.find_in(Path(settings.data_dir) / "prepared", tokenizer, settings.tokenizer, version=1)
-    return data if data and wanted in (data.fingerprint, ANY_TOKENS) else None
+    return data if data and wanted == data.fingerprint else None
 
 
 def is_one_text(files: list[Path], val_files: list[Path]) -> bool:

@@ -1,9 +1,11 @@
 """Trying a fast path against the model's own code, before it is used."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +13,14 @@ from torch.utils._pytree import tree_leaves
 
 from steadygpt.device import Device
 from steadygpt.errors import notice_once
-from steadygpt.protocol import M, Model
+
+if TYPE_CHECKING:
+    from model import GPT
 
 PERIOD = 100_003  # of the stand-in's noise: a prime, so that no two rows of a matrix are alike
 
 
-def copy_with(model: M, weight: Callable[[nn.Parameter], Tensor], device: torch.device) -> M:
+def copy_with(model: GPT, weight: Callable[[nn.Parameter], Tensor], device: torch.device) -> GPT:
     """A frozen copy in eval mode, with `weight(p)` in place of each parameter p."""
     replaced: dict[int, Any] = {id(p): nn.Parameter(weight(p), requires_grad=False) for p in model.parameters()}
     for module in model.modules():
@@ -26,7 +30,7 @@ def copy_with(model: M, weight: Callable[[nn.Parameter], Tensor], device: torch.
     return copy.deepcopy(model, replaced).to(device).train(False)
 
 
-def stand_in(model: M, device: torch.device) -> M:
+def stand_in(model: GPT, device: torch.device) -> GPT:
     """The model's own code with random weights, since a fresh model's zeros would hide a difference.
     Its matrices are all views of one run of noise, so it takes no more memory than the largest."""
     generator = torch.Generator().manual_seed(0)
@@ -45,7 +49,7 @@ def stand_in(model: M, device: torch.device) -> M:
     return copy_with(model, weight, device)
 
 
-def some_tokens(model: Model, rows: int, length: int, device: Device) -> Tensor:
+def some_tokens(model: GPT, rows: int, length: int, device: Device) -> Tensor:
     shape = rows, min(length, model.config.block_size)
     tokens = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     return tokens.to(device.where, device.indices)

@@ -1,7 +1,9 @@
 """torch.compile on the model's own code, block by block."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -9,7 +11,9 @@ from steadygpt import cards
 from steadygpt.errors import notice
 from steadygpt.fast.loss import LARGE_VOCABULARY
 from steadygpt.fast.wrapping import Method, in_training
-from steadygpt.protocol import Model
+
+if TYPE_CHECKING:
+    from model import GPT
 
 WORTH_COMPILING = {"cpu": 3e13, "cuda": 1e15}  # FLOPs of a run that is long enough to win the time back
 
@@ -58,7 +62,7 @@ def compiler(device: torch.device) -> Callable[[Method], Method]:
     return compile_
 
 
-def compile_model(model: Model, device: torch.device) -> None:
+def compile_model(model: GPT, device: torch.device) -> None:
     """The blocks share one graph, so the cost doesn't grow with the depth."""
     compile_ = compiler(device)
     for block in dict.fromkeys(model.blocks):  # a block may stand in the list more than once

@@ -1,10 +1,12 @@
 """Making a trained model quick to decode: its layers, its cache and CUDA graphs."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +16,10 @@ from steadygpt.errors import BadInput
 from steadygpt.fast.checking import close, copy_with, passes
 from steadygpt.fast.linears import CentredHead, Prepacked, quick_linear
 from steadygpt.fast.trials import Trial, candidates, lazy_trial, use_kernels
-from steadygpt.protocol import M, Model
 from steadygpt.settings import AUTO, fill
+
+if TYPE_CHECKING:
+    from model import GPT
 
 SMALL = 5_000_000  # parameters that fit in a CPU's cache, where half precision only adds casts
 # The most parameters × tokens for which the trial is a whole context long. Else it is a few tokens, and shows less.
@@ -37,7 +41,7 @@ class InferenceSettings(Device):
     def rounds(self) -> bool:
         return self.dtype != "float32" or bool(self.quantize)
 
-    def prepare(self, model: M, *, decodes: bool = False, ragged: bool = False, one_row: bool = False) -> M:
+    def prepare(self, model: GPT, *, decodes: bool = False, ragged: bool = False, one_row: bool = False) -> GPT:
         """A frozen copy on the device, with its linear layers in the chosen precision. The rest stays fp32.
         If the layers step aside, these settings go back to float32, so that they say what runs.
 
@@ -76,7 +80,7 @@ class InferenceSettings(Device):
         return Device(self.device, "float32", self.index_dtype)
 
     @torch.no_grad()
-    def swap_layers(self, model: Model, trial: Trial, one_row: bool) -> bool:
+    def swap_layers(self, model: GPT, trial: Trial, one_row: bool) -> bool:
         """Put in the quick layers, and return whether the model agrees with what it was. Uses the trial up."""
         # First without rounding, and with random weights, so that the least thing lost with a layer shows.
         replace_linears(trial.model, lambda linear: Prepacked(linear.weight, linear.bias, torch.float32, pack=False))
@@ -118,18 +122,18 @@ def to_read(filled: int, device: torch.device) -> int:
     return max(64, 1 << (filled - 1).bit_length()) if device.type == "mps" else filled
 
 
-def uses_cache(model: Model) -> bool:
+def uses_cache(model: GPT) -> bool:
     return getattr(model, "uses_cache", True)
 
 
-def replace_linears(model: Model, make: Callable[[nn.Linear], nn.Module]) -> None:
+def replace_linears(model: GPT, make: Callable[[nn.Linear], nn.Module]) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Linear:
                 setattr(parent, name, make(child))
 
 
-def loudest_features(model: Model) -> Tensor:
+def loudest_features(model: GPT) -> Tensor:
     """Which of the head's inputs are the largest, on some arbitrary tokens."""
     count, size = min(64, model.config.block_size), model.config.vocab_size
     features = model.features(torch.arange(256, 256 + 7 * count, 7)[None] % size)[0]

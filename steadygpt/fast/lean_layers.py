@@ -1,14 +1,18 @@
 """torch's own RMSNorm and Linear, with less work, for eager training on a CPU. A subclass of either is left alone."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from steadygpt.device import cpu_name
 from steadygpt.fast.wrapping import Method, in_training
-from steadygpt.protocol import Model
+
+if TYPE_CHECKING:
+    from model import GPT
 
 
 class Norm(torch.autograd.Function):
@@ -79,7 +83,7 @@ def lean_linear(own: Method, linear: nn.Linear, x: Tensor) -> Tensor:
     return y if linear.bias is None else y + linear.bias
 
 
-def use_lean_layers(model: Model) -> None:
+def use_lean_layers(model: GPT) -> None:
     for module in model.modules():
         if "forward" in vars(module):  # an edit has given it a forward of its own
             continue

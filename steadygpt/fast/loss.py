@@ -1,20 +1,25 @@
 """The head and the loss at a large vocabulary, where the logits are the largest tensor of all."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from steadygpt.datasets.batching import IGNORE
 from steadygpt.device import Device
 from steadygpt.fast.checking import close, passes, some_tokens, stand_in
 from steadygpt.fast.lean_operations import LeanOperations
 from steadygpt.fast.wrapping import in_training
-from steadygpt.protocol import IGNORE, Model, added_loss
+
+if TYPE_CHECKING:
+    from model import GPT
 
 LARGE_VOCABULARY = 4096
 
@@ -36,14 +41,14 @@ class WithGradients(torch.autograd.Function):
         return None, None, *(gradient * upstream for gradient in ctx.saved_tensors)
 
 
-def chunked_loss(tokens: int, own_loss: Callable[..., Tensor], model: Model, x: Tensor, targets: Tensor) -> Tensor:
+def chunked_loss(tokens: int, own_loss: Callable[..., Tensor], model: GPT, x: Tensor, targets: Tensor) -> Tensor:
     """The model's own loss, a few rows at a time. Autograd takes each chunk's gradients at once, so that the
     (B, T, V) logits never exist together. A chunk has about `tokens` tokens, but a row is never cut: the loss may
     look along it."""
     if targets.numel() <= tokens or not x.requires_grad:
         return own_loss(model, x, targets)
     rows = max(1, tokens // targets.size(1))
-    from_blocks = added_loss(model, targets)
+    from_blocks = model.added_loss(targets)
     weights = [p for p in model.parameters() if p.requires_grad]
     total, x_grads = x.new_zeros((), dtype=torch.float32), []
     weight_grads: dict[Tensor, Tensor] = {}
@@ -62,7 +67,7 @@ def chunked_loss(tokens: int, own_loss: Callable[..., Tensor], model: Model, x: 
     return WithGradients.apply(total, gradients, x, *weight_grads) + from_blocks
 
 
-def lean_operations_apply(model: Model, x: Tensor) -> bool:
+def lean_operations_apply(model: GPT, x: Tensor) -> bool:
     return x.is_cpu and type(model.head) is nn.Linear  # on a GPU the compiler does better
 
 
@@ -78,11 +83,11 @@ def differentiate(loss: Tensor, x: Tensor, weights: list[nn.Parameter], sums: di
     return x_grad
 
 
-def in_chunks(model: Model, tokens: int) -> None:
+def in_chunks(model: GPT, tokens: int) -> None:
     in_training(model, "loss", lambda own_loss: functools.partial(chunked_loss, tokens, own_loss))
 
 
-def chunks_agree(model: Model, device: Device) -> bool:
+def chunks_agree(model: GPT, device: Device) -> bool:
     """They do if the loss is a sum over rows, and not if it holds a mean or sets one row against another."""
     trial = stand_in(model, device.where).train()
     for p in trial.parameters():
@@ -109,12 +114,12 @@ def along_rows(grad: Tensor) -> Tensor:
     return grad @ torch.arange(grad.size(-1)).to(grad).cos() if grad.ndim > 1 else grad
 
 
-def wants_chunks(model: Model, dtype: str) -> bool:
+def wants_chunks(model: GPT, dtype: str) -> bool:
     # fp16 gradients need the loss scale, which comes only after the chunks have been differentiated.
     return model.config.vocab_size > LARGE_VOCABULARY and dtype != "float16" and not model.config.plain_path
 
 
-def chunks_apply(model: Model, device: Device) -> bool:
+def chunks_apply(model: GPT, device: Device) -> bool:
     wanted = wants_chunks(model, device.dtype)
     return wanted and passes("the chunked loss", lambda: chunks_agree(model, device), device.where)
 
@@ -124,7 +129,7 @@ def centred_linear(head: nn.Linear, x: Tensor) -> Tensor:
     return F.linear(x, head.weight - mean, head.bias) + (x * mean).sum(-1, keepdim=True)
 
 
-def centre_head(model: Model) -> None:
+def centre_head(model: GPT) -> None:
     """GPT-2's logits all lie near -100, where half precision can't tell them apart. So the head gives the same
     product in two parts, and what all logits share stays in fp32."""
     if type(model.head) is nn.Linear:
@@ -132,7 +137,7 @@ def centre_head(model: Model) -> None:
 
 
 @torch.no_grad()
-def head_stands_alone(model: Model, device: Device) -> bool:
+def head_stands_alone(model: GPT, device: Device) -> bool:
     """Whether the head may be run on just the positions that are wanted."""
     tokens = some_tokens(model, 1, 4, device)
     return passes(

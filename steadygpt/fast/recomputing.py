@@ -1,14 +1,18 @@
 """Activation checkpointing: keep only each block's input, and compute the rest again in the backward pass."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from steadygpt.fast.wrapping import Method, in_training
-from steadygpt.protocol import Model
+
+if TYPE_CHECKING:
+    from model import GPT
 
 
 @contextlib.contextmanager
@@ -36,6 +40,6 @@ def recomputed(forward: Method, block: nn.Module, *args: Any, **kwargs: Any) -> 
     return checkpoint(forward, block, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
 
-def checkpoint_activations(model: Model) -> None:
+def checkpoint_activations(model: GPT) -> None:
     for block in dict.fromkeys(model.blocks):  # a block may stand in the list more than once
         in_training(block, "forward", lambda forward: functools.partial(recomputed, forward))

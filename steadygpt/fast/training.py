@@ -1,5 +1,9 @@
 """Which fast paths a training run gets."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 
 from steadygpt import cards
@@ -8,11 +12,13 @@ from steadygpt.fast import loss, trials
 from steadygpt.fast.compiling import compile_model
 from steadygpt.fast.lean_layers import use_lean_layers
 from steadygpt.fast.recomputing import checkpoint_activations
-from steadygpt.protocol import Model
+
+if TYPE_CHECKING:
+    from model import GPT
 
 
 def speed_up(
-    model: Model, device: Device, *, compiled: bool, recomputed: bool, pretrained: bool, block_size: int = 0
+    model: GPT, device: Device, *, compiled: bool, recomputed: bool, pretrained: bool, block_size: int = 0
 ) -> None:
     """`compiled` and `recomputed` have keys of their own. plain_path switches off the rest.
     `block_size` is the rows' length, which may be less than the model's context."""

@@ -1,9 +1,11 @@
 """Choosing attention kernels for a model, by trying them on a pass of its stand-in."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +28,9 @@ from steadygpt.fast.attention import (
     QuickAttention,
 )
 from steadygpt.fast.checking import close, passes, some_tokens, stand_in
-from steadygpt.protocol import Model
+
+if TYPE_CHECKING:
+    from model import GPT
 
 
 class Recorder(QuickAttention):
@@ -75,7 +79,7 @@ def for_training_on(card: cards.Card, dtype: str, compiled: bool) -> list[Kernel
     return [unpacked, REPEATED_HEADS]
 
 
-def attend_with(model: Model, attend: QuickAttention) -> None:
+def attend_with(model: GPT, attend: QuickAttention) -> None:
     for module in model.modules():
         current = getattr(module, "attend", None)
         if current is plain_attention or isinstance(current, QuickAttention):
@@ -85,13 +89,13 @@ def attend_with(model: Model, attend: QuickAttention) -> None:
 class Trial(NamedTuple):
     """One plain pass of the model's stand-in, against which fast paths are tried."""
 
-    model: Model
+    model: GPT
     tokens: Tensor
     logits: Tensor
     calls: list[Call]  # of attention
 
 
-def lazy_trial(model: Model, rows: int, length: int, device: Device, training: bool = False) -> Callable[[], Trial]:
+def lazy_trial(model: GPT, rows: int, length: int, device: Device, training: bool = False) -> Callable[[], Trial]:
     """It is made inside the first check that needs it, so a model that can't take it only loses its fast paths."""
 
     @functools.cache
@@ -107,7 +111,7 @@ def lazy_trial(model: Model, rows: int, length: int, device: Device, training: b
 
 
 @torch.no_grad()
-def use_kernels(model: Model, kernels: list[Kernel], trial: Callable[[], Trial], device: Device) -> None:
+def use_kernels(model: GPT, kernels: list[Kernel], trial: Callable[[], Trial], device: Device) -> None:
     """Give the model those of the kernels that agree with its own attention."""
 
     def usable(kernel: Kernel) -> bool:

@@ -1,21 +1,25 @@
 """What a run shows as it goes: its rows of metrics, its progress bar, its speed and a profiler's trace."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadygpt.bars import Bar
 from steadygpt.datasets.batching import Step
 from steadygpt.errors import BadInput, notice
-from steadygpt.protocol import Model
 from steadygpt.runs.metrics import Metrics
 from steadygpt.runs.run import Run
 from steadygpt.scoring.loss import Score
 from steadygpt.training.estimates import flops_per_token
 from steadygpt.training.throughput import Speedometer, profiler
 from steadygpt.weights.progress import Progress
+
+if TYPE_CHECKING:
+    from model import GPT
 
 
 @dataclass
@@ -62,7 +66,7 @@ class Monitor:
 
 
 @contextlib.contextmanager
-def monitoring(run: Run[Any], model: Model) -> Iterator[Monitor]:
+def monitoring(run: Run[Any], model: GPT) -> Iterator[Monitor]:
     s, folder = run.settings, run.folder
     with (
         contextlib.closing(Metrics(folder.path, s.report, run.record, folder.writes)) as metrics,

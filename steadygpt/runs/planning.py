@@ -1,9 +1,11 @@
 """All the settings of a run, and the one order in which those left unset are worked out."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import torch
 
@@ -15,7 +17,6 @@ from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import notice
 from steadygpt.fast.compiling import compile_pays
-from steadygpt.protocol import Config, M, Model
 from steadygpt.runs.metrics import ReportSettings
 from steadygpt.runs.origin import Origin, RunSettings
 from steadygpt.settings import AUTO, Fixed, Follows, Free, Natural, build, fill, flatten, warn_unused
@@ -24,6 +25,9 @@ from steadygpt.training.rates import OptimizerSettings, muon_rate
 from steadygpt.training.schedule import Schedule
 from steadygpt.weights.adapters import add_adapters
 from steadygpt.weights.saving import SaveSettings
+
+if TYPE_CHECKING:
+    from model import GPT, GPTConfig
 
 R = TypeVar("R", bound=OptimizerSettings)
 LONGEST_CONTEXT = 8192  # that a new model gets unasked
@@ -46,7 +50,7 @@ class Settings(Generic[R]):
     run: RunSettings
     data: DataSettings
     batch: BatchSettings
-    model: Config  # model.py's
+    model: GPTConfig  # model.py's
     train: TrainSettings
     recipe: R  # train.py's
     schedule: Schedule
@@ -55,20 +59,20 @@ class Settings(Generic[R]):
     save: SaveSettings
 
     @classmethod
-    def build(cls, groups: Sequence[type], values: Mapping[str, Any]) -> "Settings[Any]":
+    def build(cls, groups: Sequence[type], values: Mapping[str, Any]) -> Settings[Any]:
         return cls(*(build(group, values) for group in groups))
 
     def flat(self) -> dict[str, Any]:
         return flatten(*vars(self).values())
 
 
-SHARED_GROUPS = [group for name, group in Settings.__annotations__.items() if name not in ("model", "recipe")]
+SHARED_GROUPS = [RunSettings, DataSettings, BatchSettings, TrainSettings, Schedule, Device, ReportSettings]
+SHARED_GROUPS += [SaveSettings]
 
 
 def setting_groups(config: type, recipe: type[OptimizerSettings]) -> list[type]:
     """The classes of Settings' fields, with the two that the scripts define."""
-    own = {"model": config, "recipe": recipe}
-    return [own.get(name) or group for name, group in Settings.__annotations__.items()]
+    return [*SHARED_GROUPS[:3], config, TrainSettings, recipe, *SHARED_GROUPS[4:]]
 
 
 def resolve(s: Settings[R], data: Dataset, origin: Origin, world: World, batch_tokens: int = 0) -> Rows:
@@ -88,7 +92,7 @@ def resolve(s: Settings[R], data: Dataset, origin: Origin, world: World, batch_t
     return rows
 
 
-def fit_block_size(config: Config, data: Dataset, context: int) -> None:
+def fit_block_size(config: GPTConfig, data: Dataset, context: int) -> None:
     """To the chats' lengths. A new model's rows are also its context, so they grow and never shrink."""
     if fitting := fitting_block_size(data, most=context or LONGEST_CONTEXT):
         config.block_size = fitting if context else max(fitting, config.block_size)
@@ -146,7 +150,7 @@ def warn_of_an_adamw_rate(s: Settings[R], origin: Origin) -> None:
         )
 
 
-def make_model(model_class: type[M], s: Settings[R], origin: Origin) -> M:
+def make_model(model_class: type[GPT], s: Settings[R], origin: Origin) -> GPT:
     torch.manual_seed(s.train.seed)
     config = replace(s.model, block_size=origin.context) if origin.context > s.model.block_size else s.model
     if s.run.dry_run:
@@ -161,7 +165,7 @@ def make_model(model_class: type[M], s: Settings[R], origin: Origin) -> M:
     return model
 
 
-def size_up(model: Model, s: Settings[R], rows: Rows, world: World) -> dict[str, Any]:
+def size_up(model: GPT, s: Settings[R], rows: Rows, world: World) -> dict[str, Any]:
     """What --dry_run prints."""
     size = estimates.plan(model, s.flat(), rows.per_pass(s.batch.rows), world.size)
     fill(s.train, compile=compile_pays(s.device.where, size["total_flops"]))

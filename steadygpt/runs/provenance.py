@@ -27,7 +27,6 @@ AFTER_TRAINING = (
     "steadygpt/__init__.py",
     "steadygpt/__main__.py",
     "steadygpt/api.py",
-    "steadygpt/old_names.py",
     "steadygpt/fast/decoding.py",
     "steadygpt/fast/linears.py",
     "steadygpt/scoring/held_out.py",

@@ -13,7 +13,6 @@ from steadygpt.training.schedule import Schedule
 from steadygpt.weights.checkpoints import Checkpoint
 
 VALIDATION = {"eval_iters", "block_size", "batching"}  # these move the windows on which the best is chosen
-FIRST_ADJUSTABLE = {"dropout", "block_size", "plain_path"}  # in the first release's model.py, which marks none
 DATA = "the data's fingerprint"
 Changes = dict[str, tuple[Any, Any]]  # the old value and the new
 
@@ -31,7 +30,7 @@ class Rules(NamedTuple):
     @classmethod
     def of(cls, groups: Sequence[type]) -> "Rules":
         one_off = {name: key.default for name, key in fields_of(groups).items() if "one-off" in key.notes}
-        adjustable = marked(groups, "adjustable") or FIRST_ADJUSTABLE
+        adjustable = marked(groups, "adjustable")
         free, following, fixed = (marked(groups, mark) for mark in ("free", "follows", "fixed"))
         return cls(free, following, one_off, fixed, adjustable, marked(groups, "remembered"))
 

@@ -1,12 +1,14 @@
 """A training run: all that the loop needs besides the model, settled before the first step."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from torch import nn
 
@@ -14,7 +16,6 @@ from steadygpt.datasets.batching import Rows, Step, mix, prefetched, validation_
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
-from steadygpt.protocol import M, Model
 from steadygpt.runs.ending import advising, saving_last, summarize
 from steadygpt.runs.folder import RunFolder
 from steadygpt.runs.metrics import keep_rows_until
@@ -30,6 +31,9 @@ from steadygpt.weights.checkpoints import MODEL, OPTIMIZER, Checkpoint
 from steadygpt.weights.progress import Progress
 from steadygpt.weights.saving import Saver
 from steadygpt.weights.state import State
+
+if TYPE_CHECKING:
+    from model import GPT
 
 
 @dataclass(frozen=True)
@@ -73,12 +77,12 @@ class Run(Generic[R]):
             f"compile {str(s.train.compile).lower()}, batching {s.batch.batching}, processes {self.world.size}"
         )
 
-    def place(self, model: M) -> M:
+    def place(self, model: GPT) -> GPT:
         """Move a model to the device, sharded under FSDP."""
         self.world.place(model, self.settings.train.parallel, self.settings.device.where)
         return model
 
-    def parallelize(self, model: Model) -> nn.Module:
+    def parallelize(self, model: GPT) -> nn.Module:
         """Place the model, and return the module to call in training."""
         return self.world.parallelize(model, self.settings.train.parallel, self.settings.device.where)
 
@@ -113,7 +117,7 @@ class Run(Generic[R]):
         else:
             self.records.write_once(self.record | {"history": asdict(self.progress.history)})
 
-    def score_former_bests(self, model: Model) -> None:
+    def score_former_bests(self, model: GPT) -> None:
         """Validation has changed, so they compete again on its new windows."""
         for step in self.progress.history.former_bests:
             try:
@@ -140,7 +144,7 @@ class Run(Generic[R]):
         """Opened once: opening a plan checks it."""
         return validation_rows(self.data, self.settings.batch.batching, self.settings.model.block_size)
 
-    def score(self, model: Model, final: bool = False) -> Score:
+    def score(self, model: GPT, final: bool = False) -> Score:
         """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
         s, rows = self.settings, self.held_out
         count = max(1, s.report.final_eval_tokens // s.model.block_size) if final else self.progress.eval_rows

@@ -1,19 +1,20 @@
 """From the keys that were set to a whole Run, in one order. The run's folder doesn't change yet."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadygpt import dry
 from steadygpt.datasets.token_files import Dataset
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput
 from steadygpt.process import command_start
-from steadygpt.protocol import M
 from steadygpt.runs import planning
 from steadygpt.runs.budget import Budget
 from steadygpt.runs.folder import RunFolder
@@ -25,6 +26,9 @@ from steadygpt.runs.rehearsal import Rehearsal, Stepper
 from steadygpt.runs.run import Run
 from steadygpt.settings import build
 from steadygpt.training.estimates import flops_per_token
+
+if TYPE_CHECKING:
+    from model import GPT
 
 
 def make_record(
@@ -50,8 +54,8 @@ def make_record(
 
 @contextlib.contextmanager
 def open_run(
-    given: dict[str, Any], groups: Sequence[type], model_class: type[M], scripts: Path, stepper: Stepper | None = None
-) -> Iterator[tuple[Run[Any], M]]:
+    given: dict[str, Any], groups: Sequence[type], model_class: type[GPT], scripts: Path, stepper: Stepper
+) -> Iterator[tuple[Run[Any], GPT]]:
     """The run that these settings ask for, and its model on the CPU. Holds the folder's lock until the end."""
     started = command_start()
     world, asked = World.from_environment(), build(RunSettings, given)
@@ -62,8 +66,6 @@ def open_run(
 
         budget = None
         if asked.minutes and not (origin.checkpoint or asked.eval_only):  # a run is planned once
-            if not stepper:
-                raise BadInput("This train.py is older than --minutes. Use today's, or put --max_iters in its place.")
             budget = Budget(origin, groups, world, started)
         with origin.blaming_changes():
             s = budget.settings() if budget else Settings.build(groups, origin.values)
@@ -73,8 +75,8 @@ def open_run(
         folder.guard_data(s.data)
         data = origin.open_data(s.data, scratch)
         rows = planning.resolve(s, data, origin, world, budget.batch_tokens if budget else 0)
-        rehearsal = Rehearsal(model_class, stepper, origin, data, rows, world) if stepper else None
-        if budget and rehearsal:
+        rehearsal = Rehearsal(model_class, stepper, origin, data, rows, world)
+        if budget:
             s = budget.settle(s, rehearsal)
             origin.plan = budget.plan(s)
         planning.warn_of_idle_keys(s, origin, data, world)
@@ -87,7 +89,7 @@ def open_run(
             size["plan"] = origin.plan
         if budget:
             size["estimated_seconds"] = round(budget.expected, 1)
-        elif asked.dry_run and rehearsal:
+        elif asked.dry_run:
             spent, left = time.perf_counter() - started, s.schedule.max_iters - origin.step
             size["estimated_seconds"] = round(spent + rehearsal.estimate(s, size).total(s, max(0, left)), 1)
 

@@ -1,13 +1,17 @@
 """The log-probability of each token, given those before it."""
 
+from __future__ import annotations
+
 import itertools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from steadygpt.bars import Bar
 from steadygpt.device import Device
-from steadygpt.protocol import Model
+
+if TYPE_CHECKING:
+    from model import GPT
 
 BUDGET = 2048  # positions in a batch
 
@@ -24,7 +28,7 @@ class Likelihood(NamedTuple):
 
 @torch.inference_mode()
 def likelihoods(
-    model: Model, windows: list[Window], budget: int, device: Device, spare_the_head: bool = False
+    model: GPT, windows: list[Window], budget: int, device: Device, spare_the_head: bool = False
 ) -> list[Likelihood]:
     """Windows of like length go together, in batches of about `budget` positions. To `spare_the_head` is to
     run it on the scored positions alone."""
@@ -62,7 +66,7 @@ def sliding_windows(ids: list[int], block_size: int) -> list[Window]:
     return windows
 
 
-def text_log_probabilities(model: Model, texts: list[list[int]], device: Device) -> list[list[float]]:
+def text_log_probabilities(model: GPT, texts: list[list[int]], device: Device) -> list[list[float]]:
     windows = [sliding_windows(ids, model.config.block_size) for ids in texts]
     found = iter(likelihoods(model, list(itertools.chain(*windows)), BUDGET, device))
     return [[p for part in itertools.islice(found, len(own)) for p in part.log_probabilities] for own in windows]

@@ -3,22 +3,26 @@
 It is taken from the model's logits, and never from its loss, so nothing else that is optimised can leak in.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from steadygpt.datasets.batching import Row, Rows
+from steadygpt.datasets.batching import IGNORE, Row, Rows
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput
-from steadygpt.protocol import IGNORE, Model
 from steadygpt.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from model import GPT
 
 MOST_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 30}  # in one forward pass, unless a single row has more
 SLICE = 512  # positions whose fp32 log-probabilities exist at once
@@ -43,7 +47,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 @torch.no_grad()
 def evaluate(
-    model: Model,
+    model: GPT,
     split: Rows,
     rows: Iterable[Row],
     batch_size: int,

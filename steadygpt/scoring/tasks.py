@@ -1,20 +1,24 @@
 """Scoring local task files by the likelihood of continuations, as lm-evaluation-harness does."""
 
+from __future__ import annotations
+
 import itertools
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from steadygpt.device import Device
 from steadygpt.errors import BadInput
 from steadygpt.fast.loss import head_stands_alone
-from steadygpt.protocol import Model
 from steadygpt.scoring.likelihoods import Window, likelihoods
 from steadygpt.scoring.loss import perplexity
 from steadygpt.text.layouts import unwrap
 from steadygpt.text.records import plain, read_records
 from steadygpt.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from model import GPT
 
 LAYOUTS = {
     "lambada": '{"text": "a passage of two words or more"}',
@@ -63,7 +67,7 @@ def windows_of(example: Example, tokenizer: Tokenizer, block_size: int) -> Itera
 
 
 def score(
-    model: Model, tokenizer: Tokenizer, examples: list[Example], block_size: int, budget: int, device: Device
+    model: GPT, tokenizer: Tokenizer, examples: list[Example], block_size: int, budget: int, device: Device
 ) -> dict[str, float]:
     windows = [window for example in examples for window in windows_of(example, tokenizer, block_size)]
     results = iter(likelihoods(model, windows, budget, device, head_stands_alone(model, device)))

@@ -1,18 +1,22 @@
 """Compute and memory on paper, for MFU, for deciding whether to compile, and for --dry_run."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from steadygpt.fast.loss import chunk_tokens, wants_chunks
-from steadygpt.protocol import Model
 from steadygpt.training.optimizers import block_matrices
+
+if TYPE_CHECKING:
+    from model import GPT
 
 LOGIT_BYTES = 12  # uncompiled, in any dtype: a log-probability and two gradients, all in fp32
 
 
-def flops_per_token(model: Model, block_size: int) -> int:
+def flops_per_token(model: GPT, block_size: int) -> int:
     """Every expert counts, whether or not a token is routed to it."""
     weights = sum(p.numel() for p in block_matrices(model.blocks)) + model.head.weight.numel()
     return training_flops(weights, len(model.blocks) * model.config.n_head * model.config.head_dim, block_size)
@@ -24,7 +28,7 @@ def training_flops(weights: int, head_widths: int, block_size: int) -> int:
     return 6 * weights + 12 * head_widths * block_size
 
 
-def memory_per_device(model: Model, settings: Mapping[str, Any], ranks: int) -> int:
+def memory_per_device(model: GPT, settings: Mapping[str, Any], ranks: int) -> int:
     """Bytes: weights, gradients and optimizer state in fp32, and one batch's activations. A rough guide."""
     weights = sum(p.numel() for p in model.parameters())
     learning = [p for p in model.parameters() if p.requires_grad]
@@ -50,7 +54,7 @@ def memory_per_device(model: Model, settings: Mapping[str, Any], ranks: int) -> 
     return lasting + casts + activations + logits
 
 
-def plan(model: Model, settings: Mapping[str, Any], rows_per_pass: int, ranks: int) -> dict[str, Any]:
+def plan(model: GPT, settings: Mapping[str, Any], rows_per_pass: int, ranks: int) -> dict[str, Any]:
     rows, steps = settings["batch_size"] * settings["gradient_accumulation_steps"], settings["max_iters"]
     tokens = rows * settings["block_size"]
     return {

@@ -3,19 +3,23 @@
 Every decision is made on the device, so with Muon and AdamW a step never waits for the host.
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from steadygpt.distributed import World, local
 from steadygpt.errors import BadInput, Diverged, notice
-from steadygpt.protocol import Model
 from steadygpt.training.optimizers import OnDevice
 from steadygpt.training.rates import OptimizerSettings
 from steadygpt.training.torch_optimizers import FromTorch
+
+if TYPE_CHECKING:
+    from model import GPT
 
 MAX_SKIPS = 5  # non-finite steps in a row that end a run
 GROWTH_INTERVAL = 1000  # good fp16 steps before the loss scale doubles
@@ -26,7 +30,7 @@ Optimizer = OnDevice | torch.optim.Optimizer
 class GuardedUpdate:
     def __init__(
         self,
-        model: Model,
+        model: GPT,
         optimizers: Optimizer | Iterable[Optimizer],
         settings: OptimizerSettings,
         world: World,

@@ -1,10 +1,15 @@
 """Low-rank adapters: W x + B A x, in which only A and B learn."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from steadygpt.protocol import Model
+if TYPE_CHECKING:
+    from model import GPT
 
 
 class Adapted(nn.Module):
@@ -18,7 +23,7 @@ class Adapted(nn.Module):
         return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a), self.lora_b)
 
 
-def add_adapters(model: Model, rank: int) -> None:
+def add_adapters(model: GPT, rank: int) -> None:
     """Freeze the model, and adapt every linear layer in its blocks."""
     for p in model.parameters():
         p.requires_grad_(False)

@@ -1,10 +1,12 @@
 """One way to turn a run, a folder, a nanoGPT checkpoint or a hub name into a config, weights and a tokenizer."""
 
+from __future__ import annotations
+
 import inspect
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -13,13 +15,15 @@ from torch.overrides import TorchFunctionMode
 from steadygpt import dry, hub
 from steadygpt.errors import BadInput, notice
 from steadygpt.files import MARKER, code_hash, read_code
-from steadygpt.protocol import M
 from steadygpt.settings import AUTO
 from steadygpt.text.tokenizer import SizedTokenizer, Tokenizer
 from steadygpt.weights import checkpoints, from_hf, from_nanogpt
 from steadygpt.weights.adapters import merge_adapters
 from steadygpt.weights.checkpoints import MANIFEST, MODEL, TOKENIZER, Checkpoint
 from steadygpt.weights.state import put_together
+
+if TYPE_CHECKING:
+    from model import GPT
 
 HUB_FILES = [
     "config.json",
@@ -43,12 +47,12 @@ class LoadSettings:
     checkpoint: str = "best"  # best, last or a step
     init_from: str = "resume"  # in place of out_dir: gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt
 
-    def build(self, model_class: type[M]) -> tuple[M, Tokenizer]:
+    def build(self, model_class: type[GPT]) -> tuple[GPT, Tokenizer]:
         """The model and its tokenizer. The weights that were read are let go."""
         saved = self.load()
         return saved.build(model_class), saved.tokenizer
 
-    def load(self, dataset: Path | None = None) -> "SavedModel":
+    def load(self, dataset: Path | None = None) -> SavedModel:
         if self.init_from != "resume":
             if self.out_dir:
                 notice("warning: out_dir has no effect beside init_from.")
@@ -77,7 +81,7 @@ class SavedModel:
     tokenizer: Tokenizer
     checkpoint: Checkpoint | None = None  # if it came from a run
 
-    def build(self, model_class: type[M], **changes: Any) -> M:
+    def build(self, model_class: type[GPT], **changes: Any) -> GPT:
         """A trainable model in eval mode, with its own copy of the weights. `changes` are to its config."""
         config, weights = self.config | changes, dict(self.weights)
         if "position.weight" in weights:

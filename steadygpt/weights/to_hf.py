@@ -1,8 +1,10 @@
 """A model and its tokenizer, as a folder that transformers loads with no custom code."""
 
+from __future__ import annotations
+
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import save_file
@@ -10,11 +12,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from steadygpt.errors import BadInput
-from steadygpt.protocol import Model
 from steadygpt.text.pretrained import EXPORTED
 from steadygpt.text.tokenizer import Tokenizer
 from steadygpt.weights.hf_classes import is_transposed, layer_names, stock_logits
 from steadygpt.weights.hf_tokenizer import named_ids, tokenizer_file, with_opening
+
+if TYPE_CHECKING:
+    from model import GPT
 
 PAD = "<|pad|>"
 EDITED = "The model no longer matches the stock class: {}. Export needs model.py's own design; sample.py still runs it."
@@ -60,7 +64,7 @@ def stock_config(ours: Any, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def stock_model(model: Model, tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def stock_model(model: GPT, tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The stock config and weights, checked to give the model's own logits."""
     ours: Any = model.config  # every key of model.py's own design
     config, left = stock_config(ours, tokenizer), dict(model.state_dict())

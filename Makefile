@@ -25,7 +25,7 @@ bench: .venv/installed-dev
 
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak --kills=100
-	COMMANDS=1000 $(BIN)/pytest -q tests/runs/test_any_commands.py
+	COMMANDS=1000 $(BIN)/pytest -q tests/run/test_any_commands.py
 
 # Uses the Python that is there and installs nothing, so that it works on a GPU machine with no network.
 gpu-check:

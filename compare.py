@@ -4,7 +4,7 @@ python compare.py RUN_OR_FOLDER ... [--csv=FILE.csv] [--plot=FILE.png] [--x=KEY]
 """
 
 if __name__ == "__main__":
-    from steadygpt.process import before_imports
+    from steadygpt.errors import before_imports
 
     before_imports()
 

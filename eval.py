@@ -4,7 +4,7 @@ python eval.py [--out_dir=RUN | --init_from=gpt2] [--dataset=...] [--task=lambad
 """
 
 if __name__ == "__main__":
-    from steadygpt.process import before_imports
+    from steadygpt.errors import before_imports
 
     before_imports()
 
@@ -16,21 +16,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 from model import GPT
-from steadygpt.datasets.batching import Rows
-from steadygpt.datasets.fitting import check_fit
-from steadygpt.datasets.opening import DataSettings, dataset_folder
+from steadygpt import tasks
+from steadygpt.atomic import json_line
+from steadygpt.convert.load import LoadSettings
+from steadygpt.data.dataset import DataSettings, dataset_folder
+from steadygpt.data.loader import Rows
+from steadygpt.data.packing import check_fit
+from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import keep_freed_memory
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.fast.decoding import InferenceSettings
-from steadygpt.files import json_line
-from steadygpt.scoring import tasks
-from steadygpt.scoring.held_out import open_for_scoring
-from steadygpt.scoring.loss import evaluate, perplexity
+from steadygpt.evaluation import evaluate, perplexity
+from steadygpt.fast.inference import InferenceSettings
+from steadygpt.run.checkpoint import Checkpoint
+from steadygpt.run.run_data import open_for_scoring
 from steadygpt.settings import AUTO, Count, build, fill, parse, warn_unused
-from steadygpt.text.tokenizer import Tokenizer
-from steadygpt.weights.checkpoints import Checkpoint
-from steadygpt.weights.loading import LoadSettings
 
 
 @dataclass

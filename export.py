@@ -4,7 +4,7 @@ python export.py [--out_dir=RUN] --format=hf|gguf --to=PATH [--dtype=bfloat16]
 """
 
 if __name__ == "__main__":
-    from steadygpt.process import before_imports
+    from steadygpt.errors import before_imports
 
     before_imports()
 
@@ -17,13 +17,13 @@ from typing import Literal
 from safetensors import SafetensorError
 
 from model import GPT
+from steadygpt.atomic import commit
+from steadygpt.convert.hf_tokenizer import EXPORTED
+from steadygpt.convert.load import LoadSettings
+from steadygpt.convert.to_gguf import write_gguf
+from steadygpt.convert.to_hf import stock_model, write_folder
 from steadygpt.errors import BadInput, RunFailed, run_script
-from steadygpt.files import commit
 from steadygpt.settings import AUTO, build, fill, parse
-from steadygpt.text.pretrained import EXPORTED
-from steadygpt.weights.loading import LoadSettings
-from steadygpt.weights.to_gguf import write_gguf
-from steadygpt.weights.to_hf import stock_model, write_folder
 
 
 @dataclass

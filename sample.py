@@ -4,7 +4,7 @@ python sample.py [--out_dir=RUN | --init_from=gpt2] [--start=TEXT | --start=FILE
 """
 
 if __name__ == "__main__":
-    from steadygpt.process import before_imports
+    from steadygpt.errors import before_imports
 
     before_imports()
 
@@ -22,13 +22,13 @@ import torch
 from torch import Tensor
 
 from model import GPT
+from steadygpt.chat import checked, converse, first_messages, read_argument
+from steadygpt.convert.load import LoadSettings
+from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import Device
 from steadygpt.errors import notice, run_script
-from steadygpt.fast.decoding import InferenceSettings, cuda_graph, to_read, uses_cache
+from steadygpt.fast.inference import InferenceSettings, cuda_graph, to_read, uses_cache
 from steadygpt.settings import AUTO, Count, Natural, NonNegative, build, parse, warn_unused
-from steadygpt.text.conversation import checked, converse, first_messages, read_argument
-from steadygpt.text.tokenizer import Tokenizer
-from steadygpt.weights.loading import LoadSettings
 
 LOOK_EVERY = 8  # tokens between the host's looks at what was drawn
 RULE = "-" * 15

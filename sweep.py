@@ -6,7 +6,7 @@ Takes train.py's keys. Commas in a flag part its values; write \\, for a comma i
 """
 
 if __name__ == "__main__":
-    from steadygpt.process import before_imports
+    from steadygpt.errors import before_imports
 
     before_imports()
 
@@ -23,14 +23,13 @@ import torch
 
 import compare
 import train
-from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.process import command_start
+from steadygpt.errors import BadInput, command_start, notice, run_script
+from steadygpt.run.checkpoint import checkpoint_folders
 from steadygpt.settings import Count, build, combine, split_arguments
 from steadygpt.studies.cells import Cell, make_cells, split_values
 from steadygpt.studies.jobs import run_cells, threads_each
 from steadygpt.studies.tables import aligned
 from steadygpt.studies.values import name_of
-from steadygpt.weights import checkpoints
 
 
 @dataclass
@@ -51,7 +50,7 @@ def dry_run(cell: Cell) -> dict[str, Any]:
 
 
 def steps_done(cell: Cell) -> int:
-    return 0 if cell.given.get("overwrite") else max(checkpoints.folders(cell.folder), default=0)
+    return 0 if cell.given.get("overwrite") else max(checkpoint_folders(cell.folder), default=0)
 
 
 def list_costs(cells: list[Cell], jobs: int, start_up: float) -> str:

@@ -20,7 +20,7 @@ from bench.cases import CASES
 from bench.harness import Options, Row, Timing, alternate
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.runs.provenance import describe_machine
+from steadygpt.run.code_snapshot import describe_machine
 from steadygpt.settings import build, combine, split_arguments
 
 

@@ -16,15 +16,15 @@ from bench import decoding, minutes, shakespeare, sweeps, training
 from bench.gpu import gpu
 from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command, shakespeare_file, train_once
 from model import GPT, GPTConfig
-from steadygpt.datasets import batching
-from steadygpt.datasets.opening import DataSettings, open_dataset
-from steadygpt.datasets.preparation import cores
+from steadygpt.data import loader
+from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt.data.prepare import cores
+from steadygpt.data.tokenizer import named_tokenizer
 from steadygpt.device import cpu_has_bf16
 from steadygpt.distributed import World
 from steadygpt.errors import notice
+from steadygpt.plan.dry_run import flops_per_token
 from steadygpt.settings import build, parse
-from steadygpt.text.vocabularies import named_tokenizer
-from steadygpt.training.estimates import flops_per_token
 
 Rows = Iterator[Row]
 KEYS = ("n_layer", "n_head", "n_embd", "batch_size", "block_size", "vocab_size")
@@ -154,8 +154,8 @@ def sample(o: Options, folder: Path) -> Rows:
 def padding_share(folder: Path, mode: str, flags: list[str]) -> float:
     """Over one whole pass of the training split."""
     given = parse([*flags, f"--batching={mode}", f"--data_dir={folder}"], train.GROUPS, None)
-    data, s = open_dataset(build(DataSettings, given)), build(batching.BatchSettings, given)
-    rows = batching.Rows(data.train, mode, given["block_size"], data.tokenizer.vocab_size)
+    data, s = open_dataset(build(DataSettings, given)), build(loader.BatchSettings, given)
+    rows = loader.Rows(data.train, mode, given["block_size"], data.tokenizer.vocab_size)
     steps = itertools.islice(rows.training_steps(0, 1, s, World()), rows.per_pass(s.rows) // s.rows)
     tokens, positions = map(sum, zip(*((batch.tokens, batch.inputs.numel()) for (batch,) in steps), strict=True))
     return 1 - tokens / positions

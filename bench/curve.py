@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from steadygpt.files import read_json
+from steadygpt.atomic import read_json
 from steadygpt.settings import HOME
 
 STYLES = {

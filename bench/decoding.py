@@ -13,9 +13,9 @@ import torch
 import sample
 from bench.harness import Timing, Work, run_command
 from model import GPT, GPTConfig
-from steadygpt.fast.decoding import InferenceSettings
-from steadygpt.text.tokenizer import ByteTokenizer
-from steadygpt.weights.loading import load_saved
+from steadygpt.convert.load import load_saved
+from steadygpt.data.tokenizer import ByteTokenizer
+from steadygpt.fast.inference import InferenceSettings
 
 PROMPT, NEW = list(range(1000, 1016)), 128
 

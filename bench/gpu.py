@@ -16,7 +16,7 @@ from bench import decoding
 from bench.harness import Options, Row, Timing, Work, alternate
 from steadygpt.device import Device
 from steadygpt.errors import RunFailed
-from steadygpt.runs.metrics import read_rows
+from steadygpt.run.metrics import read_rows
 
 LLM_C = 468_000  # tokens a second on one H100, as llm.c's authors publish it
 WARM_UPS, STEPS = 2, 6

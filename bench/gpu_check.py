@@ -9,11 +9,10 @@ from pathlib import Path
 
 import torch
 
-from steadygpt import cards
-from steadygpt.device import Device
+from steadygpt.device import Card, Device, current_gpu
 from steadygpt.errors import notice, run_script
-from steadygpt.fast.trials import for_training_on
-from steadygpt.runs.provenance import commit_of, describe_machine
+from steadygpt.fast.self_check import for_training_on
+from steadygpt.run.code_snapshot import commit_of, describe_machine
 from steadygpt.settings import HOME
 
 REPORT = Path("out/gpu-check.md")
@@ -23,7 +22,7 @@ PARTS = {
 }
 
 
-def describe(card: cards.Card) -> str:
+def describe(card: Card) -> str:
     machine = describe_machine(card.name, 1)
     facts = {
         "card": f"{card.name}, sm_{card.sm}, {torch.cuda.device_count()} of them",
@@ -38,7 +37,7 @@ def describe(card: cards.Card) -> str:
 
 def main() -> int:
     Device("cuda").resolve()  # or the tests would all be skipped, and seem to pass
-    report, failures = f"# steadygpt on a GPU\n\n{describe(cards.current())}\n", 0
+    report, failures = f"# steadygpt on a GPU\n\n{describe(current_gpu())}\n", 0
     REPORT.parent.mkdir(exist_ok=True)
     for name, arguments in PARTS.items():
         notice(f"{name}: this takes some minutes")

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steadygpt.datasets.opening import DataSettings, files_of
+from steadygpt.data.dataset import DataSettings, files_of
 from steadygpt.device import cpu_has_bf16
 from steadygpt.errors import RunFailed
-from steadygpt.runs.metrics import read_rows
+from steadygpt.run.metrics import read_rows
 from steadygpt.settings import HOME
 
 RELEASE = "1478ab1"

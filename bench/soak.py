@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.errors import RunFailed, run_script
-from steadygpt.runs.metrics import read_rows
+from steadygpt.run.checkpoint import FILES, checkpoint_folders, find_checkpoint
+from steadygpt.run.metrics import read_rows
 from steadygpt.settings import HOME, Count, Natural, build, parse
-from steadygpt.weights import checkpoints
 
 FLAGS = "--n_embd=64 --block_size=32 --batch_size=8 --dropout=0.1 --log_interval=1 --eval_interval=7 --eval_iters=1"
 FLAGS += " --checkpoint_interval=2 --final_eval_tokens=1000 --device=cpu --compile=false"
@@ -37,7 +37,7 @@ class Soak:
 
 
 def outcome(run: Path) -> Any:
-    last = checkpoints.find(run, "last", checkpoints.FILES[1:])
+    last = find_checkpoint(run, "last", FILES[1:])
     rows = [{key: value for key, value in row.items() if key not in CLOCKS} for row in read_rows(run / "metrics.jsonl")]
     return last.manifest["files"], last.progress.best_step, last.progress.best_loss, rows
 
@@ -60,7 +60,7 @@ def interrupt(command: list[str], run: Path, number: signal.Signals, chance: ran
     in_the_loop = kind >= 0.1 and number != signal.SIGKILL
     if process.returncode not in ([128 + number] if in_the_loop else [-number, 128 + number]):
         raise RunFailed(f"After {number.name} the run ended with status {process.returncode}:\n{said}")
-    if in_the_loop and max(checkpoints.folders(run)) != read_rows(run / "metrics.jsonl")[-1]["step"]:
+    if in_the_loop and max(checkpoint_folders(run)) != read_rows(run / "metrics.jsonl")[-1]["step"]:
         raise RunFailed(f"After {number.name} the run's last step wasn't saved:\n{said}")
 
 
@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             interrupt([*command, f"--out_dir={broken}"], broken, number, chance)
             sent[number.name] += 1
             in_saves += number == signal.SIGKILL and any((broken / "checkpoints").glob(".step_*.tmp"))
-        reached = max(checkpoints.folders(broken), default=0)
+        reached = max(checkpoint_folders(broken), default=0)
         subprocess.run([*command, f"--out_dir={broken}"], check=True, capture_output=True)
         identical = outcome(whole) == outcome(broken)
     print(json.dumps({**sent, "left_a_partial_save": in_saves, "step_at_last_kill": reached, "identical": identical}))

@@ -10,15 +10,15 @@ import torch
 import train
 from bench.harness import Work
 from model import GPT, GPTConfig
-from steadygpt.datasets.batching import Batch, Step
+from steadygpt.data.loader import Batch, Step
 from steadygpt.distributed import World
 from steadygpt.fast.training import speed_up
-from steadygpt.runs.planning import Settings
+from steadygpt.optim.step import GuardedUpdate
+from steadygpt.run.checkpoint import MODEL, OPTIMIZER
+from steadygpt.run.planning import Settings
+from steadygpt.run.progress import Progress
+from steadygpt.run.saver import Saver
 from steadygpt.settings import build
-from steadygpt.training.update import GuardedUpdate
-from steadygpt.weights.checkpoints import MODEL, OPTIMIZER
-from steadygpt.weights.progress import Progress
-from steadygpt.weights.saving import Saver
 
 
 def our_parts(values: dict[str, Any]) -> tuple[GPT, GuardedUpdate, Settings[train.Recipe]]:

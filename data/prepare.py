@@ -10,11 +10,11 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a clone needs no install
-    from steadygpt.process import before_imports
+    from steadygpt.errors import before_imports
 
     before_imports()
 
-from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.data.dataset import DataSettings, open_dataset
 from steadygpt.errors import run_script
 from steadygpt.settings import build, parse, warn_unused
 

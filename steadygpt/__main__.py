@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 from steadygpt import __version__
-from steadygpt.errors import notice
-from steadygpt.process import before_imports
+from steadygpt.errors import before_imports, notice
 
 SCRIPTS = {name: f"{name}.py" for name in ("train", "sample", "eval", "export", "compare", "sweep")}
 SCRIPTS["prepare"] = "data/prepare.py"

@@ -10,13 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from steadygpt.convert.load import LoadSettings
+from steadygpt.data.chat_records import is_chat, message_of
+from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
-from steadygpt.fast.decoding import InferenceSettings
-from steadygpt.scoring.likelihoods import text_log_probabilities
+from steadygpt.evaluation import text_log_probabilities
+from steadygpt.fast.inference import InferenceSettings
 from steadygpt.settings import HOME, build, combine
-from steadygpt.text.messages import is_chat, message_of
-from steadygpt.text.tokenizer import Tokenizer
-from steadygpt.weights.loading import LoadSettings
 
 SCRIPTS = ["model", "sample"]
 OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")

@@ -1,18 +1,105 @@
-"""Choosing the device and the precision."""
+"""Choosing the device and the precision. docs/machines.md has the choices as a table."""
 
 import contextlib
 import ctypes
+import importlib.util
 import platform
 import random
 import re
+import shutil
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
-from steadygpt import cards
 from steadygpt.errors import BadInput, notice_once
 from steadygpt.settings import AUTO, Follows, Free, fill
+
+VOLTA, AMPERE = 70, 80
+INSTALL = "pytorch.org/get-started/locally gives the command"
+# Dense half-precision TFLOP/s, from the makers' data sheets. The first match counts.
+PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "V100": 125,
+    "T4": 65,
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    sm: int  # its compute capability: 75 on a T4, 89 on an RTX 4090, 90 on an H100
+    has_triton: bool = True  # on Windows, torch comes without it
+    has_flash: bool = True  # and is built without flash attention
+
+    @property
+    def dtype(self) -> Literal["float32", "bfloat16", "float16"]:
+        """The one that its tensor cores take, if it has any."""
+        if self.sm >= AMPERE:
+            return "bfloat16"
+        return "float16" if self.sm >= VOLTA else "float32"
+
+    @property
+    def compiles(self) -> bool:
+        return self.has_triton and self.sm >= VOLTA
+
+    @property
+    def runs_flex(self) -> bool:
+        """Flex attention's matmuls are Triton's own, which use no tensor cores on an older card."""
+        return self.has_triton and self.sm >= AMPERE
+
+    def runs_flash(self, dtype: str) -> bool:
+        return self.has_flash and self.sm >= AMPERE and dtype != "float32"
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.sm >= AMPERE
+
+    @property
+    def peak_flops(self) -> float | None:
+        return next((peak * 1e12 for kind, peak in PEAKS.items() if re.search(rf"\b{kind}\b", self.name)), None)
+
+
+def current_gpu() -> Card:
+    """The one that this process has started."""
+    major, minor = torch.cuda.get_device_capability()
+    has_triton = importlib.util.find_spec("triton") is not None
+    has_flash = torch.backends.cuda.is_flash_attention_available()
+    return Card(torch.cuda.get_device_name(), 10 * major + minor, has_triton, has_flash)
+
+
+def start_gpu(index: int) -> None:
+    """torch counts cards that it can't use: the driver may be too old for it, or the card too old or too new."""
+    try:
+        torch.cuda.set_device(index)
+        run_a_kernel()
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise BadInput(f"GPU {index} is full. Stop what is using it, or choose another --device.") from None
+        reason = re.split(r"\n|\. ", str(error).strip())[0]
+        raise BadInput(
+            f"torch {torch.__version__} can't use GPU {index} ({reason}). Update the NVIDIA driver, or install a torch "
+            f"for a CUDA version that suits the driver and the card: {INSTALL}. Or pass --device=cpu."
+        ) from None
+
+
+def run_a_kernel() -> None:
+    torch.ones(1, device="cuda").item()
+
+
+def missing_cuda_advice() -> str:
+    """What to tell a user whose machine has an NVIDIA driver, and whose torch can't look for cards."""
+    if torch.backends.cuda.is_built() or not shutil.which("nvidia-smi"):
+        return ""
+    return (
+        f"This machine has an NVIDIA driver, but torch {torch.__version__} is built for CPUs alone, which is what pip "
+        f"gives on Windows. To use the card, uninstall torch and install its CUDA build: {INSTALL}."
+    )
 
 
 @dataclass
@@ -28,7 +115,7 @@ class Device:
         self.choose_device(alone=local_rank is None)
         if self.where.type == "cuda":
             self.start_card(local_rank)
-            fill(self, dtype=cards.current().dtype)
+            fill(self, dtype=current_gpu().dtype)
         fill(self, dtype="bfloat16" if self.device == "cpu" and cpu_has_bf16() else "float32")
         if self.device == "mps" and self.dtype != "float32" and torch.__version__ < "2.13":
             raise BadInput(
@@ -38,8 +125,8 @@ class Device:
 
     def choose_device(self, alone: bool) -> None:
         gpus, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
-        if self.device is AUTO and cards.unseen():
-            notice_once(f"warning: running on the CPU. {cards.unseen()}")
+        if self.device is AUTO and missing_cuda_advice():
+            notice_once(f"warning: running on the CPU. {missing_cuda_advice()}")
         fill(self, device="cuda" if gpus else "mps" if mps and alone else "cpu")
         self.device = self.device.strip().lower()
         present = ["cpu"]
@@ -49,15 +136,15 @@ class Device:
             present += ["cuda", *(f"cuda:{i}" for i in range(gpus))]
         if self.device not in present:
             refusal = f"device={self.device} is not on this machine. Use one of: {', '.join(present)}."
-            raise BadInput(f"{refusal} {cards.unseen()}".strip())
+            raise BadInput(f"{refusal} {missing_cuda_advice()}".strip())
 
     def start_card(self, local_rank: int | None) -> None:
         if local_rank is None:
-            cards.start(self.where.index or 0)
+            start_gpu(self.where.index or 0)
             return
         if local_rank >= (gpus := torch.cuda.device_count()):
             raise BadInput(f"There are more processes than this machine's {gpus} GPUs. Lower --nproc_per_node.")
-        cards.start(local_rank)
+        start_gpu(local_rank)
         self.device = "cuda"
 
     @property
@@ -79,10 +166,10 @@ class Device:
             getattr(torch, self.where.type).manual_seed(seed)
 
     def name(self) -> str:
-        return cards.current().name if self.where.type == "cuda" else cpu_name()
+        return current_gpu().name if self.where.type == "cuda" else cpu_name()
 
     def peak_flops(self) -> float | None:
-        return cards.current().peak_flops if self.where.type == "cuda" and self.dtype != "float32" else None
+        return current_gpu().peak_flops if self.where.type == "cuda" and self.dtype != "float32" else None
 
     @property
     def where(self) -> torch.device:

@@ -1,4 +1,4 @@
-"""How a script talks to stderr, and how it ends."""
+"""How a script talks to stderr, and how it starts and ends: messages, exit statuses, Ctrl-C and broken streams."""
 
 import contextlib
 import functools
@@ -7,10 +7,11 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import Any, NoReturn
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TextIO
 
-from steadygpt import process
+STARTS: list[float] = []  # the moment at which the script began, until its command has taken it
 
 
 class BadInput(Exception):
@@ -78,16 +79,16 @@ def explain(error: Exception) -> str | None:
 
 
 def run_script(main: Callable[[], int | None]) -> NoReturn:
-    process.open_closed_streams()
+    open_closed_streams()
     for stream in (sys.stdout, sys.stderr):  # a sample may hold characters that the locale lacks
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.freeze()  # what the imports made stays for good, so no collection need look at it
     gc.enable()
-    process.on_ctrl_c(signal.default_int_handler)
+    on_ctrl_c(signal.default_int_handler)
     status = exit_status(main)
-    process.on_ctrl_c(process.exit_at_once)
+    on_ctrl_c(exit_at_once)
     for stream in (sys.stdout, sys.stderr):  # or Python complains of what it can't write, and changes the status
-        with process.unless_broken(stream):
+        with unless_broken(stream):
             stream.flush()
     gc.freeze()  # spares the interpreter a last sweep
     sys.exit(status)
@@ -99,3 +100,42 @@ OUT_OF_MEMORY = (
     "--activation_checkpointing=true, --parallel=fsdp, --lora_rank=8, or a smaller block_size or size; "
     "--dry_run=true estimates the need. In sampling, lower num_samples or max_new_tokens."
 )
+
+
+def before_imports() -> None:
+    """A script calls this first. run_script undoes it, once torch has loaded."""
+    STARTS.append(time.perf_counter())
+    gc.disable()  # a third of torch's import time is garbage collection
+    on_ctrl_c(exit_at_once)
+    open_closed_streams()
+
+
+def command_start() -> float:
+    """On time.perf_counter's clock. A script's imports count, and a command that is called from Python starts now."""
+    return STARTS.pop() if STARTS else time.perf_counter()
+
+
+def on_ctrl_c(handler: Callable[[int, Any], object]) -> None:
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is for a shell script's background jobs
+        signal.signal(signal.SIGINT, handler)
+
+
+def exit_at_once(number: int, frame: object) -> None:
+    os._exit(128 + number)
+
+
+def open_closed_streams() -> None:
+    """Otherwise the next file to be opened takes a closed stream's number, and gets what is meant for the stream."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115 (it stays open)
+
+
+@contextlib.contextmanager
+def unless_broken(stream: TextIO) -> Iterator[None]:
+    """For output that the work doesn't depend on. If nobody can read it any more, the rest is discarded."""
+    try:
+        yield
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -7,7 +7,7 @@ from pathlib import Path
 from helpers import prose
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from steadygpt.weights import to_gguf
+from steadygpt.convert import to_gguf
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

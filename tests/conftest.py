@@ -18,7 +18,7 @@ from helpers import TINY, ok, prose
 from steadygpt.errors import notice_once
 
 if sys.platform == "win32":  # these need signals, fork or torchrun
-    collect_ignore = ["runs/test_endings.py", "runs/test_any_commands.py", "test_distributed.py"]
+    collect_ignore = ["run/test_endings.py", "run/test_any_commands.py", "test_distributed.py"]
 
 # `nohup make test &` ignores these, and so would the processes that tests signal. They don't inherit a handler.
 for number in () if sys.platform == "win32" else (signal.SIGHUP, signal.SIGINT):
@@ -47,7 +47,7 @@ def no_notice_given_yet():
 @pytest.fixture(autouse=True)
 def no_closing_sample_where_runs_are_the_subject(request, monkeypatch):
     """It is a fifth of a tiny run's time. The other folders' runs, and all in processes of their own, still draw it."""
-    if request.path.parent.name in ("runs", "studies"):
+    if request.path.parent.name in ("run", "plan", "studies"):
         monkeypatch.setattr("train.preview", lambda *_: None)
 
 

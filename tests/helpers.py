@@ -28,16 +28,16 @@ from warm import CAN_FORK, Warm
 import train
 from model import GPT, GPTConfig
 from sample import Sampling, generate
-from steadygpt.datasets.batching import Batch, Rows, Step
+from steadygpt.atomic import fingerprint
+from steadygpt.convert.hf_tokenizer import tokenizer_file
+from steadygpt.data.loader import Batch, Rows, Step
+from steadygpt.data.tokenizer import ByteTokenizer
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import exit_status
-from steadygpt.files import fingerprint
-from steadygpt.runs.planning import Settings
-from steadygpt.text.tokenizer import ByteTokenizer
-from steadygpt.training.update import GuardedUpdate
-from steadygpt.weights import checkpoints
-from steadygpt.weights.hf_tokenizer import tokenizer_file
+from steadygpt.optim.step import GuardedUpdate
+from steadygpt.run.checkpoint import FILES, checkpoint_folders, find_checkpoint
+from steadygpt.run.planning import Settings
 
 ROOT = Path(__file__).parent.parent
 SHAPE = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 32}
@@ -189,22 +189,22 @@ def rows(folder, having="loss"):
 
 
 def saved_steps(folder):
-    return sorted(checkpoints.folders(Path(folder)))
+    return sorted(checkpoint_folders(Path(folder)))
 
 
 def state(folder):
     """The bytes of a run's last weights and optimizer state, hashed, and where it stands."""
-    last = checkpoints.find(Path(folder), "last", checkpoints.FILES[1:])
+    last = find_checkpoint(Path(folder), "last", FILES[1:])
     return last.manifest["files"], last.manifest["progress"] | {"elapsed": 0}
 
 
 def rewrite_checkpoint(folder, **progress):
     """Make a run's last checkpoint, with its progress changed, the only one."""
-    last = checkpoints.find(Path(folder), "last", ())
+    last = find_checkpoint(Path(folder), "last", ())
     manifest = {key: value for key, value in last.manifest.items() if key != "checksum"}
     manifest["progress"] |= progress
     (last.folder / "manifest.json").write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}))
-    for other in set(checkpoints.folders(Path(folder)).values()) - {last.folder}:
+    for other in set(checkpoint_folders(Path(folder)).values()) - {last.folder}:
         shutil.rmtree(other)
     last.folder.rename(last.folder.with_name(f"step_{manifest['progress']['step']}"))
 

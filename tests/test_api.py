@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import steadygpt
 from model import GPT
-from steadygpt.scoring.likelihoods import sliding_windows
+from steadygpt.evaluation import sliding_windows
 
 PROMPTS = ["a", "the king and ", "a", "", prose(4)]  # the last is longer than the context
 

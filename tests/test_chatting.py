@@ -15,7 +15,7 @@ from helpers import ROOT, TINY, llama_server, needs_llama_cpp, ok, prose, state,
 
 import sample
 import steadygpt
-from steadygpt.weights.loading import load_saved
+from steadygpt.convert.load import load_saved
 
 # The answer depends on the question, on the turn and on the system prompt.
 CHATS = [

@@ -13,9 +13,9 @@ from helpers import TINY, as_one_rank, gradients, ok, operations, random_model, 
 from torch.testing import assert_close
 
 from sample import Sampling, draw, generate
-from steadygpt import cards
+from steadygpt import device as cards
 from steadygpt.device import Device
-from steadygpt.fast.decoding import InferenceSettings
+from steadygpt.fast.inference import InferenceSettings
 from steadygpt.fast.training import speed_up
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
@@ -84,7 +84,7 @@ def test_top_3_draws_never_leave_the_top_3(dtype):
 
 @pytest.mark.parametrize("dtype", [None, "float16"], ids=["auto", "float16"])
 def test_a_training_step_never_waits_for_the_host(dtype):
-    model, device = random_model(4200).cuda().train(), Device("cuda", dtype or cards.current().dtype)
+    model, device = random_model(4200).cuda().train(), Device("cuda", dtype or cards.current_gpu().dtype)
     speed_up(model, device, compiled=False, recomputed=False, pretrained=False)
     tokens = torch.randint(4200, (300, 32))  # more than one chunk of the loss
     step = step_on(model, update_for(model, device.dtype), tokens, tokens, device)
@@ -97,7 +97,7 @@ def test_a_training_step_never_waits_for_the_host(dtype):
 @pytest.mark.parametrize("packed", [False, True], ids=["stream", "packed"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 0.1), ("float32", 0.02)], ids=["auto", "float32"])
 def test_grouped_heads_get_the_plain_gradients_from_a_fused_kernel(dtype, tolerance, packed, compiled):
-    card = cards.current()
+    card = cards.current_gpu()
     if compiled and not card.compiles:
         pytest.skip("this card isn't compiled for")
     device = Device("cuda", dtype or card.dtype)
@@ -135,7 +135,7 @@ def test_adapters_learn_on_packed_rows_as_on_the_cpu(text):
     ok("train", *TINY, text, "--n_embd=64", "--documents=line", "--n_kv_head=1", "--max_iters=20", "--out_dir=base")
     tuning = [text, "--init_from=base", "--documents=line", "--lora_rank=4", "--learning_rate=0.01", "--max_iters=60"]
     ok("train", *tuning, "--device=cpu", "--dtype=float32", "--out_dir=cpu")
-    quickly("train", *tuning, "--device=cuda", f"--compile={cards.current().compiles}", "--out_dir=gpu")
+    quickly("train", *tuning, "--device=cuda", f"--compile={cards.current_gpu().compiles}", "--out_dir=gpu")
     found, expected = ([row["val_loss"] for row in rows(run, "val_loss")] for run in ("gpu", "cpu"))
     assert_close(found, expected, atol=0.05, rtol=0)
     assert found[-1] < found[0] - 0.2 and quickly("sample", "--out_dir=gpu", "--device=cuda").out
@@ -144,7 +144,13 @@ def test_adapters_learn_on_packed_rows_as_on_the_cpu(text):
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no NCCL")
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_one_rank_over_nccl_follows_a_plain_run(text, parallel):
-    command = [*RUN, text, "--dtype=auto", "--gradient_accumulation_steps=2", f"--compile={cards.current().compiles}"]
+    command = [
+        *RUN,
+        text,
+        "--dtype=auto",
+        "--gradient_accumulation_steps=2",
+        f"--compile={cards.current_gpu().compiles}",
+    ]
     quickly("train", *command, "--out_dir=plain")
     with as_one_rank() as backends:
         quickly("train", *command, f"--parallel={parallel}")

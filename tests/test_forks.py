@@ -17,12 +17,12 @@ from torch.testing import assert_close
 from model import GPT, GPTConfig
 from sample import draw
 from steadygpt import LanguageModel
-from steadygpt.datasets.batching import BatchSettings, Rows
-from steadygpt.datasets.opening import DataSettings, open_dataset
+from steadygpt.convert.load import load_saved
+from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt.data.loader import BatchSettings, Rows
 from steadygpt.distributed import World
-from steadygpt.fast import attention, trials
-from steadygpt.fast.lean_operations import HeadProduct
-from steadygpt.weights.loading import load_saved
+from steadygpt.fast import attention, self_check
+from steadygpt.fast.chunked_loss import HeadProduct
 
 # Rows long enough for attention in strips, and more of them than one chunk of the loss.
 SETUP = "--block_size=256 --batch_size=3 --max_iters=5 --learning_rate=0.02 --weight_decay=0 --final_eval_tokens=9999"
@@ -167,9 +167,9 @@ def train_reference(reference, data, logged):
 @pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
 @pytest.mark.parametrize("kind", EDITS, ids=lambda kind: kind.__name__)
 def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, plain, monkeypatch):
-    monkeypatch.setattr("steadygpt.fast.decoding.SMALL", 0)  # so that sampling swaps the layers
+    monkeypatch.setattr("steadygpt.fast.inference.SMALL", 0)  # so that sampling swaps the layers
     strips, head = mock.Mock(wraps=attention.strips), mock.Mock(wraps=HeadProduct.apply)
-    monkeypatch.setattr(trials, "STRIPS", attention.STRIPS._replace(run=strips))
+    monkeypatch.setattr(self_check, "STRIPS", attention.STRIPS._replace(run=strips))
     monkeypatch.setattr(HeadProduct, "apply", head)
     rollouts, generate = [], LanguageModel.generate
     monkeypatch.setattr(LanguageModel, "generate", lambda *a, **k: rollouts.append(generate(*a, **k)) or rollouts[-1])

@@ -18,17 +18,17 @@ import sample
 import train
 from bench import gpu, gpu_check
 from model import GPT
-from steadygpt import cards
+from steadygpt import device as cards
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, RunFailed, exit_status
-from steadygpt.fast import trials
+from steadygpt.fast import self_check
 from steadygpt.fast.attention import CAUSAL, FLASH, FLEX, REPEATED_HEADS, QuickAttention
-from steadygpt.fast.checking import passes
-from steadygpt.fast.compiling import compile_model, compile_pays
-from steadygpt.fast.decoding import to_read
+from steadygpt.fast.compile import compile_model, compile_pays
+from steadygpt.fast.inference import to_read
+from steadygpt.fast.self_check import passes
 from steadygpt.fast.training import speed_up
-from steadygpt.runs.configs import read_command
-from steadygpt.runs.starting import open_run
+from steadygpt.run.configs import read_command
+from steadygpt.run.start import open_run
 
 CARDS = {  # as the table in docs/machines.md names them: the name, the capability, and whether it is on Linux
     "H100": ("NVIDIA H100 80GB HBM3", (9, 0), True),
@@ -63,7 +63,7 @@ def plug_in(monkeypatch):
 
 
 def allows_tf32(device, **config):
-    with mock.patch.object(trials, "use_kernels"):  # which would need the card
+    with mock.patch.object(self_check, "use_kernels"):  # which would need the card
         speed_up(random_model(**config), device, compiled=False, recomputed=False, pretrained=False)
     return torch.get_float32_matmul_precision() == "high"
 
@@ -72,7 +72,7 @@ def allows_tf32(device, **config):
 def test_the_table_of_machines_says_what_is_chosen(kind, plug_in):
     device = plug_in(kind)
     compiles = compile_pays(device.where, flops=1e18)
-    kernels = trials.candidates(device, 1024, training=True, compiled=compiles)
+    kernels = self_check.candidates(device, 1024, training=True, compiled=compiles)
     chosen = [
         device.dtype,
         "yes" if compiles else "no",
@@ -81,14 +81,14 @@ def test_the_table_of_machines_says_what_is_chosen(kind, plug_in):
         "yes" if allows_tf32(device) else "no",
     ]
     assert f"| {kind} | {' | '.join(chosen)} |" in (ROOT / "docs/machines.md").read_text("utf-8")
-    assert FLEX not in trials.candidates(device, 1024, training=True, compiled=False)
+    assert FLEX not in self_check.candidates(device, 1024, training=True, compiled=False)
     assert device.peak_flops() == {"H100": 989e12, "T4": 65e12}.get(kind)
 
 
 def test_float32_gets_no_flash_attention_and_the_plain_path_no_tf32(plug_in):
     plug_in("H100")
     device = Device("cuda", "float32")
-    assert trials.candidates(device, 1024, training=True) == [CAUSAL, REPEATED_HEADS]
+    assert self_check.candidates(device, 1024, training=True) == [CAUSAL, REPEATED_HEADS]
     assert not allows_tf32(device, plain_path=True) and allows_tf32(device)
     assert passes("a check", lambda: torch.get_float32_matmul_precision() == "highest", CPU.where)
     assert torch.get_float32_matmul_precision() == "high"
@@ -113,7 +113,7 @@ def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsy
     real_compile = torch.compile
     torch.compiler.reset()
     model, plain = (random_model(n_head=2, n_kv_head=1).train().requires_grad_(False) for _ in range(2))
-    trials.attend_with(model, QuickAttention([FLEX, REPEATED_HEADS]))
+    self_check.attend_with(model, QuickAttention([FLEX, REPEATED_HEADS]))
     monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=fail))
     compile_model(model, CPU.where)
     tokens = torch.arange(64).view(2, 32)
@@ -127,8 +127,8 @@ def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsy
     ("failing", "error", "advice"),
     [
         ("torch.cuda.set_device", "The NVIDIA driver on your system is too old (found version 12020).", "driver"),
-        ("steadygpt.cards.run_a_kernel", "CUDA error: no kernel image is available\nand more", "install a torch"),
-        ("steadygpt.cards.run_a_kernel", "CUDA error: out of memory", "is full"),
+        ("steadygpt.device.run_a_kernel", "CUDA error: no kernel image is available\nand more", "install a torch"),
+        ("steadygpt.device.run_a_kernel", "CUDA error: out of memory", "is full"),
     ],
 )
 def test_a_card_that_cant_start_gets_advice(text, trained, plug_in, monkeypatch, failing, error, advice):
@@ -176,7 +176,7 @@ def test_grouped_heads_reach_torch_only_where_flash_attention_takes_them(kind, p
     """Anywhere else they would go to its math kernel. A card's kernels run here on the CPU."""
     device, plain, tokens = plug_in(kind), random_model(n_head=4, n_kv_head=2), torch.arange(64).view(2, 32)
     model, calls = random_model(n_head=4, n_kv_head=2), calls_to_torch(monkeypatch)
-    trials.attend_with(model, QuickAttention(trials.candidates(device, 32, training=True)))
+    self_check.attend_with(model, QuickAttention(self_check.candidates(device, 32, training=True)))
     for positions in (None, tokens % 10):
         torch.testing.assert_close(
             *(gradients(m, m(tokens, tokens, positions)) for m in (model, plain)), rtol=1e-3, atol=1e-3
@@ -184,7 +184,9 @@ def test_grouped_heads_reach_torch_only_where_flash_attention_takes_them(kind, p
     assert set(calls) == {(4, 2 if kind == "H100" else 4, False), (4, 4, True)}
 
     calls.clear()
-    trials.use_kernels(model, trials.candidates(device, 32, training=False), trials.lazy_trial(model, 2, 8, CPU), CPU)
+    self_check.use_kernels(
+        model, self_check.candidates(device, 32, training=False), self_check.lazy_trial(model, 2, 8, CPU), CPU
+    )
     calls.clear()  # of the trial
     settings = {"temperature": 0, "max_new_tokens": 20, "num_samples": 2}
     assert generated(model, [1, 2, 3], **settings) == generated(plain, [1, 2, 3], **settings)
@@ -201,13 +203,13 @@ def test_a_forward_pass_an_update_and_a_draw_run_on_fake_cuda_tensors(kind, plug
         with device.where:
             model = GPT(train.GPTConfig(n_kv_head=2, vocab_size=5000))
             tokens, slots = torch.zeros(2, 64, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int64)
-        trials.attend_with(model, QuickAttention(trials.candidates(device, 64, training=True)))
+        self_check.attend_with(model, QuickAttention(self_check.candidates(device, 64, training=True)))
         losses = [model(tokens, tokens, positions) for positions in (None, tokens)]
         update = update_for(model, device.dtype)
         for p in model.parameters():
             p.grad = torch.empty_like(p)
         norm = update.step(0.01, losses[0])
-        trials.attend_with(model, QuickAttention(trials.candidates(device, 64, training=False)))
+        self_check.attend_with(model, QuickAttention(self_check.candidates(device, 64, training=False)))
         logits = sample.next_logits(model, model.new_cache(2, 64, torch.float32), tokens[:, :1], slots)
         drawn = sample.draw(logits, sample.Sampling(top_p=0.9), None)
     assert all(result.is_cuda for result in (*losses, norm, drawn)) and drawn.shape == (2, 1)
@@ -226,7 +228,7 @@ def test_mps_is_never_asked_for_causal_attention_in_half_precision_before_it_is_
         with contextlib.nullcontext() if is_right else pytest.raises(BadInput, match="see the future.*float32"):
             device.resolve()
         assert (device.device, device.dtype) == ("mps", dtype or "float32")
-        assert trials.candidates(device, 1024, training=True) == [] and not compile_pays(device.where, 1e18)
+        assert self_check.candidates(device, 1024, training=True) == [] and not compile_pays(device.where, 1e18)
 
 
 def test_on_mps_decoding_meets_few_shapes_and_draws_the_same(monkeypatch):

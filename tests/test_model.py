@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from model import GPT, IGNORE, SIZES, GPTConfig, add_loss
-from steadygpt.text.tokenizer import ByteTokenizer
-from steadygpt.weights.to_hf import stock_model
+from steadygpt.convert.to_hf import stock_model
+from steadygpt.data.tokenizer import ByteTokenizer
 
 DESIGNS = [
     {},

@@ -25,7 +25,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 # Each imports only later ones.
-FOLDERS = ["studies", "runs", "scoring", "weights", "datasets", "text", "training", "fast"]
+FOLDERS = ["studies", "plan", "run", "convert", "fast", "optim", "data"]
 FACES = {"__init__", "__main__", "api"}  # above them all
 
 

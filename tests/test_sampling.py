@@ -11,8 +11,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 from sample import Completion, Sampling, draw, generate, generate_each, penalize
-from steadygpt.fast.decoding import InferenceSettings
-from steadygpt.text.tokenizer import ByteTokenizer
+from steadygpt.data.tokenizer import ByteTokenizer
+from steadygpt.fast.inference import InferenceSettings
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

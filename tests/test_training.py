@@ -33,7 +33,7 @@ from torch.testing import assert_close
 from model import MLP
 from steadygpt.device import Device
 from steadygpt.fast.training import speed_up
-from steadygpt.training.estimates import flops_per_token
+from steadygpt.plan.dry_run import flops_per_token
 
 
 def test_a_text_file_alone_trains_and_samples(text):

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadygpt.datasets.opening import DataSettings
-from steadygpt.files import fingerprint, read_json
-from steadygpt.runs.configs import read_command
-from steadygpt.runs.naming import recorded_settings
+from steadygpt.atomic import fingerprint, read_json
+from steadygpt.data.dataset import DataSettings
+from steadygpt.data.sources import anchored
+from steadygpt.run.configs import read_command
+from steadygpt.run.naming import recorded_settings
 from steadygpt.settings import build, marked
 from steadygpt.studies.results import FREE_BUT_TELLING, is_run
 from steadygpt.studies.values import in_order, name_of, place_of
-from steadygpt.text.sources import anchored
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadygpt.datasets.opening import DataSettings
+from steadygpt.data.dataset import DataSettings
 from steadygpt.settings import fields_of
 from steadygpt.studies.results import Result
 from steadygpt.studies.values import name_of, place_of

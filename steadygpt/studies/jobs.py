@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from steadygpt.errors import notice
-from steadygpt.runs.signals import stop_signals
+from steadygpt.run.signals import stop_signals
 from steadygpt.studies.cells import Cell
 
 LOOK_EVERY = 0.05  # seconds

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from steadygpt.runs.metrics import read_rows
+from steadygpt.run.metrics import read_rows
 from steadygpt.studies.groups import Group
 from steadygpt.studies.intervals import mean_interval
 from steadygpt.studies.lines import COSTS, Line, is_number

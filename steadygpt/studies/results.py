@@ -8,13 +8,13 @@ from typing import Any
 
 import yaml
 
+from steadygpt.atomic import fingerprint, folders_under, read_json
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import fingerprint, folders_under, read_json
-from steadygpt.runs.metrics import read_rows
-from steadygpt.runs.planning import SHARED_GROUPS
+from steadygpt.optim.schedule import Schedule
+from steadygpt.run.metrics import read_rows
+from steadygpt.run.planning import SHARED_GROUPS
 from steadygpt.settings import build, marked
 from steadygpt.studies.sizes import Size, size_of
-from steadygpt.training.schedule import Schedule
 
 # These move the final loss.
 FREE_BUT_TELLING = {"batch_size", "gradient_accumulation_steps", "epochs", "final_eval_tokens", "final_eval_from"}

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError
 
+from steadygpt.atomic import read_json
 from steadygpt.errors import BadInput, notice
-from steadygpt.files import read_json
-from steadygpt.training.estimates import training_flops
-from steadygpt.weights import checkpoints
-from steadygpt.weights.checkpoints import MODEL, Checkpoint
+from steadygpt.plan.dry_run import training_flops
+from steadygpt.run.checkpoint import MODEL, Checkpoint, find_checkpoint
 
 
 class Size(NamedTuple):
@@ -23,7 +22,7 @@ def size_of(run: Path) -> Size | None:
     if "parameters" in record:
         return Size(record["parameters"], record["flops_per_token"])
     try:
-        return worked_out(checkpoints.find(run, "last", ()))
+        return worked_out(find_checkpoint(run, "last", ()))
     except (BadInput, OSError, SafetensorError):
         notice(f"warning: {run} didn't record its parameters and FLOPs, and has no checkpoint to work them out from.")
         return None

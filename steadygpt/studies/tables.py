@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from steadygpt.files import write_text
+from steadygpt.atomic import write_text
 from steadygpt.studies.groups import Group
 from steadygpt.studies.intervals import difference_interval, mean_interval
 from steadygpt.studies.values import as_text, in_order

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from model import GPT
 from steadygpt.device import Device
-from steadygpt.fast import trials
+from steadygpt.fast import self_check
 from steadygpt.fast.attention import (
     CAUSAL,
     FLASH,
@@ -97,7 +97,7 @@ def edited(visible, **config):
 def test_flash_attention_steps_aside_for_a_window_in_one_layer(capsys):
     for window, kept in ((99, [FLASH, FLEX]), (31, [FLEX])):
         model = edited(lambda self, layer, q, k, start, n=window: (k <= q) & (k > q - (n if layer else 99)))
-        trials.use_kernels(model, [FLASH, FLEX], trials.lazy_trial(model, 1, 32, CPU), CPU)
+        self_check.use_kernels(model, [FLASH, FLEX], self_check.lazy_trial(model, 1, 32, CPU), CPU)
         assert model.blocks[0].attn.attend.kernels == kept
     assert capsys.readouterr().err.count("flash attention steps aside") == 1
 

@@ -5,7 +5,7 @@ import torch
 from helpers import gradients, random_model
 from torch.testing import assert_close
 
-from steadygpt.fast import lean_layers
+from steadygpt.fast import linear
 
 
 def functions_behind(tensor):
@@ -22,10 +22,10 @@ def functions_behind(tensor):
 def test_lean_layers_give_the_plain_loss_and_gradients(monkeypatch, by_onednn, bias):
     if by_onednn and not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         pytest.skip("this torch has no choice of the two")
-    monkeypatch.setattr(lean_layers, "blas_is_slow", lambda: by_onednn)
+    monkeypatch.setattr(linear, "blas_is_slow", lambda: by_onednn)
     plain = random_model(bias=bias).train()
     lean = copy.deepcopy(plain)
-    lean_layers.use_lean_layers(lean)
+    linear.use_lean_layers(lean)
     tokens, targets = torch.randint(70, (2, 3, 16))
     expected, found = plain(tokens, targets), lean(tokens, targets)
     assert "NormBackward" in functions_behind(found)

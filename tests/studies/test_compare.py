@@ -14,13 +14,13 @@ from matplotlib.colors import to_hex
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import GPT, GPTConfig
+from steadygpt.plan.dry_run import flops_per_token
 from steadygpt.studies import plots
 from steadygpt.studies.groups import arrange
 from steadygpt.studies.lines import lines_along
 from steadygpt.studies.results import Result, read_groups
 from steadygpt.studies.sizes import Size
 from steadygpt.studies.tables import csv_cell, ranking, table
-from steadygpt.training.estimates import flops_per_token
 
 
 def made_up(finals, **settings):

@@ -1,0 +1,151 @@
+"""One way to turn a run, a folder, a nanoGPT checkpoint or a hub name into a config, weights and a tokenizer."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from steadygpt.atomic import MARKER, code_hash, read_code
+from steadygpt.convert import from_hf, from_nanogpt
+from steadygpt.data import dry_mode, hub
+from steadygpt.data.tokenizer import SizedTokenizer, Tokenizer
+from steadygpt.errors import BadInput, notice
+from steadygpt.optim.lora import merge_adapters
+from steadygpt.run.checkpoint import MANIFEST, MODEL, TOKENIZER, Checkpoint, find_checkpoint, latest_run
+from steadygpt.run.state import put_together
+from steadygpt.settings import AUTO
+
+if TYPE_CHECKING:
+    from model import GPT
+
+HUB_FILES = [
+    "config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "generation_config.json",
+    "*tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+]
+
+
+@dataclass
+class LoadSettings:
+    """Model"""
+
+    out_dir: str = AUTO  # a run, or one checkpoint's folder; the most recent run under out/
+    checkpoint: str = "best"  # best, last or a step
+    init_from: str = "resume"  # in place of out_dir: gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt
+
+    def build(self, model_class: type[GPT]) -> tuple[GPT, Tokenizer]:
+        """The model and its tokenizer. The weights that were read are let go."""
+        saved = self.load()
+        return saved.build(model_class), saved.tokenizer
+
+    def load(self, dataset: Path | None = None) -> SavedModel:
+        if self.init_from != "resume":
+            if self.out_dir:
+                notice("warning: out_dir has no effect beside init_from.")
+            return load_saved(self.init_from, self.checkpoint, dataset)
+        run = Path(self.out_dir).expanduser() if self.out_dir else latest_run()
+        if not run.exists():
+            raise BadInput(f"There is no run at {run}. Check --out_dir, or leave it out to use the most recent run.")
+        return load_saved(str(run), self.checkpoint, dataset)
+
+
+class NoRandomWeights(TorchFunctionMode):
+    """Skips the random initialisation of parameters, which are all about to be replaced. A buffer may not be."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        random_init = function in (nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
+        if random_init and isinstance(kwargs["tensor"], nn.Parameter):
+            return kwargs["tensor"]
+        return function(*args, **kwargs)
+
+
+@dataclass
+class SavedModel:
+    config: dict[str, Any]
+    weights: dict[str, Tensor]
+    tokenizer: Tokenizer
+    checkpoint: Checkpoint | None = None  # if it came from a run
+
+    def build(self, model_class: type[GPT], **changes: Any) -> GPT:
+        """A trainable model in eval mode, with its own copy of the weights. `changes` are to its config."""
+        config, weights = self.config | changes, dict(self.weights)
+        if "position.weight" in weights:
+            weights["position.weight"] = weights["position.weight"][: config["block_size"]]
+        if "embed.weight" in weights:
+            weights.setdefault("head.weight", weights["embed.weight"])  # tied weights are stored once
+        try:
+            with NoRandomWeights():
+                model = model_class.from_weights(config, weights)
+        except (TypeError, ValueError, RuntimeError) as error:
+            if "allocate" in str(error):
+                raise
+            if self.checkpoint:
+                raise self.checkpoint.misfit(error) from None
+            raise BadInput(f"These weights don't fit model.py. Is either one edited? {str(error)[:500]}") from None
+        source = Path(inspect.getfile(model.from_weights))
+        if self.checkpoint and source.is_file():  # an edit can change the results of weights that still fit
+            then = self.checkpoint.manifest["code"]["hashes"]["model.py"]
+            if code_hash(read_code(source)) != then:
+                notice(f"note: model.py has changed since this run, whose own scripts are in {self.checkpoint.code}.")
+        return model.train(False)
+
+
+def load_saved(name: str, which: str = "best", dataset: Path | None = None) -> SavedModel:
+    """`dataset` is a folder in which a nanoGPT checkpoint may find its characters."""
+    path = Path(name).expanduser()
+    if (path / "checkpoints").is_dir() or (path / MANIFEST).exists() or (path / MARKER).exists():
+        return load_run(path, which)
+    if which != "best":
+        notice(f"warning: checkpoint has no effect: {name} is not a steadygpt run.")
+    if path.is_file() or (path / "ckpt.pt").is_file():
+        return SavedModel(*from_nanogpt.read_nanogpt(path if path.is_file() else path / "ckpt.pt", dataset))
+    if not path.is_dir():
+        repo = f"openai-community/{name}" if re.fullmatch(r"gpt2(-medium|-large|-xl)?", name) else name
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) or Path(repo).parent.is_dir() or repo.endswith(".pt"):
+            raise BadInput(
+                f"There is nothing at {name}. Pass gpt2, a hub name as OWNER/NAME, a folder, a run or a ckpt.pt."
+            )
+        return load_from_hub(repo)
+    return SavedModel(*from_hf.read_folder(path))
+
+
+def load_from_hub(repo: str) -> SavedModel:
+    """A dry run fetches config.json alone, and gets no weights unless they are in the cache."""
+    advice = "Check the name; without a network, pass a local folder."
+    stock = from_hf.read_config(hub.download(repo, HUB_FILES[:1], "model", advice))  # refuse before the large download
+    try:
+        return SavedModel(*from_hf.read_folder(hub.hub_folder(repo, HUB_FILES, "model", advice)))
+    except dry_mode.LeftUndone:
+        config = from_hf.model_config(stock)
+        return SavedModel(config, {}, SizedTokenizer(config["vocab_size"]))
+
+
+def load_run(run: Path, which: str) -> SavedModel:
+    while True:
+        saved = find_checkpoint(run, which, (MODEL, TOKENIZER))
+        try:
+            with saved.open(MODEL) as file:
+                weights = put_together(file, file.get_tensor)
+            tokenizer = saved.tokenizer()
+            break
+        except (OSError, SafetensorError, BadInput):
+            if saved.folder.exists():  # else a live trainer has just pruned it
+                raise
+    notice(f"using {saved.folder}")
+    merge_adapters(weights)
+    return SavedModel(saved.manifest["model"], weights, tokenizer, saved)

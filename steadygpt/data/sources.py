@@ -1,0 +1,163 @@
+"""From what the user calls a dataset to files on this disk: a name, a path, a glob, a URL or a hub repository."""
+
+import contextlib
+import glob
+import http.client
+import os
+import re
+import shutil
+import sysconfig
+import urllib.parse
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from steadygpt.atomic import MARKER, commit, fingerprint, own_folder, sha256
+from steadygpt.data import dry_mode
+from steadygpt.data.hub import PASS_A_FILE, HubFiles
+from steadygpt.errors import BadInput, notice
+from steadygpt.settings import HOME
+
+TIMEOUT = 30  # seconds of silence from a server
+WEB = ("http://", "https://")
+
+
+def description(name: str, data_dir: str) -> dict[str, str]:
+    """The dataset.yaml of a named dataset, or nothing."""
+    for folder in (Path(data_dir), HOME / "data"):
+        if (path := folder / name / "dataset.yaml").is_file():
+            try:
+                found = yaml.load(path.read_bytes(), yaml.BaseLoader)
+            except yaml.YAMLError as error:
+                raise BadInput(f"{path} is not valid YAML. Write one `key: value` a line.\n{error}") from None
+            if not isinstance(found, dict) or not isinstance(found.get("source"), str):
+                raise BadInput(f"{path} names no source. Add a line `source: PATH_OR_URL`.")
+            if not str(found.get("bytes", 0)).isdecimal():
+                raise BadInput(f"In {path}, bytes must be a whole number. Write it out in digits, or leave it out.")
+            return found
+    return {}
+
+
+def anchored(name: str, data_dir: str) -> str:
+    """A local path made absolute, so that a run resumes from any folder. Names and URLs stay as they are."""
+    if not name or "://" in name or (description(name, data_dir) and not Path(name).is_dir()):
+        return name
+    path = Path(name).expanduser()
+    if not path.exists() and (Path(data_dir) / name).is_dir():
+        path = Path(data_dir) / name  # nanoGPT's habit: --dataset=NAME means data/NAME
+    return os.path.abspath(path)
+
+
+def file_name(dataset: str) -> str:
+    """`my.v2.txt` for `notes/my.v2.txt`, and `notes` for `notes/*.txt`."""
+    parts = [part for part in re.split(r"[/\\]", dataset) if part and not re.search(r"[*?]", part)]
+    return re.sub(r"[^\w.-]+", "_", (parts or [""])[-1].lstrip("."))
+
+
+def short_name(dataset: str) -> str:
+    """`my` for `notes/my.v2.txt`: names the run's folder and the prepared tokens' folder."""
+    return file_name(dataset).partition(".")[0][:40] or "data"
+
+
+def matches(source: str) -> list[Path]:
+    source = source.replace("{stdlib}", glob.escape(sysconfig.get_path("stdlib")))
+    return [Path(source)] if os.path.exists(source) else [*map(Path, sorted(glob.glob(source, recursive=True)))]
+
+
+def find_files(
+    source: str,
+    cache: Path,
+    tally: Counter[str],
+    checksum: str = "",
+    key: str = "dataset",
+    commits: dict[str, str] | None = None,  # see HubFiles
+) -> list[Path]:
+    if source.startswith(WEB):
+        return [download(source, cache, checksum)]
+    if source.startswith("hf://"):
+        remote = HubFiles(source, {} if commits is None else commits, cached=dry_mode.IS_ON.get())
+        source = os.path.join(glob.escape(str(remote.fetch())), remote.pattern)
+        tally = Counter()  # the hub's own dot files are no news
+    found = matches(source)
+    if not found:
+        names = ", ".join(sorted(path.parent.name for path in (HOME / "data").glob("*/dataset.yaml")))
+        raise BadInput(
+            f"Nothing is at {source}. If it has moved, say where with --{key}=NEW, and name the run with --out_dir. "
+            f"A dataset is a file, folder, glob or URL, or one of these names: {names}."
+        )
+    files = list(dict.fromkeys(file for match in found for file in walk(match, tally, set())))
+    if not files and (found[0] / MARKER).exists():
+        raise BadInput(
+            f"{found[0]} was given to steadygpt to write in, so it isn't read as data. "
+            f"Move the text out of it, or move steadygpt's files out, {MARKER} too."
+        )
+    if not files:
+        raise BadInput(f"{source} holds no files to read. Pass a file of text, or a folder of them.")
+    return files
+
+
+def remote_sizes(source: str, commits: dict[str, str]) -> dict[Path, int]:
+    """Without downloading them."""
+    if source.startswith("hf://"):
+        return {Path(name): size for name, size in HubFiles(source, commits).sizes.items()}
+    with fetching(source, "HEAD") as response:
+        size = response.headers["Content-Length"]
+    if not size:
+        raise BadInput(f"{source} doesn't state its size, and a dry run downloads nothing. Run data/prepare.py first.")
+    return {Path(url_name(source)): int(size)}
+
+
+def walk(path: Path, tally: Counter[str], seen: set[Path]) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if (path / MARKER).exists():
+        tally[f"steadygpt's own folders skipped, called {path.name}"] += 1
+        return []
+    if not path.is_dir() or path.resolve() in seen:
+        tally["links and devices skipped"] += 1
+        return []
+    seen.add(path.resolve())
+    children = sorted(path.iterdir())
+    shown = [c for c in children if not c.name.lower().startswith((".", "~$", "__macosx", "thumbs.db", "desktop.ini"))]
+    tally["hidden files and folders skipped"] += len(children) - len(shown)
+    return [file for child in shown for file in walk(child, tally, seen)]
+
+
+def url_name(url: str) -> str:
+    return re.sub(r"[^\w.-]", "_", urllib.parse.urlsplit(url).path.rpartition("/")[2])[-80:]
+
+
+@contextlib.contextmanager
+def fetching(url: str, method: str) -> Iterator[http.client.HTTPResponse]:
+    try:
+        request = urllib.request.Request(urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]"), method=method)
+        with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
+            yield response
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise BadInput(f"Can't download {url} ({error}). {PASS_A_FILE}") from None
+
+
+def download(url: str, cache: Path, checksum: str) -> Path:
+    path = cache / "downloads" / f"{fingerprint([url, checksum])[:12]}-{url_name(url)}"
+    if path.exists():
+        return path
+    dry_mode.stop_here()
+    notice(f"downloading {url}")
+    own_folder(cache, "data_dir")
+    path.parent.mkdir(exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with fetching(url, "GET") as response:
+            with temporary.open("wb") as file:
+                shutil.copyfileobj(response, file)
+            if response.length:
+                raise OSError("the connection closed early")
+            if checksum and sha256(temporary) != checksum:
+                raise OSError("its SHA-256 is not the expected one")
+        commit(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,289 @@
+"""Token files on disk, and their checksums: steadygpt's prepared folders, nanoGPT's folders and llm.c's shards."""
+
+import bisect
+import hashlib
+import itertools
+import json
+import pickle
+import re
+import threading
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadygpt.atomic import fingerprint, sha256
+from steadygpt.data.readers import refuse_pointer
+from steadygpt.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
+from steadygpt.errors import BadInput, notice
+
+BLOCK = 1 << 14  # bytes under one checksum
+SAMPLES = 64  # places, evenly spread, at which a file is looked at when it is opened
+FORMAT_VERSION = 2
+HASHED_BYTES = 1 << 28  # files up to this size in all are quick to hash at each start
+SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32s that head an llm.c shard
+
+
+class DamagedData(BadInput):
+    def __init__(self, path: Path) -> None:
+        """A prepared folder, or a file in one."""
+        folder = path if path.is_dir() else path.parent
+        super().__init__(
+            f"{path} is damaged. Restore it from a copy, or delete {folder} and pass the text again, "
+            "which prepares it anew."
+        )
+
+
+def checksums_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.crc")
+
+
+def write_checksums(path: Path) -> None:
+    """The file's size in 8 bytes, then each block's CRC-32 in 4."""
+    with path.open("rb") as file, checksums_of(path).open("wb") as sums:
+        sums.write(path.stat().st_size.to_bytes(8, "little"))
+        while block := file.read(BLOCK):
+            sums.write(zlib.crc32(block).to_bytes(4, "little"))
+
+
+class DiskArray:
+    """One or more files as one array. Unlike a memory map, it adds nothing to a process's resident memory however
+    much of it is read."""
+
+    def __init__(self, paths: Sequence[Path], dtype: str, header: int = 0) -> None:
+        self.paths, self.dtype, self.header = list(paths), np.dtype(dtype), header
+        sizes = [(path.stat().st_size - header) // self.dtype.itemsize for path in paths]
+        self.bounds = [0, *itertools.accumulate(sizes)]
+        self.opened: tuple[int, Any] = (-1, None)
+        self.lock = threading.Lock()  # the prefetching thread reads too
+
+    def __len__(self) -> int:
+        return self.bounds[-1]
+
+    def __del__(self) -> None:
+        if getattr(self, "opened", (-1,))[0] >= 0:
+            self.opened[1].close()
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        data = b""
+        with self.lock:
+            while start < stop:
+                i = bisect.bisect_right(self.bounds, start) - 1
+                if self.opened[0] != i:
+                    self.__del__()
+                    self.opened = i, self.paths[i].open("rb")
+                count, file = min(stop, self.bounds[i + 1]) - start, self.opened[1]
+                file.seek(self.header + (start - self.bounds[i]) * self.dtype.itemsize)
+                part = file.read(count * self.dtype.itemsize)
+                if len(part) < count * self.dtype.itemsize:
+                    raise BadInput(f"{self.paths[i]} has shrunk since it was opened. Restore it.")
+                data += part
+                start += count
+        return np.frombuffer(data, self.dtype)
+
+
+class CheckedArray(DiskArray):
+    """Each block is checked when it is first read. So nothing unchecked is used, and opening takes the same short
+    time at any size."""
+
+    def __init__(self, path: Path, dtype: str) -> None:
+        super().__init__([path], dtype)
+        self.sums = DiskArray([checksums_of(path)], "<u4", header=8)
+        self.per_block = BLOCK // self.dtype.itemsize
+        size = path.stat().st_size
+        blocks = (size + BLOCK - 1) // BLOCK
+        with checksums_of(path).open("rb") as file:
+            if file.read(8) != size.to_bytes(8, "little") or checksums_of(path).stat().st_size != 8 + 4 * blocks:
+                raise DamagedData(path)
+        self.checked = bytearray(blocks)
+        for block in range(blocks - 1, -1, -max(1, blocks // SAMPLES)):  # wide damage is found before the run starts
+            self.check(block)
+
+    def check(self, block: int) -> None:
+        first = block * self.per_block
+        content = super().read(first, min(first + self.per_block, len(self)))
+        if zlib.crc32(content.data) != self.sums.read(block, block + 1)[0]:
+            raise DamagedData(self.paths[0])
+        self.checked[block] = True
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        for block in range(start // self.per_block, (stop - 1) // self.per_block + 1):
+            if not self.checked[block]:
+                self.check(block)
+        return super().read(start, stop)
+
+
+def open_array(path: Path, dtype: str) -> DiskArray:
+    """Release 0.1 wrote no checksums."""
+    return CheckedArray(path, dtype) if checksums_of(path).exists() else DiskArray([path], dtype)
+
+
+@dataclass
+class Split:
+    tokens: DiskArray
+    start: int  # the split is tokens[start : start + length]
+    length: int
+    ends: DiskArray | None = None  # where each document's last target stands, which is the next one's first input
+    scored: DiskArray | None = None  # 1 for each token that the loss counts, if it doesn't count all
+    whole: DiskArray | None = None  # 1 for each document that is a chat, and may not be split
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.tokens.read(self.start + start, self.start + stop)
+
+
+@dataclass
+class Dataset:
+    train: Split
+    val: Split
+    tokenizer: Tokenizer
+    fingerprint: str  # of the tokens, wherever they lie
+    folder: Path
+    version: int = FORMAT_VERSION
+    counts: dict[str, int] = field(default_factory=dict)  # of what its preparation read, skipped and replaced
+    unused: Sequence[tuple[Any, str, str]] = ()  # rules for warn_unused: the settings that this data has no use for
+    commits: dict[str, str] = field(default_factory=dict)  # of the hub's repositories that it came from
+    is_guess: bool = False  # a dry run's stand-in, which has only the size
+
+    @property
+    def has_documents(self) -> bool:
+        return self.tokenizer.documents if self.is_guess else self.train.ends is not None
+
+
+def is_prepared(folder: Path) -> bool:
+    """Even if a file is missing, so that what is left isn't taken for nanoGPT's tokens."""
+    whole = all((folder / name).is_file() for name in ("meta.json", "tokenizer.json", "train.bin"))
+    listed = (folder / "meta.json").is_file() and b'"train.bin": ' in (folder / "meta.json").read_bytes()
+    return whole or listed or checksums_of(folder / "train.bin").is_file()
+
+
+def id_type(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+
+
+def read_meta(folder: Path) -> dict[str, Any]:
+    try:
+        meta = json.loads((folder / "meta.json").read_bytes())
+        if meta["version"] > FORMAT_VERSION:
+            raise BadInput(f"{folder} has data format {meta['version']}, not {FORMAT_VERSION}. Upgrade steadygpt.")
+        if {"train.bin", "val.bin", "tokenizer.json"} <= meta["sizes"].keys():
+            return {"counts": {}, **meta, "fingerprint": str(meta["fingerprint"])}
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise DamagedData(folder / "meta.json")
+
+
+def open_prepared(folder: Path) -> Dataset:
+    meta = read_meta(folder)
+    sizes, identity = meta["sizes"], meta["fingerprint"]
+    for name, size in sizes.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise DamagedData(folder / name)
+    has_checksums = checksums_of(folder / "train.bin").exists()
+    too_large_to_hash = sum(sizes.values()) > HASHED_BYTES
+    if not (has_checksums or too_large_to_hash) and identity != fingerprint_of(folder, sizes):
+        raise DamagedData(folder)
+    open_array(folder / "tokenizer.json", "u1").read(0, sizes["tokenizer.json"])  # which checks it
+    tokenizer = load_tokenizer(folder / "tokenizer.json")
+
+    def split(side: str) -> Split:
+        tokens = open_array(folder / f"{side}.bin", id_type(tokenizer))
+        ends = open_array(folder / f"{side}.ends", "<i8") if tokenizer.documents else None
+        has_masks = tokenizer.template or f"{side}.scored" in sizes
+        scored = open_array(folder / f"{side}.scored", "u1") if has_masks else None
+        whole = open_array(folder / f"{side}.whole", "u1") if f"{side}.whole" in sizes else None
+        return Split(tokens, 0, len(tokens), ends, scored, whole)
+
+    train, val = split("train"), split("val")
+    if too_large_to_hash and not has_checksums:
+        notice(f"note: {folder} has no checksums, so only samples of it are checked. Prepared anew, it would have.")
+        check_samples([train, val], tokenizer)
+    return Dataset(train, val, tokenizer, identity, folder, meta["version"], meta["counts"])
+
+
+def fingerprint_of(folder: Path, names: Iterable[str]) -> str:
+    """Of the files that every format has, so that the same tokens have the same one."""
+    return fingerprint([sha256(folder / name) for name in sorted(names) if not name.endswith(".whole")])
+
+
+class DataOnly(pickle.Unpickler):
+    """Reads numbers, strings, lists and dicts. A pickle can run code only by naming a class or function."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is read")
+
+
+def nanogpt_tokenizer(meta: Path) -> Tokenizer:
+    try:
+        with meta.open("rb") as file:
+            chars = DataOnly(file).load()["itos"]
+        text = "".join(chars[i] for i in range(len(chars)))
+        if len(text) != len(chars):
+            raise ValueError("its tokens aren't single characters")
+    except Exception as error:  # a damaged pickle can raise anything
+        raise BadInput(f"{meta} is not a nanoGPT character vocabulary ({error}). Prepare from the text.") from None
+    return char_tokenizer(text, eot=False)
+
+
+def among(files: list[Path]) -> list[Path]:
+    """The files that hold ready-made tokens, if this is such a dataset."""
+    bins = [path for path in files if path.suffix.lower() == ".bin"]
+    for path in bins:
+        refuse_pointer(path)
+    return [path for path in bins if path.name in ("train.bin", "val.bin") or shard_type(path)]
+
+
+def shard_type(path: Path) -> str | None:
+    header = np.fromfile(path, "<i4", count=3)
+    dtype = SHARD_TYPES.get(int(header[0])) if len(header) == 3 else None
+    if dtype and path.stat().st_size != 1024 + int(header[2]) * np.dtype(dtype).itemsize:
+        raise BadInput(f"{path} doesn't hold the {header[2]:,} tokens that its header states. Download it again.")
+    return dtype
+
+
+def named_for_validation(files: list[Path]) -> list[Path]:
+    return [path for path in files if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", path.name.lower())]
+
+
+def open_in_place(files: list[Path], val_files: list[Path], val_fraction: float, tokenizer: Tokenizer) -> Dataset:
+    """Validation is `val_files`, else the files named so, else the tail of the tokens."""
+    named = named_for_validation(files)
+    groups = [[path for path in files if path not in named] or files, val_files or named]
+    types = {shard_type(path) for path in files + val_files}
+    if len(types) > 1:
+        raise BadInput(f"The token files in {files[0].parent} are of different formats. Pass those of one kind.")
+    dtype = types.pop()
+    train, val = (DiskArray(group, dtype or "<u2", 1024 if dtype else 0) for group in groups)
+    if val_fraction < 1 and groups[1] and groups[0] != groups[1]:
+        splits = Split(train, 0, len(train)), Split(val, 0, len(val))
+    else:
+        cut = int(len(train) * (1 - val_fraction))
+        splits = Split(train, 0, cut), Split(train, cut, len(train) - cut)
+    identity = fingerprint([check_samples(splits, tokenizer), [split.length for split in splits]])
+    return Dataset(*splits, tokenizer, identity, files[0].parent)
+
+
+def check_samples(splits: Sequence[Split], tokenizer: Tokenizer) -> str:
+    """What can be done for tokens with no checksums: reading them all would take minutes. Returns the samples' hash."""
+    digest = hashlib.sha256()
+    for split in splits:
+        for start in range(0, split.length, max(1 << 16, split.length // SAMPLES)):
+            sample = split.read(start, min(start + (1 << 16), split.length))
+            check_ids(sample, tokenizer.vocab_size)
+            if len(sample) >= 256 and not sample.any():
+                raise BadInput(
+                    f"The tokens in {split.tokens.paths[0].parent} hold {len(sample):,} zeros in a row, as a damaged "
+                    "file does. Download or prepare them again."
+                )
+            digest.update(sample.tobytes())
+    return digest.hexdigest()
+
+
+def check_ids(ids: np.ndarray, vocab_size: int) -> None:
+    if ids.max(initial=0) >= vocab_size:
+        raise BadInput(
+            f"The data holds token id {ids.max()}, and the tokenizer has {vocab_size} ids. "
+            "Name the --tokenizer that made it, or prepare from the text."
+        )

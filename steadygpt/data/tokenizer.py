@@ -1,0 +1,404 @@
+"""Tokenizers: characters, bytes, tiktoken's encodings, a BPE trained on the text, and a pretrained model's own."""
+
+import base64
+import json
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from steadygpt.atomic import read_json, sha256
+from steadygpt.data import chat_template, dry_mode
+from steadygpt.data.chat_template import (
+    END_OF_TEXT,
+    HEADINGS,
+    RESTORING,
+    Format,
+    Message,
+    any_of,
+    as_marked,
+    defuse,
+    restore,
+)
+from steadygpt.data.hub import hub_folder
+from steadygpt.errors import BadInput
+
+GPT2_FILES = {  # the hashes that tiktoken pins
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+}
+DOWNLOAD_SECONDS = 120
+OFFLINE = "Without a network, use --tokenizer=bpe:4096, byte or char."
+
+
+@cache
+def byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE files spell each byte as a visible character: itself if it is one, else one from U+0100 on."""
+    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+    return {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+
+
+def unspell(name: str) -> bytes:
+    alphabet = byte_alphabet()
+    return bytes(alphabet[char] for char in name) if alphabet.keys() >= set(name) else name.encode()
+
+
+def spell(piece: bytes) -> str:
+    return piece.decode("latin-1").translate(_spelling())
+
+
+@cache
+def _spelling() -> str:
+    return "".join(byte_alphabet())
+
+
+class Tokenizer:
+    pieces: list[bytes]  # the bytes of each id; empty for special and unused ids
+    eot: int | None = None  # the end-of-text id
+    cut_pattern = ""  # where a long text may be cut without changing its tokens; anywhere, if empty
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.spec = spec
+        self.bos: list[int] = spec.get("bos", [])  # what a pretrained model expects before any text
+        # How the training text was laid out, which a prompt must follow:
+        self.documents = False  # each document came after an end-of-text token
+        self.template: Format | None = None  # it was chats, in this format
+        # What a model keeps, whatever it is trained on next:
+        self.chat: Format | None = None  # the format of the chats that it knows
+        self.named: dict[str, str] = {}  # its bos_token, eos_token, pad_token and the like
+        self.other_ends: list[int] = []  # the tokens besides eot that end a text or a turn
+
+    def inherit(self, model: "Tokenizer") -> None:
+        self.chat, self.named, self.other_ends = self.template or model.chat, model.named, model.other_ends
+
+    def encode(self, text: str, continued: bool = False) -> np.ndarray:
+        """int64 ids of ordinary text, in which special tokens' names are text. `continued`: it follows a cut."""
+        raise NotImplementedError
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.pieces[i] for i in ids).decode(errors="replace")
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.pieces)
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        return {} if self.eot is None else {END_OF_TEXT: self.eot}
+
+    @cached_property
+    def markers(self) -> re.Pattern[str]:
+        return any_of(self.specials)
+
+    @cached_property
+    def special_names(self) -> dict[int, str]:
+        return {i: name for name, i in self.specials.items()}
+
+    @property
+    def ends(self) -> list[int]:
+        return [i for i in (self.eot, *self.other_ends) if i is not None]
+
+    @property
+    def opening(self) -> list[int]:
+        """What came before each text in training. A model's own template brings its own opening."""
+        if self.eot is not None and self.documents and not isinstance(self.template, str):
+            return [self.eot, *self.bos]
+        return self.bos
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """For bits per byte. An end-of-text token counts as one byte, like the newline that it stands for."""
+        return np.array([len(piece) or 1 for piece in self.pieces])
+
+    def last_cut(self, text: str) -> int:
+        if not self.cut_pattern:
+            return len(text)
+        import regex
+
+        match = regex.search(f"(?rV1){self.cut_pattern}", text)
+        return match.start() if match else 0
+
+    def encode_marked(self, text: str, continued: bool = False) -> list[int]:
+        """Ids of text in which a special token's name means that token."""
+        ids: list[int] = []
+        for part in self.markers.split(text):
+            if part in self.specials:
+                ids.append(self.specials[part])
+            elif part:
+                ids += self.encode(restore(part), continued and not ids).tolist()
+        return ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Ids of a prompt, laid out as in training."""
+        return self.encode_chat([{"role": "user", "content": text}]) if self.template else self.encode_opening(text)
+
+    def encode_opening(self, text: str) -> list[int]:
+        """The text as the start of a document. Here a special token's name means that token."""
+        ids = self.encode_marked(as_marked(text))
+        return self.opening_for(ids) + ids or self.ends[:1]
+
+    def opening_for(self, ids: Sequence[int]) -> list[int]:
+        """A text that starts with a special token is laid out already, but for a `bos` that it may lack."""
+        if ids and ids[0] in self.special_names:
+            return [] if ids[0] in self.bos else self.bos
+        return self.opening
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """Ids of a chat so far, and of the start of the assistant's next turn."""
+        return self.encode_marked(self.render(messages, None, asks=True))
+
+    def render(self, messages: Sequence[Message], tools: Any, asks: bool) -> str:
+        """A chat as marked text. `asks`: it ends with the start of the assistant's turn."""
+        messages, tools = defuse([messages, tools], self.markers)
+        return chat_template.render_template(
+            self.chat_source(), messages, tools=tools, add_generation_prompt=asks, **self.named
+        )
+
+    def chat_source(self) -> str:
+        """The model's chat template in Jinja, or steadygpt's if it has none."""
+        if isinstance(self.chat, str):
+            return self.chat
+        if self.eot not in self.special_names:
+            raise BadInput("This model has no end-of-text token to end a turn with. Give it plain text, not chats.")
+        end = self.special_names[self.eot]
+        opening = end + "".join(self.special_names[i] for i in self.bos)
+        return chat_template.from_headings(opening, end, **self.chat or HEADINGS)
+
+    def same_vocabulary(self, other: "Tokenizer") -> bool:
+        return self.pieces == other.pieces
+
+    def to_json(self) -> str:
+        """Empty parts are left out, so that the same tokens have the same fingerprint in every release."""
+        chat = None if self.chat == self.template else self.chat
+        kept = {"chat": chat, "named": self.named, "other_ends": self.other_ends}
+        saved = {"spec": self.spec, "documents": self.documents, "template": self.template}
+        return json.dumps(saved | {key: value for key, value in kept.items() if value})
+
+
+class SizedTokenizer(Tokenizer):
+    """Stands in for one that a dry run has neither fetched nor made. It has a size, and nothing else."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__({"kind": "sized"})
+        self.pieces = [b""] * vocab_size
+
+
+class CharTokenizer(Tokenizer):
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        self.pieces = [char.encode() for char in spec["chars"]]
+        if spec["eot"]:
+            self.eot = len(self.pieces)
+            self.pieces.append(b"")
+        self.table = np.full(0x110000, -1, np.int32)
+        self.table[[ord(char) for char in spec["chars"]]] = range(len(spec["chars"]))
+
+    def encode(self, text: str, continued: bool = False) -> np.ndarray:
+        ids = self.table[np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)]
+        if ids.min(initial=0) < 0:
+            raise BadInput(
+                f"The character {text[ids.argmin()]!r} is not in the vocabulary, {self.spec['chars'][:200]!r}. "
+                "Leave it out, or train with --tokenizer=byte, which takes any text."
+            )
+        return ids.astype(np.int64)
+
+
+class ByteTokenizer(Tokenizer):
+    pieces = [bytes([i]) for i in range(256)] + [b""]
+    eot: int | None = 256
+
+    def encode(self, text: str, continued: bool = False) -> np.ndarray:
+        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8).astype(np.int64)
+
+
+class TiktokenTokenizer(Tokenizer):
+    # No pattern of tiktoken's joins a space to what precedes it, a word to the punctuation
+    # after it (but for an apostrophe), or a digit to the letter after it.
+    cut_pattern = r"(?<=\S) |(?<=[\p{L}\p{N}])[\s\p{P}--']|(?<=\p{N})\p{L}"
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        self.pieces = [base64.b64decode(piece) for piece in spec["pieces"]]
+        self.eot, self.local = spec["eot"], threading.local()
+
+    @property
+    def encoding(self) -> Any:
+        """One for each thread: threads that share one fight over its regex's scratch space, at up to half the speed."""
+        if not hasattr(self.local, "encoding"):
+            self.local.encoding = self.new_encoding()
+        return self.local.encoding
+
+    def new_encoding(self) -> Any:
+        import tiktoken
+
+        ranks = {piece: i for i, piece in enumerate(self.pieces) if piece}
+        specials = self.specials  # unused, but with none tiktoken finds an empty one at every character, slowly
+        return tiktoken.Encoding("bpe", pat_str=self.spec["pattern"], mergeable_ranks=ranks, special_tokens=specials)
+
+    def encode(self, text: str, continued: bool = False) -> np.ndarray:
+        try:
+            return self.encoding.encode_to_numpy(text, disallowed_special=()).astype(np.int64)
+        except ValueError as error:
+            raise BadInput(
+                f"tiktoken can't split the text that starts {text[:40]!r} ({error}). "
+                "Remove any run of a million like characters, or use --tokenizer=byte."
+            ) from None
+
+
+class HubTokenizer(Tokenizer):
+    """A pretrained model's tokenizer.json, run by the tokenizers library."""
+
+    cut_pattern = r"(?<=\p{L}) (?=\p{L})"
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        file, self.eot = spec["file"], spec["eot"]
+        self.byte_level = "ByteLevel" in json.dumps(file["decoder"])
+        vocab, added = file["model"]["vocab"], file.get("added_tokens", [])
+        self.pieces = [b""] * (max([*vocab.values(), *(token["id"] for token in added)]) + 1)
+        for name, i in vocab.items():
+            if self.byte_level:
+                self.pieces[i] = unspell(name)
+            elif re.fullmatch("<0x[0-9A-F]{2}>", name):  # SentencePiece's byte fallback
+                self.pieces[i] = bytes.fromhex(name[3:5])
+            else:
+                self.pieces[i] = name.replace("▁", " ").encode()
+        for token in added:
+            self.pieces[token["id"]] = b"" if token["special"] else token["content"].encode()
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        added = self.spec["file"].get("added_tokens", [])
+        return {token["content"]: token["id"] for token in added if token["special"] or token["id"] == self.eot}
+
+    @cached_property
+    def engine(self) -> Any:
+        engine = new_engine(self.spec["file"])
+        engine.encode_special_tokens = True  # their names stay text
+        return engine
+
+    @cached_property
+    def marked_engine(self) -> Any:
+        """It restores the text itself, once it has found the special tokens. So it sees the whole text, and treats
+        the spaces beside those tokens as it always does."""
+        file = self.spec["file"]
+        own = [file["normalizer"]] if file.get("normalizer") else []
+        steps = [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in RESTORING.items()]
+        normalizer = {"type": "Sequence", "normalizers": steps + own}
+        added = file.get("added_tokens", [])
+        added = [token | {"normalized": False} if token["content"] in self.specials else token for token in added]
+        return new_engine(file | {"normalizer": normalizer, "added_tokens": added})
+
+    def encode(self, text: str, continued: bool = False) -> np.ndarray:
+        return np.array(run_engine(self.engine, text, continued), np.int64)
+
+    def encode_marked(self, text: str, continued: bool = False) -> list[int]:
+        return run_engine(self.marked_engine, text, continued)
+
+
+def new_engine(file: dict[str, Any]) -> Any:
+    import tokenizers
+
+    return tokenizers.Tokenizer.from_str(json.dumps(file | {"truncation": None, "padding": None}))
+
+
+def run_engine(engine: Any, text: str, continued: bool) -> list[int]:
+    lead = "a" if continued else ""  # takes the space that some tokenizers put before a text
+    skipped, ids = (e.ids for e in engine.encode_batch_fast([lead, lead + text], add_special_tokens=False))
+    return list(ids[len(skipped) :])
+
+
+KINDS = {"char": CharTokenizer, "byte": ByteTokenizer, "tiktoken": TiktokenTokenizer, "hub": HubTokenizer}
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    saved = read_json(path)
+    tokenizer = KINDS[saved["spec"]["kind"]](saved["spec"])
+    tokenizer.documents, tokenizer.template = saved["documents"], saved["template"]
+    tokenizer.chat = saved.get("chat", tokenizer.template)
+    tokenizer.named, tokenizer.other_ends = saved.get("named", {}), saved.get("other_ends", [])
+    return tokenizer
+
+
+def char_tokenizer(chars: str, eot: bool) -> Tokenizer:
+    return CharTokenizer({"kind": "char", "chars": chars, "eot": eot})
+
+
+def tiktoken_tokenizer(ranks: dict[bytes, int], pattern: str, eot: int) -> Tokenizer:
+    pieces = [""] * (max(eot, *ranks.values()) + 1)
+    for piece, i in ranks.items():
+        pieces[i] = base64.b64encode(piece).decode()
+    return TiktokenTokenizer({"kind": "tiktoken", "pattern": pattern, "pieces": pieces, "eot": eot})
+
+
+def gpt2_pattern() -> str:
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    return str(r50k_pat_str)
+
+
+def check_name(name: str) -> None:
+    if name in ("char", "byte", "gpt2") or (re.fullmatch(r"bpe:\d{3,7}", name) and int(name[4:]) > 257):
+        return
+    import tiktoken
+
+    if name not in tiktoken.list_encoding_names():
+        choices = ", ".join(["char", "byte", "bpe:N (N from 258 to 9999999)", *tiktoken.list_encoding_names()])
+        raise BadInput(f"tokenizer={name} is unknown. Use one of: {choices}.")
+
+
+def named_tokenizer(name: str) -> Tokenizer:
+    """`byte`, or one of tiktoken's encodings."""
+    if name == "byte":
+        return ByteTokenizer({"kind": "byte"})
+    if name in ("gpt2", "r50k_base"):
+        folder = hub_folder("openai-community/gpt2", list(GPT2_FILES), "model", OFFLINE)
+        if not holds_gpt2(folder):
+            raise BadInput(f"GPT-2's vocabulary in {folder} is damaged. Delete that folder and run again.")
+        return gpt2_tokenizer(folder)
+    dry_mode.stop_here()
+    import tiktoken
+
+    download: Future[Any] = Future()
+
+    def fetch() -> None:
+        try:
+            download.set_result(tiktoken.get_encoding(name))
+        except Exception as error:
+            download.set_exception(error)
+
+    threading.Thread(target=fetch, daemon=True).start()  # tiktoken's download has no time-out of its own
+    try:
+        encoding = download.result(DOWNLOAD_SECONDS)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"Can't download the {name} encoding ({type(error).__name__}). {OFFLINE}") from None
+    return tiktoken_tokenizer(encoding._mergeable_ranks, encoding._pat_str, encoding.eot_token)
+
+
+def holds_gpt2(folder: Path) -> bool:
+    return all((folder / name).is_file() and sha256(folder / name) == digest for name, digest in GPT2_FILES.items())
+
+
+def gpt2_tokenizer(folder: Path) -> Tokenizer:
+    vocab = read_json(folder / "vocab.json")
+    eot = vocab.pop(END_OF_TEXT)
+    return tiktoken_tokenizer({unspell(name): i for name, i in vocab.items()}, gpt2_pattern(), eot)
+
+
+def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
+    """A byte-level BPE of at most `size` ids, end-of-text included, with GPT-2's splitting rule."""
+    import tokenizers as library
+
+    engine = library.Tokenizer(library.models.BPE())
+    engine.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = library.pre_tokenizers.ByteLevel.alphabet()
+    engine.train_from_iterator(
+        texts, library.trainers.BpeTrainer(vocab_size=size - 1, initial_alphabet=alphabet, show_progress=False)
+    )
+    ranks = {unspell(name): i for name, i in engine.get_vocab().items()}
+    return tiktoken_tokenizer(ranks, gpt2_pattern(), eot=len(ranks))

@@ -1,0 +1,216 @@
+"""The head and the loss at a large vocabulary, where the logits are the largest tensor of all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from steadygpt.data.loader import IGNORE
+from steadygpt.device import Device
+from steadygpt.fast.compile import LARGE_VOCABULARY, in_training
+from steadygpt.fast.linear import blas_is_slow, matrix_gradient, product
+from steadygpt.fast.self_check import close, passes, some_tokens, stand_in
+
+if TYPE_CHECKING:
+    from model import GPT
+
+
+def chunk_tokens(device: torch.device) -> int:
+    return 512 if device.type == "cpu" else 8192
+
+
+class WithGradients(torch.autograd.Function):
+    """A value whose gradients for some inputs are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, *(gradient * upstream for gradient in ctx.saved_tensors)
+
+
+def chunked_loss(tokens: int, own_loss: Callable[..., Tensor], model: GPT, x: Tensor, targets: Tensor) -> Tensor:
+    """The model's own loss, a few rows at a time. Autograd takes each chunk's gradients at once, so that the
+    (B, T, V) logits never exist together. A chunk has about `tokens` tokens, but a row is never cut: the loss may
+    look along it."""
+    if targets.numel() <= tokens or not x.requires_grad:
+        return own_loss(model, x, targets)
+    rows = max(1, tokens // targets.size(1))
+    from_blocks = model.added_loss(targets)
+    weights = [p for p in model.parameters() if p.requires_grad]
+    total, x_grads = x.new_zeros((), dtype=torch.float32), []
+    weight_grads: dict[Tensor, Tensor] = {}
+    operations: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if lean_operations_apply(model, x):
+        operations = lean = LeanOperations(model.head.weight, model.config.vocab_size)
+        if lean.head_grad is not None:
+            weight_grads[model.head.weight] = lean.head_grad
+    for x_part, targets_part in zip(x.split(rows), targets.split(rows), strict=True):
+        x_part = x_part.detach().requires_grad_()
+        with operations:
+            loss = own_loss(model, x_part, targets_part)
+        total += loss.detach()
+        x_grads.append(differentiate(loss, x_part, weights, weight_grads))
+    gradients = [torch.cat(x_grads), *weight_grads.values()]
+    return WithGradients.apply(total, gradients, x, *weight_grads) + from_blocks
+
+
+def lean_operations_apply(model: GPT, x: Tensor) -> bool:
+    return x.is_cpu and type(model.head) is nn.Linear  # on a GPU the compiler does better
+
+
+def differentiate(loss: Tensor, x: Tensor, weights: list[nn.Parameter], sums: dict[Tensor, Tensor]) -> Tensor:
+    """Returns x's gradient, and adds to `sums` those of the weights that the loss uses."""
+    with torch.autocast(x.device.type, enabled=False):
+        x_grad, *grads = torch.autograd.grad(loss, [x, *weights], allow_unused=True)
+    for weight, grad in zip(weights, grads, strict=True):
+        if grad is not None and weight in sums:
+            sums[weight] += grad
+        elif grad is not None:
+            sums[weight] = grad.contiguous()
+    return x_grad
+
+
+def in_chunks(model: GPT, tokens: int) -> None:
+    in_training(model, "loss", lambda own_loss: functools.partial(chunked_loss, tokens, own_loss))
+
+
+def chunks_agree(model: GPT, device: Device) -> bool:
+    """They do if the loss is a sum over rows, and not if it holds a mean or sets one row against another."""
+    trial = stand_in(model, device.where).train()
+    for p in trial.parameters():
+        p.requires_grad_(p.is_floating_point())
+    outside_blocks = [p for name, p in trial.named_parameters() if p.requires_grad and not name.startswith("blocks.")]
+    tokens = some_tokens(model, 2, 8, device)
+    targets = tokens.flip(1).long()
+    targets[0, 0] = IGNORE
+
+    def loss_and_gradients() -> tuple[Tensor, list[Tensor]]:
+        device.seed(0)  # for dropout
+        loss = trial(tokens, targets)
+        grads = torch.autograd.grad(loss, outside_blocks, materialize_grads=True)
+        return loss.detach(), [along_rows(grad) for grad in grads]
+
+    plain_loss, plain_grads = loss_and_gradients()
+    in_chunks(trial, tokens.size(1))
+    loss, grads = loss_and_gradients()
+    return close(loss, plain_loss, 2e-6) and all(close(a, b, 1e-4) for a, b in zip(grads, plain_grads, strict=True))
+
+
+def along_rows(grad: Tensor) -> Tensor:
+    """A number for each row of a matrix, which is enough to compare, and far less to keep."""
+    return grad @ torch.arange(grad.size(-1)).to(grad).cos() if grad.ndim > 1 else grad
+
+
+def wants_chunks(model: GPT, dtype: str) -> bool:
+    # fp16 gradients need the loss scale, which comes only after the chunks have been differentiated.
+    return model.config.vocab_size > LARGE_VOCABULARY and dtype != "float16" and not model.config.plain_path
+
+
+def chunks_apply(model: GPT, device: Device) -> bool:
+    wanted = wants_chunks(model, device.dtype)
+    return wanted and passes("the chunked loss", lambda: chunks_agree(model, device), device.where)
+
+
+def centred_linear(head: nn.Linear, x: Tensor) -> Tensor:
+    mean = head.weight.detach().mean(0)
+    return F.linear(x, head.weight - mean, head.bias) + (x * mean).sum(-1, keepdim=True)
+
+
+def centre_head(model: GPT) -> None:
+    """GPT-2's logits all lie near -100, where half precision can't tell them apart. So the head gives the same
+    product in two parts, and what all logits share stays in fp32."""
+    if type(model.head) is nn.Linear:
+        vars(model.head).setdefault("forward", MethodType(centred_linear, model.head))
+
+
+@torch.no_grad()
+def head_stands_alone(model: GPT, device: Device) -> bool:
+    """Whether the head may be run on just the positions that are wanted."""
+    tokens = some_tokens(model, 1, 4, device)
+    return passes(
+        "the head on scored positions alone",
+        lambda: close(model.logits(model.features(tokens)[0]), model(tokens)[0], 1e-6),
+        device.where,
+    )
+
+
+# Two torch operations that move less memory on a CPU. Each replaces one call that the model's own code makes, so
+# whatever the model does between them, such as a soft cap, goes through autograd.
+
+
+class HeadProduct(torch.autograd.Function):
+    """x @ matrixᵀ. The matrix's gradient is added to `total` in place, with no (V, C) temporary for each chunk."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, total: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, matrix)
+        ctx.total = total
+        return product(x, matrix)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        x, matrix = ctx.saved_tensors
+        by_output, inputs = grad.reshape(-1, grad.size(-1)).T, x.reshape(-1, x.size(-1))
+        if ctx.total is not None and ctx.total.dtype == x.dtype and not blas_is_slow():
+            ctx.total.addmm_(by_output, inputs)
+        elif ctx.total is not None:
+            ctx.total.add_(matrix_gradient(grad, x))
+        return product(grad, matrix.T), None, None
+
+
+class SummedCrossEntropy(torch.autograd.Function):
+    """Its backward pass turns the log-probabilities into the gradient where they lie."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, ignored: int) -> Tensor:
+        log_p = logits.log_softmax(-1)
+        ctx.save_for_backward(log_p, targets)
+        ctx.ignored = ignored
+        return F.nll_loss(log_p, targets, ignore_index=ignored, reduction="sum")
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        log_p, targets = ctx.saved_tensors
+        counted = (targets != ctx.ignored)[:, None]
+        weight = upstream * counted
+        p = log_p.mul_(math.log2(math.e)).exp2_()  # several times as fast as exp, where that is MKL's on an AMD
+        return p.mul_(weight).scatter_add_(1, targets[:, None] * counted, -weight), None, None  # p - onehot
+
+
+class LeanOperations(TorchFunctionMode):
+    """The head also leaves out its padding, which spares the copies that cutting it off would make."""
+
+    def __init__(self, head: Tensor, vocab_size: int) -> None:
+        super().__init__()
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else head.dtype
+        self.head, self.matrix = head, head.detach()[:vocab_size].to(dtype)
+        self.head_grad = torch.zeros_like(head) if head.requires_grad else None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is F.linear and len(args) == 3 and args[1] is self.head and args[2] is None:
+            total = None if self.head_grad is None else self.head_grad[: len(self.matrix)]
+            return HeadProduct.apply(args[0].to(self.matrix.dtype), self.matrix, total)
+        if function is F.cross_entropy and is_plain_sum(*args, **kwargs):
+            return SummedCrossEntropy.apply(*args, kwargs["ignore_index"])
+        return function(*args, **kwargs)
+
+
+def is_plain_sum(logits: Tensor, targets: Tensor, **options: Any) -> bool:
+    """torch passes on every option of cross_entropy by name."""
+    usual = (logits.ndim, targets.ndim, logits.dtype) == (2, 1, torch.float32)
+    unweighted = all(options[name] is None for name in ("weight", "size_average", "reduce"))
+    return usual and unweighted and options["reduction"] == "sum" and not options["label_smoothing"]

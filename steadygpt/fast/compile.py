@@ -1,0 +1,117 @@
+"""torch.compile and activation checkpointing. Each wraps a block's own forward method, in training alone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from steadygpt.device import current_gpu
+from steadygpt.errors import notice
+
+if TYPE_CHECKING:
+    from model import GPT
+
+Method = Callable[..., Any]  # takes the module as its first argument
+LARGE_VOCABULARY = 4096  # above this many ids, the loss is worth chunking and compiling
+WORTH_COMPILING = {"cpu": 3e13, "cuda": 1e15}  # FLOPs of a run that is long enough to win the time back
+
+
+def in_training(module: Any, name: str, wrap: Callable[[Method], Method]) -> None:
+    """The weights keep their names. Nothing here holds the module itself, so a deep copy runs its own weights."""
+    plain = getattr(module, name).__func__
+    wrapped = wrap(plain)
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (wrapped if self.training else plain)(self, *args, **kwargs)
+
+    setattr(module, name, MethodType(method, module))
+
+
+def can_compile(device: torch.device) -> bool:
+    return current_gpu().compiles if device.type == "cuda" else device.type == "cpu"
+
+
+def compile_pays(device: torch.device, flops: float) -> bool:
+    return can_compile(device) and flops > WORTH_COMPILING[device.type]
+
+
+def compiler(device: torch.device) -> Callable[[Method], Method]:
+    """torch.compile, but after one failure, and one warning, every function runs eagerly."""
+    import torch._dynamo
+    import torch._functorch.config
+    import torch._inductor
+
+    # DDP cuts a graph up so that gradients can leave early. A block's are ready as soon as it ends, so don't.
+    torch._dynamo.config.optimize_ddp = False
+    # Compile the backward pass with the forward, where a failure can still be caught.
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    # Work norms, activations and casts out again there, and don't keep them: on a CPU that costs no time.
+    torch._functorch.config.aggressive_recomputation = device.type == "cpu"
+    # GELU's tanh from one exp: a tenth of a small GPT-2 step on a CPU.
+    options: dict[str, Any] = {key: True for key in torch._inductor.list_options() if key == "cpp.use_decompose_tanh"}
+    failed = False
+
+    def compile_(function: Method) -> Method:
+        compiled = None
+
+        def attempt(*args: Any, **kwargs: Any) -> Any:
+            nonlocal compiled, failed
+            try:
+                if not failed:
+                    compiled = compiled or torch.compile(function, options=options)
+                    return compiled(*args, **kwargs)
+            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+                failed = True
+                reason = str(error).strip().partition("\n")[0][:200]
+                notice(f"warning: compilation failed ({reason}), so the run goes on eagerly.")
+            return function(*args, **kwargs)
+
+        return attempt
+
+    return compile_
+
+
+def compile_model(model: GPT, device: torch.device) -> None:
+    """The blocks share one graph, so the cost doesn't grow with the depth."""
+    compile_ = compiler(device)
+    for block in dict.fromkeys(model.blocks):  # a block may stand in the list more than once
+        in_training(block, "forward", compile_)
+    # A small softmax isn't worth the wait, and a CPU has lean_operations.py.
+    if model.config.vocab_size > LARGE_VOCABULARY and device.type != "cpu":
+        in_training(model, "loss", compile_)
+
+
+@contextlib.contextmanager
+def as_it_was(buffers: dict[nn.Module, dict[str, Tensor]]) -> Iterator[None]:
+    """The second pass sees the buffers that the first saw, and whatever it stores on a module is dropped."""
+    attributes = {module: dict(vars(module)) for module in buffers}
+    for module, earlier in buffers.items():
+        module._buffers = module._buffers | earlier
+    try:
+        yield
+    finally:
+        for module, kept in attributes.items():
+            vars(module).clear()
+            vars(module).update(kept)
+
+
+def recomputed(forward: Method, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    buffers = {
+        module: {name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)}
+        for module in block.modules()
+    }
+    contexts = contextlib.nullcontext(), as_it_was(buffers)
+    return checkpoint(forward, block, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
+
+
+def checkpoint_activations(model: GPT) -> None:
+    for block in dict.fromkeys(model.blocks):  # a block may stand in the list more than once
+        in_training(block, "forward", lambda forward: functools.partial(recomputed, forward))

@@ -1,0 +1,176 @@
+"""Making a trained model quick to decode: its layers, its cache and CUDA graphs."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor, nn
+
+from steadygpt.device import Device
+from steadygpt.errors import BadInput
+from steadygpt.fast.linear import CentredHead, Prepacked, quick_linear
+from steadygpt.fast.self_check import Trial, candidates, close, copy_with, lazy_trial, passes, use_kernels
+from steadygpt.settings import AUTO, fill
+
+if TYPE_CHECKING:
+    from model import GPT
+
+SMALL = 5_000_000  # parameters that fit in a CPU's cache, where half precision only adds casts
+# The most parameters × tokens for which the trial is a whole context long. Else it is a few tokens, and shows less.
+WHOLE_TRIAL = {"cpu": 3e9, "cuda": 2e11}
+
+
+@dataclass
+class InferenceSettings(Device):
+    """Device"""
+
+    quantize: Literal["int8"] = AUTO  # int8 weights: faster on a CPU, and slightly less exact; off
+    plain_path: bool = False  # run model.py as it stands, in fp32 and with no cache: the reference
+
+    def __post_init__(self) -> None:
+        if self.plain_path and (self.quantize or self.dtype not in (AUTO, "float32")):
+            raise ValueError("plain_path runs in float32. Leave it out, or leave out dtype and quantize.")
+
+    @property
+    def rounds(self) -> bool:
+        return self.dtype != "float32" or bool(self.quantize)
+
+    def prepare(self, model: GPT, *, decodes: bool = False, ragged: bool = False, one_row: bool = False) -> GPT:
+        """A frozen copy on the device, with its linear layers in the chosen precision. The rest stays fp32.
+        If the layers step aside, these settings go back to float32, so that they say what runs.
+
+        For a copy that `decodes`, this also settles whether the cache is used. `ragged`: its prompts differ in length.
+        `one_row`: it will mostly draw one sample at a time.
+        """
+        on_cpu = self.device == "cpu" or (self.device is AUTO and not torch.accelerator.is_available())
+        weights = sum(p.numel() for p in model.parameters())
+        small = on_cpu and weights < SMALL
+        fill(self, dtype="float32" if small or self.plain_path else AUTO)
+        self.resolve()
+        if self.quantize and self.device != "cpu":
+            raise BadInput("quantize=int8 is for CPUs. Leave it out, or add --device=cpu.")
+        prepared = copy_with(model, lambda p: p.data, self.where)
+        if self.plain_path:
+            vars(prepared)["uses_cache"] = False
+            return prepared
+
+        block = model.config.block_size
+        affordable = weights * block <= WHOLE_TRIAL.get(self.where.type, WHOLE_TRIAL["cpu"])
+        trial = lazy_trial(model, 2, block if decodes and affordable else 4, self)
+        use_kernels(prepared, candidates(self, block, training=False), trial, self)
+        padded = self.device != "cpu"  # a GPU reads empty slots too
+        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded), self.where)
+        vars(prepared)["uses_cache"] = cached or not decodes
+        if self.rounds or (on_cpu and not small):
+            one_row = one_row and uses_cache(prepared)  # without a cache, each token reads the whole context
+            quick = copy_with(prepared, lambda p: p.data, self.where)
+            if passes("each quick linear layer", lambda: self.swap_layers(quick, trial(), one_row), self.where):
+                return quick
+            self.dtype, self.quantize = "float32", AUTO
+        return prepared
+
+    def as_prepared(self) -> Device:
+        """For code that autocasts: a prepared model casts for itself."""
+        return Device(self.device, "float32", self.index_dtype)
+
+    @torch.no_grad()
+    def swap_layers(self, model: GPT, trial: Trial, one_row: bool) -> bool:
+        """Put in the quick layers, and return whether the model agrees with what it was. Uses the trial up."""
+        # First without rounding, and with random weights, so that the least thing lost with a layer shows.
+        replace_linears(trial.model, lambda linear: Prepacked(linear.weight, linear.bias, torch.float32, pack=False))
+        if not close(trial.model(trial.tokens), trial.logits, 1e-5):
+            return False
+        # Then the very kernels, where only a gross difference can be told from rounding.
+        tokens, head = trial.tokens[:1, :1], model.head
+        expected = model(tokens).log_softmax(-1)
+        loud = loudest_features(model) if self.quantize else None
+        make = functools.partial(quick_linear, dtype=self.floats, int8=bool(self.quantize), one_row=one_row)
+
+        def quick(linear: nn.Linear) -> nn.Module:
+            if linear is head and self.rounds:
+                return CentredHead(linear.weight, linear.bias, make, loud)
+            return make(linear.weight, linear.bias)
+
+        replace_linears(model, quick)
+        if uses_cache(model):  # its type must suit the keys and values that the layers now give
+            model.features(tokens, torch.zeros_like(tokens).long(), model.new_cache(1, 1, self.floats))
+        return close(model(tokens).float().log_softmax(-1), expected, 0.5 if self.rounds else 1e-3)
+
+
+@torch.no_grad()
+def cache_agrees(trial: Trial, ragged: bool, padded: bool) -> bool:
+    """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features)."""
+    model, tokens, length = trial.model, trial.tokens, trial.tokens.size(1)
+    last = [0, 1], [length - 1, length // 2 if ragged else length - 1]  # the token that each row decodes
+    slots = torch.arange(length, device=tokens.device)[None]
+    cache = model.new_cache(2, 2 * length if padded else length, torch.float32)
+    stale = tokens.clone()
+    stale[last] = (tokens[last] + 1) % model.config.vocab_size  # so that decoding must write its own slot
+    model.features(stale, slots, cache[..., :length, :])
+    x = model.features(tokens[last][:, None], slots[0, last[1]][:, None], cache)
+    return close(model.logits(x[:, -1]), trial.logits[last], 1e-4)
+
+
+def to_read(filled: int, device: torch.device) -> int:
+    """How much of a growing tensor to read. MPS builds a graph for each shape that it meets, so it gets only a few."""
+    return max(64, 1 << (filled - 1).bit_length()) if device.type == "mps" else filled
+
+
+def uses_cache(model: GPT) -> bool:
+    return getattr(model, "uses_cache", True)
+
+
+def replace_linears(model: GPT, make: Callable[[nn.Linear], nn.Module]) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear:
+                setattr(parent, name, make(child))
+
+
+def loudest_features(model: GPT) -> Tensor:
+    """Which of the head's inputs are the largest, on some arbitrary tokens."""
+    count, size = min(64, model.config.block_size), model.config.vocab_size
+    features = model.features(torch.arange(256, 256 + 7 * count, 7)[None] % size)[0]
+    return features.abs().mean(0).topk(min(32, features.size(1) // 8)).indices
+
+
+def cuda_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Record a function of fixed-shape tensors at its first call, and replay it in one launch ever after.
+    That call runs it more than once, so running it twice must do no harm."""
+    graph = torch.cuda.CUDAGraph()
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+
+    def record() -> bool:
+        side, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+        side.wait_stream(torch.cuda.current_stream())
+        try:
+            with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+                torch.cuda.set_sync_debug_mode("error")  # a model that reads values on the host can't be recorded
+            with torch.cuda.stream(side):  # nor can libraries setting themselves up on first use
+                function(*inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph):
+            result = function(*inputs)
+        outputs.append(result)
+        return True
+
+    def replay(*args: Tensor) -> Tensor:
+        if not inputs:
+            inputs.extend(arg.clone() for arg in args)
+            passes("the CUDA graph", record, args[0].device)
+        if not outputs:
+            return function(*args)
+        for slot, arg in zip(inputs, args, strict=True):
+            slot.copy_(arg)
+        graph.replay()
+        return outputs[0]
+
+    return replay

@@ -1,0 +1,1 @@
+"""Muon, AdamW, the guarded optimizer step, and LoRA."""

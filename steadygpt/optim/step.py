@@ -1,0 +1,231 @@
+"""One guarded step of any optimizers: the learning rate, clipping, and a skip if anything isn't finite.
+
+Every decision is made on the device, so with Muon and AdamW a step never waits for the host. Those two are no
+torch.optim.Optimizer, because building one imports the compiler: two seconds of every start.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from steadygpt.distributed import World, is_sharded, local
+from steadygpt.errors import BadInput, Diverged, notice
+from steadygpt.optim.rates import OptimizerSettings
+
+if TYPE_CHECKING:
+    from model import GPT
+
+Group = dict[str, Any]  # as in torch.optim: params, lr and weight_decay; and a name
+MAX_SKIPS = 5  # non-finite steps in a row that end a run
+GROWTH_INTERVAL = 1000  # good fp16 steps before the loss scale doubles
+
+
+
+class OnDevice:
+    def __init__(self, groups: Iterable[Group], **defaults: Any) -> None:
+        self.param_groups = [defaults | group for group in groups]
+        # Under FSDP each tensor is sharded like its parameter.
+        self.state = {p: self.new_state(p) for group in self.param_groups for p in group["params"]}
+
+    def new_state(self, p: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def update(self, group: Group, params: list[Tensor], ok: Tensor) -> None:
+        raise NotImplementedError
+
+    def step(self, ok: Tensor) -> None:
+        """Unless `ok`, a boolean on the device, neither the weights nor the state may change."""
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                self.update(group, params, ok)
+
+    def saved(self, names: Mapping[Tensor, str]) -> dict[str, Any]:
+        return {f"{names[p]}/{key}": value for p, state in self.state.items() for key, value in state.items()}
+
+    def restore(self, saved: Mapping[str, Any], names: Mapping[Tensor, str]) -> None:
+        for p, state in self.state.items():
+            state.update({key: saved[f"{names[p]}/{key}"] for key in state})
+
+
+Optimizer = OnDevice | torch.optim.Optimizer
+
+
+class FromTorch:
+    def __init__(self, optimizer: torch.optim.Optimizer, label: str, world: World) -> None:
+        self.optimizer, self.label, self.world = optimizer, label, world
+        self.params = [p for group in optimizer.param_groups for p in group["params"]]  # as torch numbers them
+        self.first_groups = copy.deepcopy(optimizer.state_dict()["param_groups"])
+
+    @property
+    def param_groups(self) -> list[Group]:
+        return self.optimizer.param_groups
+
+    def step(self, ok: Tensor) -> None:
+        if ok:  # the host waits for the device here
+            self.optimizer.step()
+
+    def saved(self, names: Mapping[Tensor, str]) -> dict[str, Any]:
+        saved = self.optimizer.state_dict()
+        state = {names[self.params[number]]: value for number, value in saved["state"].items()}
+        groups = [changed(now, first) for now, first in zip(saved["param_groups"], self.first_groups, strict=True)]
+        return {self.label: saved | {"state": state, "param_groups": groups}}
+
+    def restore(self, saved: Mapping[str, Any], names: Mapping[Tensor, str]) -> None:
+        own, numbers = saved[self.label], {names[p]: number for number, p in enumerate(self.params)}
+        state = {numbers[name]: value for name, value in own["state"].items()}
+        groups = [first | now for first, now in zip(self.first_groups, own["param_groups"], strict=True)]
+        self.optimizer.load_state_dict(own | {"state": state, "param_groups": groups})
+        # That has cast each tensor to its parameter's type, and has sharded none.
+        for number, values in state.items():
+            p = self.params[number]
+            for key, value in values.items():
+                if isinstance(value, Tensor) and key != "step":
+                    self.optimizer.state[p][key] = self.beside(p, value)
+
+    def beside(self, p: Tensor, value: Tensor) -> Tensor:
+        if is_sharded(p) and not is_sharded(value) and value.shape == p.shape:
+            return self.world.fill(torch.empty_like(p, dtype=value.dtype), value)
+        return value.to(p.device)
+
+
+def changed(now: Group, first: Group) -> Group:
+    """Some optimizers keep state in their groups. What they leave alone is a setting, which a resume may change."""
+    return {
+        key: value
+        for key, value in now.items()
+        if key != "lr" and (isinstance(value, Tensor) or key not in first or value != first[key])
+    }
+
+
+class GuardedUpdate:
+    def __init__(
+        self,
+        model: GPT,
+        optimizers: Optimizer | Iterable[Optimizer],
+        settings: OptimizerSettings,
+        world: World,
+        dtype: torch.dtype,
+    ) -> None:
+        self.world, self.grad_clip = world, settings.grad_clip
+        self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        self.optimizers: list[OnDevice | FromTorch] = []
+        self.kinds: list[str] = []  # the optimizer of each group
+        for number, optimizer in enumerate([optimizers] if isinstance(optimizers, Optimizer) else optimizers):
+            kind = type(optimizer).__name__
+            self.kinds += [kind] * len(optimizer.param_groups)
+            if isinstance(optimizer, OnDevice):
+                self.optimizers.append(optimizer)
+            else:
+                self.optimizers.append(FromTorch(optimizer, f"{kind}.{number}", world))
+        self.multiples = [float(group["lr"]) / settings.learning_rate for group in self.groups]
+        self.params = [p for group in self.groups for p in group["params"]]
+        self.refuse_strays()
+        self.frozen = self.names.keys() - set(self.params)
+        self.scales_loss = dtype == torch.float16
+        device = self.params[0].device
+        self.counts = {key: torch.zeros((), dtype=torch.int64, device=device) for key in ("skipped", "streak", "clean")}
+        self.counts["loss_scale"] = torch.ones((), device=device)
+        self.reset_scale()
+        self.reported = 0  # skips that the user has been told of
+        self.begun = 0  # updates that this process has begun
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def refuse_strays(self) -> None:
+        uses = Counter(self.params)
+        if uses.keys() - self.names.keys():
+            raise BadInput("An optimizer has a parameter that the model lacks. Make it part of the model, in model.py.")
+        for p, name in self.names.items():
+            if p.requires_grad and uses[p] != 1:
+                raise BadInput(
+                    f"{name} is in {uses[p]} of the optimizers' groups. Put it in one, or freeze it with "
+                    "requires_grad_(False)."
+                )
+
+    def describe(self) -> str:
+        """A line for each parameter group, as the optimizers have it."""
+        lines = []
+        for kind, group in zip(self.kinds, self.groups, strict=True):
+            if count := sum(p.numel() for p in group["params"]):
+                rates = f"peak rate {float(group['lr']):.3g}, decay {group.get('weight_decay', 0):.3g}"
+                lines.append(f"  {group.get('name', 'group'):<9} {count:>13,} parameters: {kind}, {rates}")
+        return "\n".join(lines)
+
+    def reset_scale(self) -> None:
+        self.counts["loss_scale"].fill_(2.0**16 if self.scales_loss else 1.0)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss to call backward() on: magnified in fp16, so that small gradients survive."""
+        return loss * self.counts["loss_scale"] if self.scales_loss else loss
+
+    @torch.no_grad()
+    def step(self, lr: float, loss: Tensor, wanted: bool = True) -> Tensor:
+        """Update the weights, unless the loss or a gradient isn't finite. Returns the gradient norm.
+        A step without targets isn't `wanted`: momentum and decay alone must not move the weights."""
+        if thawed := [self.names[p] for p in self.frozen if p.grad is not None]:
+            raise BadInput(f"{thawed[0]} was frozen when the groups were made, so nothing trains it. Freeze it later.")
+        self.begun += 1
+        grads = [local(p.grad) for p in self.names if p.grad is not None]
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        if self.world.sharded:
+            norm = self.world.sum_on_device(norm.square()).sqrt()
+        scale = self.counts["loss_scale"] if self.scales_loss else 1.0  # a run may have left fp16 on a resume
+        norm = norm / scale
+        ok = (norm + loss).isfinite()
+        clip = (self.grad_clip / (norm + 1e-6)).clamp(max=1) if self.grad_clip else 1.0
+        torch._foreach_mul_(grads, torch.where(ok, clip / scale, 0.0))
+        for group, multiple in zip(self.groups, self.multiples, strict=True):
+            group["lr"] = lr * multiple
+        if wanted:
+            for optimizer in self.optimizers:
+                optimizer.step(ok)
+        self.count(ok, loss.isfinite())
+        for p in self.names:
+            p.grad = None
+        return norm
+
+    def count(self, ok: Tensor, loss_ok: Tensor) -> None:
+        counts, diverged = self.counts, ~ok
+        if self.scales_loss:  # an overflow that a lower scale may cure is routine, and no divergence
+            diverged &= ~loss_ok | (counts["loss_scale"] <= 1)
+            counts["clean"].add_(1).mul_(ok)
+            change = torch.where(ok, 1.0 + (counts["clean"] % GROWTH_INTERVAL == 0), 0.5)
+            counts["loss_scale"].mul_(change).clamp_(1, 2.0**24)
+        counts["skipped"].add_(diverged)
+        # A streak that reaches the limit stays there until the host comes to read it.
+        counts["streak"].add_(diverged).mul_(diverged | (counts["streak"] >= MAX_SKIPS))
+
+    def check(self, step: int) -> None:
+        """Read the count of skipped updates on the host, and end a run that has diverged."""
+        skipped, streak = torch.stack([self.counts["skipped"], self.counts["streak"]]).tolist()
+        if streak >= MAX_SKIPS:
+            raise Diverged(
+                f"The run diverged by step {step}: the loss or its gradient wasn't finite {MAX_SKIPS} steps in a row. "
+                "No such update reached the weights."
+            )
+        if skipped > self.reported:
+            notice(
+                f"warning: by step {step}, {skipped} updates were skipped for a loss or gradient that wasn't finite."
+            )
+            self.reported = skipped
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = dict(self.counts)
+        for optimizer in self.optimizers:
+            state |= optimizer.saved(self.names)
+        return state
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if odd := sorted(saved.keys() ^ self.state_dict().keys()):
+            raise ValueError(f"only one of them has optimizer state for {', '.join(odd[:5])}")
+        self.counts = {key: saved[key] for key in self.counts}
+        for optimizer in self.optimizers:
+            optimizer.restore(saved, self.names)

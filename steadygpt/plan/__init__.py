@@ -1,0 +1,1 @@
+"""Planning a run before it starts: --minutes and --dry_run."""

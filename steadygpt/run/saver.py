@@ -1,0 +1,308 @@
+"""Writing checkpoints in the background, and pruning old ones. Only steadygpt's own files are ever deleted."""
+
+import contextlib
+import json
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from steadygpt.atomic import commit, fingerprint, patiently, sha256, sync, sync_all
+from steadygpt.distributed import whole
+from steadygpt.errors import Diverged, RunFailed, notice, notice_once
+from steadygpt.run.checkpoint import (
+    FILES,
+    FORMAT,
+    FORMAT_VERSION,
+    FROZEN,
+    MANIFEST,
+    MODEL,
+    OPTIMIZER,
+    TOKENIZER,
+    Checkpoint,
+    Damaged,
+    by_file,
+    checkpoint_folders,
+)
+from steadygpt.run.progress import Progress
+from steadygpt.run.state import State, read_state, take_apart
+from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative, Remembered
+
+SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting afresh would lose work
+ROUTINE_SHARE = 0.03  # of a run's time, for the saves that nobody asked for
+SLOW_DISK = 2e8  # bytes a second: what a save is taken to cost until one has been timed
+
+
+@dataclass
+class SaveSettings:
+    """Checkpoints"""
+
+    checkpoint_interval: Free[Follows[Natural]] = AUTO  # steps between checkpoints; 0, for none by step
+    checkpoint_minutes: Free[NonNegative] = 15.0  # longest time between checkpoints; 0 for none by time
+    always_save_checkpoint: Free[Follows[bool]] = AUTO  # at every evaluation, or only a best; at those it can afford
+    keep_checkpoints: Remembered[Count] = 3  # the newest ones kept, besides the best; a run remembers it
+    keep_every: Free[Natural] = 0  # steps between milestones, which are never pruned; 0 for none
+
+
+class Snapshot(NamedTuple):
+    """One file's contents, on the host."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    learnt: list[str]  # the tensors that must be finite. A buffer may well hold an infinity.
+    frozen: list[str]  # those that go into a file of their own
+
+
+class Saver:
+    """Holds one reusable host copy of the state, so that training stalls only while that is filled."""
+
+    def __init__(
+        self,
+        run: Path,
+        settings: SaveSettings,
+        state: State,  # read at each save
+        tokenizer_json: str,
+        about: dict[str, Any],  # the manifest's fixed part
+        writes: bool,  # false on all ranks but the first
+        after_writing: Callable[[dict[str, Any]], None] = lambda manifest: None,
+    ) -> None:
+        self.run, self.settings, self.state, self.writes = run, settings, state, writes
+        self.tokenizer_json, self.about, self.after_writing = tokenizer_json, about, after_writing
+        self.last_saved: tuple[int, int | None] | None = None  # its step, and the step last validated
+        self.copies: dict[str, Snapshot] = {}  # by file
+        self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
+        self.pending: Future[None] | None = None
+        self.held: dict[str, Any] | None = None  # the progress of the step in the copies, until that is on the disk
+        # Taking the state apart refuses what can't be saved now, and not after hours.
+        files = [take_apart(read_state(holder))[0] for holder in by_file(state).values()]
+        self.seconds = sum(tensor.nbytes for file in files for tensor in file.values()) / SLOW_DISK  # of one save
+
+    def is_due(self, step: int, validated: bool, best: bool) -> bool:
+        """The clock has a say, so the ranks may differ on this."""
+        if self.overdue() or self.on_schedule(step):
+            return True
+        if self.settings.always_save_checkpoint is AUTO:
+            return validated and self.is_affordable()
+        return best or (validated and self.settings.always_save_checkpoint)
+
+    def is_affordable(self) -> bool:
+        """Writing counts in full: it takes a core, and the next copy may have to wait for it."""
+        is_idle = self.writes and not self.pending
+        return is_idle and self.seconds <= ROUTINE_SHARE * (time.monotonic() - self.last_time)
+
+    def overdue(self) -> bool:
+        if self.pending and self.pending.done():
+            self.wait()  # a failed write ends the run now, and not at the next save
+        return 0 < self.settings.checkpoint_minutes * 60 <= time.monotonic() - self.last_time
+
+    def on_schedule(self, step: int) -> bool:
+        return any(n and step % n == 0 for n in (self.settings.checkpoint_interval, self.settings.keep_every))
+
+    def save(self, progress: Progress) -> None:
+        """Every rank calls this: under FSDP the tensors are gathered, one at a time."""
+        self.wait()
+        if self.held and self.held["step"] == progress.best_step != progress.step:
+            self.write_held()  # a checkpoint's best is always on the disk
+        self.hold(progress)
+        self.write_held()
+        self.last_time, self.last_saved = time.monotonic(), (progress.step, progress.history.validated)
+
+    def hold(self, progress: Progress) -> None:
+        """Keep a new best in host memory. Unless a better one takes its place, it is written before the next save."""
+        self.wait()
+        self.held = None
+        self.copies = {file: self.snapshot(file, holder) for file, holder in by_file(self.state).items()}
+        self.held = asdict(progress)
+
+    def write_held(self) -> None:
+        if self.held and self.writes:
+            self.pending = self.pool.submit(self.write, dict(self.held))
+
+    def snapshot(self, file: str, holder: Any) -> Snapshot:
+        tensors, metadata = take_apart(read_state(holder))
+        earlier = self.copies[file].tensors if file in self.copies else {}
+        copies = {}
+        for name, tensor in tensors.items():
+            value = whole(tensor)
+            if self.writes:
+                copies[name] = host_buffer(value, earlier.get(name)).copy_(value)
+        learnt = [name for name in copies if file == OPTIMIZER or isinstance(tensors[name], torch.nn.Parameter)]
+        frozen = [name for name in learnt if file == MODEL and not tensors[name].requires_grad]
+        return Snapshot(copies, metadata, learnt, frozen if self.about["settings"].get("lora_rank") else [])
+
+    def wait(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        with self.pool:
+            self.wait()
+            if self.held and self.held["step"] == self.held["best_step"]:
+                with contextlib.suppress(RunFailed):  # an error has ended the loop, and that is the one to tell
+                    self.write_held()
+                    self.wait()
+
+    def write(self, progress: dict[str, Any]) -> None:
+        final = self.run / "checkpoints" / f"step_{progress['step']}"
+        temporary, start = temporary_name(final), time.monotonic()
+        for snapshot in self.copies.values():
+            for name in snapshot.learnt:
+                copy = snapshot.tensors[name]
+                if copy.dtype == torch.float32 and not np.isfinite(copy.numpy()).all():
+                    raise Diverged(f"The run diverged by step {progress['step']}: {name} overflowed, and wasn't saved.")
+        try:
+            temporary.mkdir(parents=True)
+            (temporary / TOKENIZER).write_text(self.tokenizer_json, encoding="utf-8")
+            for file, snapshot in self.copies.items():
+                write_snapshot(snapshot, temporary / file)
+            files = {path.name: sha256(path) for path in sorted(temporary.iterdir())}
+            if FROZEN in files:
+                link_to_earlier(temporary / FROZEN, files[FROZEN], self.run)
+            history = progress.pop("history")  # apart, because release 0.1 takes no more fields in `progress`
+            manifest = {"format": FORMAT, "version": FORMAT_VERSION, "progress": progress, "history": history}
+            manifest |= self.about | {"files": files}
+            (temporary / MANIFEST).write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}, indent=1))
+            if (self.run / "metrics.jsonl").exists():
+                sync(self.run / "metrics.jsonl")  # a checkpoint never runs ahead of its rows
+            put_in_place(temporary, final, files)
+            (self.run / SAVED).touch()
+        except (OSError, SafetensorError) as error:
+            raise RunFailed(
+                f"Can't write {final} ({error}). Free some disk space. The earlier checkpoints are whole."
+            ) from None
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+        self.held = None
+        try:
+            self.after_writing(manifest)
+            prune(self.run, self.settings.keep_checkpoints, self.settings.keep_every)
+        except PermissionError as error:  # the next save does both again
+            notice_once(f"warning: {self.run} isn't tidied up yet, since another program has a file open ({error}).")
+        self.seconds = time.monotonic() - start
+
+
+def write_snapshot(snapshot: Snapshot, path: Path) -> None:
+    def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> None:
+        save_file(tensors, path, metadata)
+        shutil.copymode(path.with_name(TOKENIZER), path)  # safetensors ignores the umask
+
+    rest = dict(snapshot.tensors)
+    if snapshot.frozen:
+        write(path.with_name(FROZEN), {name: rest.pop(name) for name in snapshot.frozen}, None)
+    write(path, rest, snapshot.metadata)
+
+
+def link_to_earlier(path: Path, digest: str, run: Path) -> None:
+    """Make the file a hard link to the last checkpoint's, if that is the same. So it is on the disk once, and each
+    checkpoint's folder is still whole by itself. A disk that has no hard links keeps the copy."""
+    for earlier in [folder / path.name for folder in checkpoint_folders(run).values()][:1]:
+        with contextlib.suppress(OSError):
+            if sha256(earlier) == digest:
+                path.with_suffix(".link").hardlink_to(earlier)
+                path.with_suffix(".link").replace(path)
+
+
+def put_in_place(temporary: Path, final: Path, files: dict[str, str]) -> None:
+    if all((final / name).exists() and sha256(final / name) == digest for name, digest in files.items()):
+        commit(temporary / MANIFEST, final / MANIFEST)  # the step was saved before its validation
+        return
+    if final.exists():  # left over, as when it holds files of the user's
+        notice(f"{final} is now {set_aside(final).name}")
+    try:
+        commit(temporary, final)
+    except PermissionError:  # a program on Windows still has a file open, which can be read all the same
+        if not final.exists():
+            copy_whole(temporary, final)
+
+
+def copy_whole(folder: Path, to: Path) -> None:
+    """If a kill cuts it short, the checksums tell."""
+    try:
+        shutil.copytree(folder, to)
+        sync_all(to)
+    except OSError:
+        shutil.rmtree(to, ignore_errors=True)
+        raise
+
+
+def host_buffer(like: Tensor, earlier: Tensor | None) -> Tensor:
+    """Never pinned: torch rounds each pinned block up to a power of two, and none of it can be swapped out."""
+    if earlier is not None and (earlier.shape, earlier.dtype) == (like.shape, like.dtype):
+        return earlier
+    if like.dtype == torch.float32:
+        return torch.from_numpy(np.empty(like.shape, np.float32))  # numpy asks for huge pages: a faster first fill
+    return torch.empty(like.shape, dtype=like.dtype)
+
+
+def prune(run: Path, keep_checkpoints: int, keep_every: int) -> None:
+    clear_leftovers(run)
+    found = checkpoint_folders(run)
+    newest = list(found)[:keep_checkpoints]
+    bests: set[int | None] = set()
+    for step, folder in found.items():
+        with contextlib.suppress(Damaged):  # what can't be read isn't known to be ours
+            saved = Checkpoint(folder)
+            then = saved.manifest["settings"]
+            milestone = any(every and step % every == 0 for every in (keep_every, then["keep_every"]))
+            if step in newest or saved.finished:  # each one's best too, in case the run must fall back on it
+                bests |= {saved.progress.best_step, *saved.progress.history.former_bests}
+            elif step not in bests and not milestone:
+                if then["keep_checkpoints"] > keep_checkpoints:
+                    notice(f"deleting {folder}, since keep_checkpoints is now {keep_checkpoints}")
+                delete_checkpoint(folder)
+
+
+def holds_only_ours(folder: Path) -> bool:
+    return {path.name for path in folder.iterdir()} <= set(FILES)
+
+
+def temporary_name(folder: Path) -> Path:
+    """A new one each time, since the last may still be in use."""
+    return folder.with_name(f".{folder.name}.{time.time_ns()}.tmp")
+
+
+def leftovers(run: Path) -> list[Path]:
+    return list((run / "checkpoints").glob(".step_*.tmp"))
+
+
+def clear_leftovers(run: Path) -> None:
+    """Those that are in use stay until the next time."""
+    for leftover in leftovers(run):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def delete_checkpoint(folder: Path) -> None:
+    """It loses its name first, so that a crash leaves no half of a checkpoint. A failure only costs disk space."""
+    try:
+        if holds_only_ours(folder):
+            shutil.rmtree(folder.rename(temporary_name(folder)), ignore_errors=True)
+        else:
+            for name in FILES:
+                (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        notice_once(f"warning: {folder} can't be deleted yet ({error.strerror}). Is another program reading it?")
+
+
+def move_checkpoint(folder: Path, to: Path) -> None:
+    if not holds_only_ours(folder):
+        to.mkdir()
+        for path in [path for path in folder.iterdir() if path.name in FILES]:
+            shutil.move(path, to)
+    elif folder.stat().st_dev == to.parent.stat().st_dev:
+        patiently(folder.rename, to)  # if that is refused, shutil.move would copy it and then delete half of it
+    else:
+        shutil.move(folder, to)
+
+
+def set_aside(folder: Path) -> Path:
+    return patiently(folder.rename, folder.with_name(f"{folder.name}.set_aside.{time.time_ns()}"))

@@ -1,1 +1,0 @@
-"""A run's folder: its configs, starting, resuming, planning, signals, metrics and provenance."""

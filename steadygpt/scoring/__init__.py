@@ -1,1 +1,0 @@
-"""Measuring a model: cross-entropy, bits per byte and tasks."""

@@ -1,1 +1,0 @@
-"""Sources, records, documents, chats and tokenizers."""

@@ -1,1 +1,0 @@
-"""The guarded update, the optimizers, the schedule, and what a step costs."""

@@ -1,1 +1,0 @@
-"""Checkpoints, adapters, and weights from and to other formats."""

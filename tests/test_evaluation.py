@@ -1,0 +1,55 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import PASSAGE, ok, prose, refused, stock_folder
+
+from model import GPT
+from steadygpt.convert.load import load_saved
+
+
+@pytest.mark.parametrize("stride", [48, 7])
+def test_eval_equals_a_plain_sliding_window(stride):
+    theirs, ids = stock_folder("qwen3"), torch.tensor(list(PASSAGE.encode()))
+    Path("my.txt").write_text(PASSAGE)
+    losses = {}
+    for first in range(0, len(ids) - 1, stride):
+        window = ids[first : first + 49]
+        log_p = theirs(window[None, :-1]).logits[0].log_softmax(-1)
+        losses = {first + i: -log_p[i, target].item() for i, target in enumerate(window[1:])} | losses
+    loss = sum(losses.values()) / len(losses)
+    found = ok("eval", "--init_from=stock", "--dataset=my.txt", "--split=all", f"--stride={stride}").json
+    expected = {"loss": loss, "perplexity": math.exp(loss), "bpb": loss / math.log(2), "tokens": len(ids) - 1}
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_bits_per_byte_count_bytes_and_not_characters(trained):
+    found, val = ok("eval", f"--out_dir={trained}").json, prose()[int(len(prose()) * 0.9) + 1 :]
+    assert found["bpb"] == pytest.approx(found["loss"] * len(val) / len(val.encode()) / math.log(2))
+
+
+def test_tasks_equal_scoring_one_example_at_a_time(trained):
+    source = load_saved(str(trained))
+    model, lines = source.build(GPT).eval(), [line[:-1] for line in prose(60, 5).splitlines() if " " in line]
+
+    def score(context, ending):
+        ids, n = torch.tensor(source.tokenizer.encode(f"{context} {ending}"))[-33:].long(), len(ending) + 1
+        log_p = model(ids[None, :-1])[0, -n:].log_softmax(-1)
+        return log_p.gather(1, ids[-n:, None]).sum().item(), torch.equal(log_p.argmax(-1), ids[-n:])
+
+    def task(name, records, *flags):
+        Path("task.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return ok("eval", f"--out_dir={trained}", f"--task={name}", "--task_file=task.jsonl", *flags).json
+
+    pairs = [line.rsplit(" ", 1) for line in lines]
+    log_p, right = zip(*(score(*pair) for pair in pairs[:30]), strict=True)
+    assert 0 < sum(right) < 30
+    expected = {"accuracy": sum(right) / 30, "perplexity": math.exp(-sum(log_p) / 30), "examples": 30}
+    assert task("lambada", [{"text": line} for line in lines], "--limit=30") == pytest.approx(expected, rel=1e-4)
+    found = task("choices", [{"ctx": ctx, "endings": ["a", word + " the queen"], "label": "1"} for ctx, word in pairs])
+    scores = [(score(ctx, "a")[0], score(ctx, word + " the queen")[0], len(word) + 10) for ctx, word in pairs]
+    assert found["accuracy"] == sum(b > a for a, b, _ in scores) / len(pairs)
+    assert found["accuracy_norm"] == sum(b / n > a for a, b, n in scores) / len(pairs) != found["accuracy"]
+    assert "line 1: not a lambada example" in refused("eval", "--task=lambada", "--task_file=task.jsonl")

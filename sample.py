@@ -99,7 +99,7 @@ class Decoder:
     def __init__(self, model: GPT, prompts: list[list[int]], max_new_tokens: int, device: Device) -> None:
         self.model, self.block = model, model.config.block_size
         self.end = max(map(len, prompts))  # the column that is drawn next
-        # The prompts end in one column. The filler round each is its own first token, which changes nothing.
+        # The prompts end in one column. Each is padded with its first token, so the repetition penalty is unaffected.
         rows = [prompt[:1] * (self.end - len(prompt)) + prompt + prompt[:1] * max_new_tokens for prompt in prompts]
         self.tokens = torch.tensor(rows, dtype=device.indices, device=device.where)
         self.slots = torch.zeros(len(prompts), 1, dtype=torch.int64, device=device.where)  # of each row's last token

@@ -156,7 +156,7 @@ def padding_share(folder: Path, mode: str, flags: list[str]) -> float:
     given = parse([*flags, f"--batching={mode}", f"--data_dir={folder}"], train.GROUPS, None)
     data, s = open_dataset(build(DataSettings, given)), build(loader.BatchSettings, given)
     rows = loader.Rows(data.train, mode, given["block_size"], data.tokenizer.vocab_size)
-    steps = itertools.islice(rows.training_steps(0, 1, s, World()), rows.per_pass(s.rows) // s.rows)
+    steps = itertools.islice(rows.training_steps(0, 1, s, World()), rows.per_epoch(s.rows) // s.rows)
     tokens, positions = map(sum, zip(*((batch.tokens, batch.inputs.numel()) for (batch,) in steps), strict=True))
     return 1 - tokens / positions
 

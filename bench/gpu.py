@@ -20,7 +20,7 @@ from steadygpt.run.metrics import read_rows
 
 LLM_C = 468_000  # tokens a second on one H100, as llm.c's authors publish it
 WARM_UPS, STEPS = 2, 6
-SLOW_PATHS = ("compilation failed", "steps aside")  # in train.py's notices
+SLOW_PATHS = ("compilation failed", "falls back")  # in train.py's notices
 RECIPES = {
     "modern, Muon": "",
     "gpt2, AdamW": "--arch=gpt2 --n_head=auto --optimizer=adamw --learning_rate=6e-4 --head_lr_scale=1",

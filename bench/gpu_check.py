@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from steadygpt.device import Card, Device, current_gpu
+from steadygpt.device import GPU, Device, current_gpu
 from steadygpt.errors import notice, run_script
 from steadygpt.fast.self_check import for_training_on
 from steadygpt.run.code_snapshot import commit_of, describe_machine
@@ -22,15 +22,15 @@ PARTS = {
 }
 
 
-def describe(card: Card) -> str:
-    machine = describe_machine(card.name, 1)
+def describe(gpu: GPU) -> str:
+    machine = describe_machine(gpu.name, 1)
     facts = {
-        "card": f"{card.name}, sm_{card.sm}, {torch.cuda.device_count()} of them",
+        "GPU": f"{gpu.name}, sm_{gpu.sm}, {torch.cuda.device_count()} of them",
         "software": f"{machine['platform']}, Python {machine['packages']['python']}, torch {torch.__version__}",
         "commit": commit_of(HOME),
-        "dtype": card.dtype,
-        "compiles": card.compiles,
-        "attention": ", ".join(kernel.name for kernel in for_training_on(card, card.dtype, compiled=True)),
+        "dtype": gpu.dtype,
+        "compiles": gpu.compiles,
+        "attention": ", ".join(kernel.name for kernel in for_training_on(gpu, gpu.dtype, compiled=True)),
     }
     return "\n".join(f"- {name}: {fact}" for name, fact in facts.items())
 

@@ -39,7 +39,7 @@ def fingerprint(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
-def patiently(action: Callable[..., T], *arguments: Any) -> T:
+def retry_on_windows(action: Callable[..., T], *arguments: Any) -> T:
     """Windows refuses to rename a file or its folder while another program, such as a virus scanner, has it open."""
     for pause in PAUSES if WINDOWS else ():
         with contextlib.suppress(PermissionError):
@@ -55,7 +55,7 @@ def sync(path: Path, whole_drive: bool = False) -> None:
         return
     # Windows syncs only what is open for writing, and unless that is as binary, it cuts off a last byte of 0x1A.
     flags = os.O_RDWR | os.O_BINARY if WINDOWS else os.O_RDONLY  # type: ignore[attr-defined]
-    descriptor = patiently(os.open, path, flags)
+    descriptor = retry_on_windows(os.open, path, flags)
     try:
         os.fsync(descriptor)
         if sys.platform == "darwin" and whole_drive:
@@ -77,7 +77,7 @@ def sync_all(path: Path) -> None:
 def commit(temporary: Path, final: Path) -> None:
     """Give a finished file, or a folder of them, its real name."""
     sync_all(temporary)
-    patiently(temporary.replace, final)
+    retry_on_windows(temporary.replace, final)
     sync(final.parent, whole_drive=True)
 
 

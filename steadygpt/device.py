@@ -31,7 +31,7 @@ PEAKS = {
 
 
 @dataclass(frozen=True)
-class Card:
+class GPU:
     name: str
     sm: int  # its compute capability: 75 on a T4, 89 on an RTX 4090, 90 on an H100
     has_triton: bool = True  # on Windows, torch comes without it
@@ -50,7 +50,7 @@ class Card:
 
     @property
     def runs_flex(self) -> bool:
-        """Flex attention's matmuls are Triton's own, which use no tensor cores on an older card."""
+        """Flex attention's matmuls are Triton's own, which use no tensor cores on an older GPU."""
         return self.has_triton and self.sm >= AMPERE
 
     def runs_flash(self, dtype: str) -> bool:
@@ -65,16 +65,16 @@ class Card:
         return next((peak * 1e12 for kind, peak in PEAKS.items() if re.search(rf"\b{kind}\b", self.name)), None)
 
 
-def current_gpu() -> Card:
+def current_gpu() -> GPU:
     """The one that this process has started."""
     major, minor = torch.cuda.get_device_capability()
     has_triton = importlib.util.find_spec("triton") is not None
     has_flash = torch.backends.cuda.is_flash_attention_available()
-    return Card(torch.cuda.get_device_name(), 10 * major + minor, has_triton, has_flash)
+    return GPU(torch.cuda.get_device_name(), 10 * major + minor, has_triton, has_flash)
 
 
 def start_gpu(index: int) -> None:
-    """torch counts cards that it can't use: the driver may be too old for it, or the card too old or too new."""
+    """torch counts GPUs that it can't use: the driver may be too old for it, or the GPU too old or too new."""
     try:
         torch.cuda.set_device(index)
         run_a_kernel()
@@ -84,7 +84,7 @@ def start_gpu(index: int) -> None:
         reason = re.split(r"\n|\. ", str(error).strip())[0]
         raise BadInput(
             f"torch {torch.__version__} can't use GPU {index} ({reason}). Update the NVIDIA driver, or install a torch "
-            f"for a CUDA version that suits the driver and the card: {INSTALL}. Or pass --device=cpu."
+            f"for a CUDA version that suits the driver and the GPU: {INSTALL}. Or pass --device=cpu."
         ) from None
 
 
@@ -93,12 +93,12 @@ def run_a_kernel() -> None:
 
 
 def missing_cuda_advice() -> str:
-    """What to tell a user whose machine has an NVIDIA driver, and whose torch can't look for cards."""
+    """What to tell a user whose machine has an NVIDIA driver, and whose torch can't look for GPUs."""
     if torch.backends.cuda.is_built() or not shutil.which("nvidia-smi"):
         return ""
     return (
         f"This machine has an NVIDIA driver, but torch {torch.__version__} is built for CPUs alone, which is what pip "
-        f"gives on Windows. To use the card, uninstall torch and install its CUDA build: {INSTALL}."
+        f"gives on Windows. To use the GPU, uninstall torch and install its CUDA build: {INSTALL}."
     )
 
 
@@ -114,7 +114,7 @@ class Device:
         """`local_rank` picks the GPU of one process among several."""
         self.choose_device(alone=local_rank is None)
         if self.where.type == "cuda":
-            self.start_card(local_rank)
+            self.claim_gpu(local_rank)
             fill(self, dtype=current_gpu().dtype)
         fill(self, dtype="bfloat16" if self.device == "cpu" and cpu_has_bf16() else "float32")
         if self.device == "mps" and self.dtype != "float32" and torch.__version__ < "2.13":
@@ -138,7 +138,7 @@ class Device:
             refusal = f"device={self.device} is not on this machine. Use one of: {', '.join(present)}."
             raise BadInput(f"{refusal} {missing_cuda_advice()}".strip())
 
-    def start_card(self, local_rank: int | None) -> None:
+    def claim_gpu(self, local_rank: int | None) -> None:
         if local_rank is None:
             start_gpu(self.where.index or 0)
             return

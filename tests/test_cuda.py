@@ -13,8 +13,7 @@ from helpers import TINY, as_one_rank, gradients, ok, operations, random_model, 
 from torch.testing import assert_close
 
 from sample import Sampling, draw, generate
-from steadygpt import device as cards
-from steadygpt.device import Device
+from steadygpt.device import Device, current_gpu
 from steadygpt.fast.inference import InferenceSettings
 from steadygpt.fast.training import speed_up
 
@@ -24,7 +23,7 @@ RUN = [*TINY, "--device=cuda", "--block_size=128", "--n_embd=64"]
 
 
 def assert_nothing_fell_back(said):
-    assert "steps aside" not in said and "compilation failed" not in said, said
+    assert "falls back" not in said and "compilation failed" not in said, said
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +83,7 @@ def test_top_3_draws_never_leave_the_top_3(dtype):
 
 @pytest.mark.parametrize("dtype", [None, "float16"], ids=["auto", "float16"])
 def test_a_training_step_never_waits_for_the_host(dtype):
-    model, device = random_model(4200).cuda().train(), Device("cuda", dtype or cards.current_gpu().dtype)
+    model, device = random_model(4200).cuda().train(), Device("cuda", dtype or current_gpu().dtype)
     speed_up(model, device, compiled=False, recomputed=False, pretrained=False)
     tokens = torch.randint(4200, (300, 32))  # more than one chunk of the loss
     step = step_on(model, update_for(model, device.dtype), tokens, tokens, device)
@@ -97,10 +96,10 @@ def test_a_training_step_never_waits_for_the_host(dtype):
 @pytest.mark.parametrize("packed", [False, True], ids=["stream", "packed"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 0.1), ("float32", 0.02)], ids=["auto", "float32"])
 def test_grouped_heads_get_the_plain_gradients_from_a_fused_kernel(dtype, tolerance, packed, compiled):
-    card = cards.current_gpu()
-    if compiled and not card.compiles:
-        pytest.skip("this card isn't compiled for")
-    device = Device("cuda", dtype or card.dtype)
+    gpu = current_gpu()
+    if compiled and not gpu.compiles:
+        pytest.skip("this GPU isn't compiled for")
+    device = Device("cuda", dtype or gpu.dtype)
     plain, fast = (random_model(4200, **GROUPED).cuda().train() for _ in range(2))
     tokens = torch.randint(4200, (2, 256)).cuda()
     positions = (torch.arange(256) % 100).repeat(2, 1).cuda() if packed else None
@@ -114,7 +113,7 @@ def test_grouped_heads_get_the_plain_gradients_from_a_fused_kernel(dtype, tolera
     assert (gradients(fast, loss()) - expected).norm() < tolerance * expected.norm()
     ran = operations(lambda: gradients(fast, loss()))
     assert ("CompiledFunctionBackward" in ran) == compiled
-    by_flex = packed and compiled and card.runs_flex
+    by_flex = packed and compiled and gpu.runs_flex
     assert bool(attention_among(ran)) != by_flex
     fast.eval()
     assert attention_among(operations(torch.no_grad()(loss)))  # as in validation
@@ -135,7 +134,7 @@ def test_adapters_learn_on_packed_rows_as_on_the_cpu(text):
     ok("train", *TINY, text, "--n_embd=64", "--documents=line", "--n_kv_head=1", "--max_iters=20", "--out_dir=base")
     tuning = [text, "--init_from=base", "--documents=line", "--lora_rank=4", "--learning_rate=0.01", "--max_iters=60"]
     ok("train", *tuning, "--device=cpu", "--dtype=float32", "--out_dir=cpu")
-    quickly("train", *tuning, "--device=cuda", f"--compile={cards.current_gpu().compiles}", "--out_dir=gpu")
+    quickly("train", *tuning, "--device=cuda", f"--compile={current_gpu().compiles}", "--out_dir=gpu")
     found, expected = ([row["val_loss"] for row in rows(run, "val_loss")] for run in ("gpu", "cpu"))
     assert_close(found, expected, atol=0.05, rtol=0)
     assert found[-1] < found[0] - 0.2 and quickly("sample", "--out_dir=gpu", "--device=cuda").out
@@ -149,7 +148,7 @@ def test_one_rank_over_nccl_follows_a_plain_run(text, parallel):
         text,
         "--dtype=auto",
         "--gradient_accumulation_steps=2",
-        f"--compile={cards.current_gpu().compiles}",
+        f"--compile={current_gpu().compiles}",
     ]
     quickly("train", *command, "--out_dir=plain")
     with as_one_rank() as backends:

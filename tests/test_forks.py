@@ -200,7 +200,7 @@ def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, pla
     chunked = any(call.args[0].shape[:2] == (2, 256) for call in head.call_args_list)
     assert chunked == (large and not plain and kind is not Reward)  # whose rows are short
     assert any(call.args[0].q.shape[:3] == (3, 2, 256) for call in strips.call_args_list) == (not plain)
-    assert "steps aside" not in said + evaluated.err + sampled.err
+    assert "falls back" not in said + evaluated.err + sampled.err
     # Resuming.
     assert state("out/my") == state("whole") and rows("out/my", "step") == rows("whole", "step")
     # Training.

@@ -18,7 +18,6 @@ import sample
 import train
 from bench import gpu, gpu_check
 from model import GPT
-from steadygpt import device as cards
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, RunFailed, exit_status
 from steadygpt.fast import self_check
@@ -53,7 +52,7 @@ def plug_in(monkeypatch):
         )
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: on_linux)
-        monkeypatch.setattr(cards, "run_a_kernel", lambda: None)
+        monkeypatch.setattr("steadygpt.device.run_a_kernel", lambda: None)
         device = Device()
         device.resolve()
         return device

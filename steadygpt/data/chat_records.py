@@ -83,7 +83,7 @@ def message_of(item: Any) -> Message:
     role, content = ROLES.get(str(fields.get("role")).strip().lower()), fields.get("content")
     if not role or not fields.keys() & {"content", "tool_calls"}:
         roles = ", ".join(dict.fromkeys(ROLES.values()))
-        raise ValueError(f"a message needs content and a role of {roles}. Mend {str(item)[:80]}.")
+        raise ValueError(f"a message needs content and a role of {roles}. Fix {str(item)[:80]}.")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") is not None for part in content):
         content = "".join(str(part["text"]) for part in content)
     message = {name: value for name, value in fields.items() if is_filled(value)}
@@ -105,7 +105,7 @@ def from_json(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) and value else value
     except ValueError:
-        raise ValueError(f"a chat, its tools and their arguments must be JSON. Mend {value[:80]}.") from None
+        raise ValueError(f"a chat, its tools and their arguments must be JSON. Fix {value[:80]}.") from None
 
 
 Keys = tuple[str, ...]  # one field, of a text or a chat; or two, of a prompt and its response
@@ -196,7 +196,7 @@ class Layout:
 
     def content(self, fields: dict[str, Any], keys: Keys) -> str | Chat | None:
         """Takes what it uses out of `fields`."""
-        values = map_strings([fields[key] for key in keys], self.mended)
+        values = map_strings([fields[key] for key in keys], self.replace_surrogates)
         for key in keys:
             fields.pop(key, None)
         if len(values) == 2:
@@ -211,7 +211,7 @@ class Layout:
         """The companions that play this part, and are of a kind that can."""
         names, suits = COMPANIONS[part]
         values = [fields.pop(name) for name in names if suits(fields.get(name))]
-        return map_strings([value for value in values if is_filled(value)], self.mended)
+        return map_strings([value for value in values if is_filled(value)], self.replace_surrogates)
 
     def prompt(self, fields: dict[str, Any], value: Any) -> list[Message]:
         if isinstance(value, list):
@@ -251,7 +251,7 @@ class Layout:
                 self.tally["responses not scored, being empty or of weight 0"] += 1
         return responses
 
-    def mended(self, text: str) -> str:
+    def replace_surrogates(self, text: str) -> str:
         if not text.isascii():
             text, count = SURROGATE.subn("\ufffd", text)
             self.tally["halves of broken characters replaced by U+FFFD"] += count

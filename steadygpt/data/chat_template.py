@@ -41,7 +41,7 @@ def as_marked(text: str) -> str:
     return text.replace(BREAK, BREAK + KEEP)
 
 
-def defuse(value: Any, markers: re.Pattern[str]) -> Any:
+def escape_special_tokens(value: Any, markers: re.Pattern[str]) -> Any:
     def broken_up(text: str) -> str:
         return markers.sub(lambda name: BREAK.join(name[0]), as_marked(text))
 

@@ -180,7 +180,7 @@ def open_tokens(
         tally: Counter[str] = Counter()
         files, val_files = files_of("dataset", settings, tally), files_of("val_dataset", settings, tally)
         fraction, val_files = (1.0, []) if whole else (settings.val_fraction, val_files)
-        if ready := token_files.among(files):
+        if ready := token_files.find_token_files(files):
             data = open_ready(settings, ready, val_files, fraction, model_tokenizer)
             data.unused = [(True, TEXT_KEYS, "on ready-made tokens")]
         else:
@@ -257,7 +257,7 @@ def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
 def open_ready(
     settings: DataSettings, files: list[Path], val_files: list[Path], fraction: float, model_tokenizer: Tokenizer | None
 ) -> Dataset:
-    folder, val_tokens = files[0].parent, token_files.among(val_files)
+    folder, val_tokens = files[0].parent, token_files.find_token_files(val_files)
     if token_files.is_prepared(folder):
         raise BadInput(f"{folder} is prepared and split already. Pass that folder as it is, or the text itself.")
     if val_files and not val_tokens:

@@ -21,7 +21,7 @@ from steadygpt.settings import AUTO, Count, Follows, Free, fill
 
 IGNORE = -1  # a target that the loss leaves out, as in model.py
 MOST_ROWS = 1 << 24  # in a step
-ONE_PASS = 1 << 14  # tokens that a planned run puts through the model at once, which bounds its memory
+MAX_BATCH_TOKENS = 1 << 14  # tokens that a planned run puts through the model at once, which bounds its memory
 
 
 @dataclass
@@ -38,7 +38,7 @@ class BatchSettings:
     def hold(self, tokens: int, block_size: int, ranks: int, accumulation_is_set: bool) -> None:
         """Make a step of about this many tokens, which the ranks can share."""
         if not accumulation_is_set:
-            self.gradient_accumulation_steps = ranks * math.ceil(tokens / ranks / ONE_PASS)
+            self.gradient_accumulation_steps = ranks * math.ceil(tokens / ranks / MAX_BATCH_TOKENS)
         unit = ranks // math.gcd(ranks, self.gradient_accumulation_steps)
         self.batch_size = unit * max(1, round(tokens / block_size / self.gradient_accumulation_steps / unit))
 
@@ -143,13 +143,13 @@ class Rows:
             self.plan = Plan(split.ends, split.whole, block_size, packed=batching == "packed")
         self.count = math.ceil((split.length - 1) / block_size) if self.plan is None else len(self.plan)
 
-    def per_pass(self, step_rows: int) -> int:
+    def per_epoch(self, step_rows: int) -> int:
         if self.batching == "stream":
             return math.ceil(self.split.length / self.block_size)
         return math.ceil(self.count / step_rows) * step_rows if self.batching == "bucketed" else self.count
 
     def training_row(self, n: int, seed: int, step_rows: int) -> Row:
-        count, size, length = self.per_pass(step_rows), self.block_size, self.split.length
+        count, size, length = self.per_epoch(step_rows), self.block_size, self.split.length
         epoch, index = divmod(n, count)
         group = step_rows if self.batching == "bucketed" else 1  # neighbours in length stay together
         row = shuffled(index // group, count // group, mix(seed, epoch)) * group + index % group

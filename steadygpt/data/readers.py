@@ -139,7 +139,7 @@ def json_records(path: Path, file: TextIO) -> Records:
             end = at
 
     def broken(reason: str, lines_on: int = 0) -> BadInput:
-        return BadInput(f"{path}, line {line + lines_on}: broken JSON ({reason}). Mend or delete that record.")
+        return BadInput(f"{path}, line {line + lines_on}: broken JSON ({reason}). Fix or delete that record.")
 
     char = advance(0)
     if in_array := char == "[" and ending(path) not in JSONL:
@@ -197,7 +197,7 @@ def table_records(path: Path, file: TextIO, headings: set[str], tally: Counter[s
             line = reader.line_num + 1
     except csv.Error as error:
         fix = TOO_LARGE if "limit" in str(error) else 'put cells that hold a delimiter or a " in quotes, with " doubled'
-        raise BadInput(f"{path}, line {line}: broken row ({error}). Mend it: {fix}.") from None
+        raise BadInput(f"{path}, line {line}: broken row ({error}). Fix it: {fix}.") from None
 
 
 def swallows_rows(row: list[str], width: int) -> bool:

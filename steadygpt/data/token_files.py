@@ -227,7 +227,7 @@ def nanogpt_tokenizer(meta: Path) -> Tokenizer:
     return char_tokenizer(text, eot=False)
 
 
-def among(files: list[Path]) -> list[Path]:
+def find_token_files(files: list[Path]) -> list[Path]:
     """The files that hold ready-made tokens, if this is such a dataset."""
     bins = [path for path in files if path.suffix.lower() == ".bin"]
     for path in bins:

@@ -22,7 +22,7 @@ from steadygpt.data.chat_template import (
     Message,
     any_of,
     as_marked,
-    defuse,
+    escape_special_tokens,
     restore,
 )
 from steadygpt.data.hub import hub_folder
@@ -154,7 +154,7 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Message], tools: Any, asks: bool) -> str:
         """A chat as marked text. `asks`: it ends with the start of the assistant's turn."""
-        messages, tools = defuse([messages, tools], self.markers)
+        messages, tools = escape_special_tokens([messages, tools], self.markers)
         return chat_template.render_template(
             self.chat_source(), messages, tools=tools, add_generation_prompt=asks, **self.named
         )

@@ -42,7 +42,7 @@ class InferenceSettings(Device):
 
     def prepare(self, model: GPT, *, decodes: bool = False, ragged: bool = False, one_row: bool = False) -> GPT:
         """A frozen copy on the device, with its linear layers in the chosen precision. The rest stays fp32.
-        If the layers step aside, these settings go back to float32, so that they say what runs.
+        If the layers fall back, these settings go back to float32, so that they say what runs.
 
         For a copy that `decodes`, this also settles whether the cache is used. `ragged`: its prompts differ in length.
         `one_row`: it will mostly draw one sample at a time.
@@ -88,12 +88,12 @@ class InferenceSettings(Device):
         # Then the very kernels, where only a gross difference can be told from rounding.
         tokens, head = trial.tokens[:1, :1], model.head
         expected = model(tokens).log_softmax(-1)
-        loud = loudest_features(model) if self.quantize else None
+        outliers = outlier_features(model) if self.quantize else None
         make = functools.partial(quick_linear, dtype=self.floats, int8=bool(self.quantize), one_row=one_row)
 
         def quick(linear: nn.Linear) -> nn.Module:
             if linear is head and self.rounds:
-                return CentredHead(linear.weight, linear.bias, make, loud)
+                return CentredHead(linear.weight, linear.bias, make, outliers)
             return make(linear.weight, linear.bias)
 
         replace_linears(model, quick)
@@ -132,7 +132,7 @@ def replace_linears(model: GPT, make: Callable[[nn.Linear], nn.Module]) -> None:
                 setattr(parent, name, make(child))
 
 
-def loudest_features(model: GPT) -> Tensor:
+def outlier_features(model: GPT) -> Tensor:
     """Which of the head's inputs are the largest, on some arbitrary tokens."""
     count, size = min(64, model.config.block_size), model.config.vocab_size
     features = model.features(torch.arange(256, 256 + 7 * count, 7)[None] % size)[0]

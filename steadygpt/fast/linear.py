@@ -145,20 +145,20 @@ def bags(tiles: int, count: int, inputs: int) -> tuple[Tensor, Tensor]:
 
 class CentredHead(nn.Module):
     """GPT-2's logits all lie near -100, where bf16 can't tell them apart, so what they share is computed in fp32.
-    In int8 so are the `loud` features: a few reach 200, and would magnify the weights' rounding as much."""
+    In int8 so are the outlier features: a few reach 200, and would magnify the weights' rounding as much."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, make: MakeLinear, loud: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, make: MakeLinear, outliers: Tensor | None) -> None:
         super().__init__()
-        self.mean, self.loud = weight.mean(0), loud
+        self.mean, self.outliers = weight.mean(0), outliers
         rest = weight - self.mean
-        if loud is not None:
-            self.exact = rest[:, loud].T.contiguous()
-            rest[:, loud] = 0
+        if outliers is not None:
+            self.exact = rest[:, outliers].T.contiguous()
+            rest[:, outliers] = 0
         self.rest = make(rest, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.rest(x).float().add_((x * self.mean).sum(-1, keepdim=True))
-        return logits if self.loud is None else logits.add_(x[..., self.loud] @ self.exact)
+        return logits if self.outliers is None else logits.add_(x[..., self.outliers] @ self.exact)
 
 
 class Norm(torch.autograd.Function):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as plain_attention
 from torch.utils._pytree import tree_leaves
 
-from steadygpt.device import Card, Device, current_gpu
+from steadygpt.device import GPU, Device, current_gpu
 from steadygpt.errors import notice_once
 from steadygpt.fast.attention import (
     CAUSAL,
@@ -88,7 +88,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def passes(path: str, check: Callable[[], bool], device: torch.device) -> bool:
-    """Run a check, leaving the random state as it was. A path that differs, or raises, steps aside with one notice."""
+    """Run a check, leaving the random state as it was. A path that differs, or raises, falls back with one notice."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []), without_tf32():
         try:
             if check():
@@ -97,7 +97,7 @@ def passes(path: str, check: Callable[[], bool], device: torch.device) -> bool:
         except Exception as error:  # an edited model can trip a fast path in any way
             first_line = str(error).strip().partition("\n")[0]
             reason = f"{type(error).__name__}: {first_line[:150]}"
-    notice_once(f"note: {path} steps aside for model.py's own code ({reason}). Results are right, but slower.")
+    notice_once(f"note: {path} falls back to model.py's own code ({reason}). Results are right, but slower.")
     return False
 
 
@@ -140,9 +140,9 @@ def candidates(device: Device, block_size: int, training: bool, compiled: bool =
     return kernels
 
 
-def for_training_on(card: Card, dtype: str, compiled: bool) -> list[Kernel]:
-    unpacked = FLASH if card.runs_flash(dtype) else CAUSAL
-    if compiled and card.runs_flex:
+def for_training_on(gpu: GPU, dtype: str, compiled: bool) -> list[Kernel]:
+    unpacked = FLASH if gpu.runs_flash(dtype) else CAUSAL
+    if compiled and gpu.runs_flex:
         return [unpacked, FLEX, REPEATED_HEADS]
     return [unpacked, REPEATED_HEADS]
 

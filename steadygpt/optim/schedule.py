@@ -21,16 +21,16 @@ class Schedule:
     decay_fraction: Annotated[float, "> 0", "<= 1"] = AUTO  # last share of the way that decays; linear 0.7, cosine 1
     min_lr: Follows[NonNegative] = AUTO  # the final rate; 0 for linear, a tenth of learning_rate for cosine
 
-    def resolve(self, peak: float, steps_per_pass: float, pretrained: bool, warm_up: bool) -> None:
+    def resolve(self, peak: float, steps_per_epoch: float, pretrained: bool, warm_up: bool) -> None:
         if self.epochs:
-            if self.epochs * steps_per_pass >= 2**63:
+            if self.epochs * steps_per_epoch >= 2**63:
                 raise BadInput(f"epochs={self.epochs:g} is more steps than an int64 holds. Lower it.")
-            self.max_iters = max(1, math.ceil(round(self.epochs * steps_per_pass, 6)))
+            self.max_iters = max(1, math.ceil(round(self.epochs * steps_per_epoch, 6)))
         if pretrained and not self.max_iters:
-            self.max_iters = min(1000, max(1, math.floor(round(3 * steps_per_pass, 6))))
-            if 3 * steps_per_pass < 1:
-                notice(f"warning: one step is {1 / steps_per_pass:.1f} passes over the data. Lower batch_size.")
-        fill(self, max_iters=min(1000, max(20, math.ceil(15 * steps_per_pass))))
+            self.max_iters = min(1000, max(1, math.floor(round(3 * steps_per_epoch, 6))))
+            if 3 * steps_per_epoch < 1:
+                notice(f"warning: one step is {1 / steps_per_epoch:.1f} passes over the data. Lower batch_size.")
+        fill(self, max_iters=min(1000, max(20, math.ceil(15 * steps_per_epoch))))
         fill(self, warmup_iters=self.max_iters // 20 if warm_up else 0, lr_decay_iters=self.max_iters)
         cosine = self.schedule == "cosine"
         fill(self, decay_fraction=1.0 if cosine else 0.7, min_lr=peak / 10 if cosine else 0.0)

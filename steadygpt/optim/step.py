@@ -26,7 +26,6 @@ MAX_SKIPS = 5  # non-finite steps in a row that end a run
 GROWTH_INTERVAL = 1000  # good fp16 steps before the loss scale doubles
 
 
-
 class OnDevice:
     def __init__(self, groups: Iterable[Group], **defaults: Any) -> None:
         self.param_groups = [defaults | group for group in groups]
@@ -125,7 +124,7 @@ class GuardedUpdate:
                 self.optimizers.append(FromTorch(optimizer, f"{kind}.{number}", world))
         self.multiples = [float(group["lr"]) / settings.learning_rate for group in self.groups]
         self.params = [p for group in self.groups for p in group["params"]]
-        self.refuse_strays()
+        self.check_param_groups()
         self.frozen = self.names.keys() - set(self.params)
         self.scales_loss = dtype == torch.float16
         device = self.params[0].device
@@ -139,7 +138,7 @@ class GuardedUpdate:
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
-    def refuse_strays(self) -> None:
+    def check_param_groups(self) -> None:
         uses = Counter(self.params)
         if uses.keys() - self.names.keys():
             raise BadInput("An optimizer has a parameter that the model lacks. Make it part of the model, in model.py.")

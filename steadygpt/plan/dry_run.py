@@ -54,7 +54,7 @@ def memory_per_device(model: GPT, settings: Mapping[str, Any], ranks: int) -> in
     return lasting + casts + activations + logits
 
 
-def plan(model: GPT, settings: Mapping[str, Any], rows_per_pass: int, ranks: int) -> dict[str, Any]:
+def plan(model: GPT, settings: Mapping[str, Any], rows_per_epoch: int, ranks: int) -> dict[str, Any]:
     rows, steps = settings["batch_size"] * settings["gradient_accumulation_steps"], settings["max_iters"]
     tokens = rows * settings["block_size"]
     return {
@@ -63,6 +63,6 @@ def plan(model: GPT, settings: Mapping[str, Any], rows_per_pass: int, ranks: int
         "steps": steps,
         "tokens_per_step": tokens,
         "total_flops": float(flops_per_token(model, settings["block_size"]) * tokens * steps),
-        "passes": steps * rows / rows_per_pass,
+        "passes": steps * rows / rows_per_epoch,
         "estimated_gb_per_device": round(memory_per_device(model, settings, ranks) / 1e9, 3),
     }

@@ -70,7 +70,7 @@ def model(scale: float, given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def most_passes(pretrained: bool) -> float:
+def max_epochs(pretrained: bool) -> float:
     return 3 if pretrained else 9
 
 
@@ -88,7 +88,7 @@ def recipe(steps: int, passes: float) -> dict[str, Any]:
 
 def limit(passes: float, tokens_a_parameter: float, is_sized_by_user: bool, pretrained: bool) -> str:
     """What holds a finished model back."""
-    if passes >= 0.75 * most_passes(pretrained):
+    if passes >= 0.75 * max_epochs(pretrained):
         return f"The limit is the text, which it has read {passes:.1f} times. More text would help."
     if is_sized_by_user and tokens_a_parameter > 20:
         return f"The limit is the size, at {tokens_a_parameter:,.0f} tokens a parameter. A larger model would help."

@@ -10,13 +10,13 @@ from typing import Any
 
 from steadygpt.data import dry_mode, size_estimate, sources
 from steadygpt.data.dataset import DataSettings, files_of, sizes_of
-from steadygpt.data.token_files import among, is_prepared
+from steadygpt.data.token_files import find_token_files, is_prepared
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import notice
 from steadygpt.fast.compile import can_compile
 from steadygpt.plan import scaling, timing
-from steadygpt.plan.timing import Costs, Rehearsal
+from steadygpt.plan.timing import Costs, WarmUpRun
 from steadygpt.run import planning
 from steadygpt.run.origin import Origin
 from steadygpt.run.planning import Settings
@@ -41,7 +41,7 @@ def survey(settings: DataSettings) -> tuple[int, bool]:
     except dry_mode.LeftUndone:
         sizes = sizes_of("dataset", settings)
         return sum(sizes.values()), size_estimate.are_tokens(sizes)
-    return sum(path.stat().st_size for path in files), bool(among(files))
+    return sum(path.stat().st_size for path in files), bool(find_token_files(files))
 
 
 class Budget:
@@ -79,7 +79,7 @@ class Budget:
         """With what has been chosen since, and the parts that the data has settled."""
         return replace(self.settings(), data=draft.data, batch=draft.batch, model=draft.model, device=draft.device)
 
-    def rehearse(self, draft: Settings[Any], rehearsal: Rehearsal, most_steps: int) -> Costs:
+    def rehearse(self, draft: Settings[Any], rehearsal: WarmUpRun, most_steps: int) -> Costs:
         """Briefly at first, since a short text may end the run long before its time."""
         costs = rehearsal.measure(draft, min(FIRST_REHEARSAL, REHEARSAL_SHARE * self.seconds))
         length = min(self.seconds, most_steps * costs.step)
@@ -92,10 +92,10 @@ class Budget:
             return rehearsal.measure(draft, min(LONGEST_REHEARSAL, REHEARSAL_SHARE * length))
         return costs
 
-    def settle(self, draft: Settings[Any], rehearsal: Rehearsal) -> Settings[Any]:
+    def settle(self, draft: Settings[Any], rehearsal: WarmUpRun) -> Settings[Any]:
         """The draft, with its length and all that follows from that."""
-        steps_per_pass = rehearsal.rows.per_pass(draft.batch.rows) / draft.batch.rows
-        most_steps = math.ceil(scaling.most_passes(self.origin.pretrained) * steps_per_pass)
+        steps_per_epoch = rehearsal.rows.per_epoch(draft.batch.rows) / draft.batch.rows
+        most_steps = math.ceil(scaling.max_epochs(self.origin.pretrained) * steps_per_epoch)
         costs = self.rehearse(draft, rehearsal, most_steps)
         if self.batch_tokens:
             self.choose(batch_size=draft.batch.batch_size)
@@ -115,10 +115,10 @@ class Budget:
             self.choose(max_iters=steps)
         self.choose(eval_interval=max(10, math.ceil(steps / validations)))
         if self.chooses_model and (draft.recipe.optimizer, draft.schedule.schedule) == ("muon", "linear"):
-            self.choose(**scaling.recipe(steps, passes=steps / steps_per_pass))
+            self.choose(**scaling.recipe(steps, passes=steps / steps_per_epoch))
 
         s = self.redraft(draft)
-        planning.follow_settings(s, self.origin.pretrained, steps_per_pass)
+        planning.follow_settings(s, self.origin.pretrained, steps_per_epoch)
         self.expected = spent + costs.total(s, steps)
         self.announce(s)
         return s

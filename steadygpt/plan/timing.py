@@ -98,7 +98,7 @@ class Costs:
 
 
 @dataclass
-class Rehearsal:
+class WarmUpRun:
     model_class: type[Any]
     stepper: Stepper
     origin: Origin

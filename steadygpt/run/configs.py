@@ -154,7 +154,7 @@ def following_from_the_rest(values: Mapping[str, Any], groups: Sequence[type]) -
         if key.name not in known and may_be_worked_out(key, values.get(key.name)):
             with contextlib.suppress(BadInput):  # without it, the others don't fit
                 s = Settings.build(groups, {name: value for name, value in values.items() if name != key.name})
-                follow_settings(s, pretrained, steps_per_pass=1)
+                follow_settings(s, pretrained, steps_per_epoch=1)
                 if s.flat()[key.name] == values[key.name]:
                     found.add(key.name)
     return found

@@ -88,7 +88,7 @@ def resolve(s: Settings[R], data: Dataset, origin: Origin, world: World, batch_t
     rows = Rows(data.train, s.batch.batching, s.model.block_size, s.model.vocab_size)
     if pretrained and not sized_by_user:  # or a single step could be many passes over a few records
         s.batch.batch_size = min(s.batch.batch_size, math.ceil(rows.count / world.size) * world.size)
-    follow_settings(s, pretrained, rows.per_pass(s.batch.rows) / s.batch.rows)
+    follow_settings(s, pretrained, rows.per_epoch(s.batch.rows) / s.batch.rows)
     return rows
 
 
@@ -99,12 +99,12 @@ def fit_block_size(config: GPTConfig, data: Dataset, context: int) -> None:
         notice(f"block_size={config.block_size}, for the records' lengths")
 
 
-def follow_settings(s: Settings[R], pretrained: bool, steps_per_pass: float) -> None:
+def follow_settings(s: Settings[R], pretrained: bool, steps_per_epoch: float) -> None:
     """All that follows from other settings and from the data's length."""
     s.batch.fill_size(s.model.block_size)
     s.recipe.resolve(s.model.n_embd, s.model.arch, pretrained, adapters=s.train.lora_rank > 0)
     warm_up = pretrained or (s.model.arch, s.recipe.optimizer) != ("modern", "muon")
-    s.schedule.resolve(s.recipe.learning_rate, steps_per_pass, pretrained, warm_up)
+    s.schedule.resolve(s.recipe.learning_rate, steps_per_epoch, pretrained, warm_up)
     fill(s.report, eval_interval=min(250, max(10, s.schedule.max_iters // 20)))
     fill(s.save, checkpoint_interval=0)
     fill(s.train, backend=backend_for(s.device))
@@ -167,6 +167,6 @@ def make_model(model_class: type[GPT], s: Settings[R], origin: Origin) -> GPT:
 
 def size_up(model: GPT, s: Settings[R], rows: Rows, world: World) -> dict[str, Any]:
     """What --dry_run prints."""
-    size = dry_run.plan(model, s.flat(), rows.per_pass(s.batch.rows), world.size)
+    size = dry_run.plan(model, s.flat(), rows.per_epoch(s.batch.rows), world.size)
     fill(s.train, compile=compile_pays(s.device.where, size["total_flops"]))
     return size

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from steadygpt.atomic import commit, fingerprint, patiently, sha256, sync, sync_all
+from steadygpt.atomic import commit, fingerprint, retry_on_windows, sha256, sync, sync_all
 from steadygpt.distributed import whole
 from steadygpt.errors import Diverged, RunFailed, notice, notice_once
 from steadygpt.run.checkpoint import (
@@ -299,10 +299,10 @@ def move_checkpoint(folder: Path, to: Path) -> None:
         for path in [path for path in folder.iterdir() if path.name in FILES]:
             shutil.move(path, to)
     elif folder.stat().st_dev == to.parent.stat().st_dev:
-        patiently(folder.rename, to)  # if that is refused, shutil.move would copy it and then delete half of it
+        retry_on_windows(folder.rename, to)  # if that is refused, shutil.move would copy it and then delete half of it
     else:
         shutil.move(folder, to)
 
 
 def set_aside(folder: Path) -> Path:
-    return patiently(folder.rename, folder.with_name(f"{folder.name}.set_aside.{time.time_ns()}"))
+    return retry_on_windows(folder.rename, folder.with_name(f"{folder.name}.set_aside.{time.time_ns()}"))

@@ -16,7 +16,7 @@ from steadygpt.distributed import World
 from steadygpt.errors import BadInput, command_start
 from steadygpt.plan.dry_run import flops_per_token
 from steadygpt.plan.time_budget import Budget
-from steadygpt.plan.timing import Rehearsal, Stepper
+from steadygpt.plan.timing import Stepper, WarmUpRun
 from steadygpt.run import planning
 from steadygpt.run.code_snapshot import Code
 from steadygpt.run.origin import Origin, RunSettings, choose_folder
@@ -74,7 +74,7 @@ def open_run(
         folder.guard_data(s.data)
         data = origin.open_data(s.data, scratch)
         rows = planning.resolve(s, data, origin, world, budget.batch_tokens if budget else 0)
-        rehearsal = Rehearsal(model_class, stepper, origin, data, rows, world)
+        rehearsal = WarmUpRun(model_class, stepper, origin, data, rows, world)
         if budget:
             s = budget.settle(s, rehearsal)
             origin.plan = budget.plan(s)

@@ -24,7 +24,7 @@ def threads_each(jobs: int) -> int:
 
 
 def share_of(slot: int, jobs: int, device: str) -> dict[str, str]:
-    """As environment variables. Jobs beyond the number of GPUs share them, and a card that is named stays so."""
+    """As environment variables. Jobs beyond the number of GPUs share them, and a GPU that is named stays so."""
     if jobs == 1:
         return {}
     share = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads_each(jobs)))

@@ -79,9 +79,9 @@ def read_result(folder: Path, source: int = 0) -> Result | None:
     if not finished:
         notice(f"warning: {folder} is left out: it hasn't finished, or has diverged.")
     free = set(record.get("free") or marked(SHARED_GROUPS, "free"))  # the first release didn't record them
-    beside_the_point = (free - FREE_BUT_TELLING) | {"seed", "eval_iters"}
+    ignored_keys = (free - FREE_BUT_TELLING) | {"seed", "eval_iters"}
     settings.setdefault("final_eval_from", "spread")  # as it was before there was a choice
-    identity = {key: value for key, value in settings.items() if key not in beside_the_point}
+    identity = {key: value for key, value in settings.items() if key not in ignored_keys}
     identity |= {"max_iters": record["steps"], "data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
     identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
     identity["changed"] = changes_on_the_way(record, settings, rows)

@@ -40,7 +40,7 @@ def test_hub_models_match_transformers(name):
     exact = expected.logits[0].log_softmax(-1)
     for settings in ({"dtype": "bfloat16"}, {"quantize": "int8"}):
         log_p = InferenceSettings("cpu", **settings).prepare(ours)(ids)[0].log_softmax(-1)
-        assert not torch.allclose(log_p, exact, atol=1e-3)  # the layers didn't step aside
+        assert not torch.allclose(log_p, exact, atol=1e-3)  # the layers didn't fall back
         divergence = (exact.exp() * (exact - log_p)).sum(-1)
         assert divergence.mean() < 0.003 if "gpt2" in name else divergence.median() < 0.01
 

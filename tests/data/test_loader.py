@@ -48,7 +48,7 @@ def test_the_packer_places_each_piece_once_and_leaves_no_room_for_a_later_one(le
 def test_each_pass_covers_every_target_once(mode, lengths, seed, epoch):
     split = numbered(lengths)
     rows = Rows(split, mode, 8, split.length)
-    count = rows.per_pass(4)
+    count = rows.per_epoch(4)
     batch = rows.assemble([rows.training_row(epoch * count + n, seed, 4) for n in range(count)])
     real = batch.targets != IGNORE
     assert sorted(batch.targets[real].tolist()) == list(range(mode != "stream", split.length))
@@ -89,7 +89,7 @@ def test_a_step_holds_the_same_targets_on_any_number_of_ranks(mode, ranks):
 def test_padding_on_lengths_like_gsm8ks(mode, least, most):
     chance = random.Random(0)
     rows = Rows(numbered([int(chance.lognormvariate(4.95, 0.38)) for _ in range(1200)]), mode, 512, 10**6)
-    steps = itertools.islice(rows.training_steps(0, 1, BatchSettings(16, 1, mode), World()), rows.per_pass(16) // 16)
+    steps = itertools.islice(rows.training_steps(0, 1, BatchSettings(16, 1, mode), World()), rows.per_epoch(16) // 16)
     tokens, positions = np.sum([(batch.tokens, batch.inputs.numel()) for (batch,) in steps], axis=0)
     assert least <= 1 - tokens / positions <= most
 

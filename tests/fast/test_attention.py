@@ -99,14 +99,14 @@ def test_flash_attention_steps_aside_for_a_window_in_one_layer(capsys):
         model = edited(lambda self, layer, q, k, start, n=window: (k <= q) & (k > q - (n if layer else 99)))
         self_check.use_kernels(model, [FLASH, FLEX], self_check.lazy_trial(model, 1, 32, CPU), CPU)
         assert model.blocks[0].attn.attend.kernels == kept
-    assert capsys.readouterr().err.count("flash attention steps aside") == 1
+    assert capsys.readouterr().err.count("flash attention falls back") == 1
 
 
 def test_strips_step_aside_for_a_model_that_sees_ahead(capsys):
     fast, plain = (edited(lambda self, layer, q, k, start: k <= q + 2, block_size=256) for _ in range(2))
     speed_up(fast, CPU, compiled=False, recomputed=False, pretrained=False)
     tokens = torch.randint(70, (1, 256))
-    assert torch.equal(fast(tokens), plain(tokens)) and "attention in strips steps aside" in capsys.readouterr().err
+    assert torch.equal(fast(tokens), plain(tokens)) and "attention in strips falls back" in capsys.readouterr().err
 
 
 def test_a_mask_that_changes_after_the_check_stops_the_run():

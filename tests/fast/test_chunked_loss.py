@@ -111,7 +111,7 @@ def test_the_lean_operations_are_the_ones_that_run():
 
 @pytest.mark.parametrize("kind", [AddsAMean, ComparesRows, KeepsABlocksOutput])
 def test_it_steps_aside_for_a_loss_that_is_no_sum_over_rows(kind, capsys):
-    assert compare(kind) == 35 * 32 and capsys.readouterr().err.count("the chunked loss steps aside") == 1
+    assert compare(kind) == 35 * 32 and capsys.readouterr().err.count("the chunked loss falls back") == 1
 
 
 def test_a_loss_with_terms_is_traced_as_it_would_be_for_a_gpu(monkeypatch):

@@ -62,7 +62,7 @@ def test_the_layers_step_aside_for_an_edit_that_they_would_lose(edit, capsys):
     if edit is hooks_a_layer:
         nn.init.zeros_(model.head.weight)  # which would hide it
     assert_close(device.prepare(model)(tokens), model(tokens))
-    assert capsys.readouterr().err.count("steps aside") == 1 and device.dtype == "float32"
+    assert capsys.readouterr().err.count("falls back") == 1 and device.dtype == "float32"
 
 
 def test_attention_that_ignores_the_mask_is_caught_where_empty_slots_are_read():
@@ -101,5 +101,5 @@ def test_the_cache_steps_aside_for_an_edit_that_it_would_lose(edit, capsys):
         tokens.append(model(torch.tensor([tokens]))[0, -1].argmax().item())
     options = {"temperature": 0, "num_samples": 1, "max_new_tokens": 12}
     assert generated(device.prepare(model, decodes=True), tokens[:3], device, **options) == [tokens[3:]]
-    assert capsys.readouterr().err.count("the KV cache steps aside") == 1
+    assert capsys.readouterr().err.count("the KV cache falls back") == 1
     assert generated(model, tokens[:3], **options) != [tokens[3:]]  # the cache would have been wrong

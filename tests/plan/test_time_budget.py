@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from model import GPTConfig
-from steadygpt.data.loader import ONE_PASS, BatchSettings
+from steadygpt.data.loader import MAX_BATCH_TOKENS, BatchSettings
 from steadygpt.data.tokenizer import check_name
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.plan import scaling, timing
-from steadygpt.plan.timing import Costs, Rehearsal
+from steadygpt.plan.timing import Costs, WarmUpRun
 
 CPU = ["--device=cpu", "--dtype=float32"]
 RUN = Path("out/my")
@@ -28,7 +28,7 @@ def machine(monkeypatch):
     """One on which a step takes a minute, so that the real seconds of starting up don't count."""
     costs = Costs(step=60, row=0.001, held_out=5, parameters=1000)
     monkeypatch.setattr(timing, "layer_flops", lambda *_: 1e7)
-    monkeypatch.setattr(Rehearsal, "measure", lambda *_: costs)
+    monkeypatch.setattr(WarmUpRun, "measure", lambda *_: costs)
     monkeypatch.setattr(scaling, "WORTH_COMPILING", {})
     Path("my.txt").write_text(prose(4000), encoding="utf-8")
     return costs
@@ -158,7 +158,7 @@ def test_the_ranks_can_share_a_planned_batch(tokens, block_size, ranks, accumula
     batch.hold(tokens, block_size, ranks, accumulation_is_set=accumulation > 0)
     assert batch.rows % ranks == 0
     assert abs(batch.rows * block_size - tokens) <= block_size * batch.gradient_accumulation_steps * ranks
-    assert accumulation or batch.batch_size * block_size <= ONE_PASS + block_size
+    assert accumulation or batch.batch_size * block_size <= MAX_BATCH_TOKENS + block_size
 
 
 def test_a_slow_start_doesnt_make_the_machine_look_slow(monkeypatch):

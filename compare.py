@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from steadygpt.cli import build, convert_all, split_arguments
 from steadygpt.errors import notice, run_script
-from steadygpt.settings import build, combine, split_arguments
 from steadygpt.studies.groups import Group, arrange, count_distinct
 from steadygpt.studies.lines import lines_along
 from steadygpt.studies.results import by_kind, comparable, read_results
@@ -60,7 +60,7 @@ def file_to_write(name: str | Path) -> Path:
 
 def main(argv: Sequence[str] | None = None) -> None:
     paths, flags = split_arguments(argv, GROUPS, __doc__)
-    s = build(CompareSettings, combine([("the command line", flags)], GROUPS))
+    s = build(CompareSettings, convert_all(flags, GROUPS))
     paths = paths or ["out"]
     results = read_results(paths)
     groups = arrange(comparable(results), unfinished=[result for result in results if not result.finished])

@@ -11,15 +11,16 @@ if __name__ == "__main__":
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from model import GPT
 from steadygpt import tasks
 from steadygpt.atomic import json_line
+from steadygpt.cli import build, parse, warn_unused
 from steadygpt.convert.load import LoadSettings
-from steadygpt.data.dataset import DataSettings, dataset_folder
+from steadygpt.data.dataset import dataset_folder
 from steadygpt.data.loader import Rows
 from steadygpt.data.packing import check_fit
 from steadygpt.data.tokenizer import Tokenizer
@@ -28,9 +29,9 @@ from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice, run_script
 from steadygpt.evaluation import evaluate, perplexity
 from steadygpt.fast.inference import InferenceSettings
+from steadygpt.keys import AUTO, Count, DataSettings
 from steadygpt.run.checkpoint import Checkpoint
-from steadygpt.run.run_data import open_for_scoring
-from steadygpt.settings import AUTO, Count, build, fill, parse, warn_unused
+from steadygpt.run.run_data import open_eval_data
 
 
 @dataclass
@@ -49,11 +50,12 @@ class EvalSettings:
 GROUPS = [LoadSettings, EvalSettings, DataSettings, InferenceSettings]
 
 
-def size_windows(s: EvalSettings, model: GPT, usual: int) -> None:
-    fill(s, block_size=min(usual, 2048))
-    fill(s, stride=s.block_size, batch_size=max(1, 2048 // s.block_size))
-    if not s.stride <= s.block_size <= model.config.block_size:
+def size_windows(s: EvalSettings, model: GPT, usual: int) -> EvalSettings:
+    block_size = s.block_size or min(usual, 2048)
+    stride, batch_size = s.stride or block_size, s.batch_size or max(1, 2048 // block_size)
+    if not stride <= block_size <= model.config.block_size:
         raise BadInput(f"Keep stride <= block_size <= {model.config.block_size}, which is this model's context.")
+    return replace(s, block_size=block_size, stride=stride, batch_size=batch_size)
 
 
 def score_dataset(
@@ -61,16 +63,17 @@ def score_dataset(
     tokenizer: Tokenizer,
     checkpoint: Checkpoint | None,
     s: EvalSettings,
-    given: dict[str, Any],
+    asked: dict[str, Any],
     device: InferenceSettings,
 ) -> dict[str, float]:
-    data, settings, is_the_runs = open_for_scoring(given, tokenizer, checkpoint, whole=s.split == "all")
+    data, is_the_runs = open_eval_data(asked, tokenizer, checkpoint, whole=s.split == "all")
+    settings = data.settings
     trained = checkpoint.manifest["settings"] if checkpoint and is_the_runs else {}
     if data.val.length < 2:
         raise BadInput(
             f"The {s.split} split of {settings.dataset} has nothing to predict. Add text, or try --split=all."
         )
-    size_windows(s, model, trained.get("block_size", model.config.block_size))
+    s = size_windows(s, model, trained.get("block_size", model.config.block_size))
     slides = s.stride < s.block_size
     if not slides:
         check_fit({"scored": data.val}, s.block_size, " Beyond the model's context, set a --stride below block_size.")
@@ -88,25 +91,26 @@ def score_dataset(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    given = parse(argv, GROUPS, __doc__)
-    s, device = build(EvalSettings, given), build(InferenceSettings, given)
+    asked = parse(argv, GROUPS, __doc__)
+    s, device = build(EvalSettings, asked), build(InferenceSettings, asked)
     if bool(s.task) != bool(s.task_file):
         raise BadInput("task and task_file go together, as in --task=lambada --task_file=lambada_test.jsonl.")
     data_keys = " ".join(field.name for field in fields(DataSettings) if field.name != "encoding")
     rules = [(s.task, f"split stride {data_keys}", "on a task"), (True, "tokenizer", "here: the model has its own")]
-    warn_unused(given, GROUPS, rules)
-    examples = tasks.read_examples(s.task, Path(s.task_file), given.get("encoding", ""), s.limit) if s.task else []
-    saved = build(LoadSettings, given).load(dataset_folder(given))
+    warn_unused(asked, GROUPS, rules)
+    examples = tasks.read_examples(s.task, Path(s.task_file), asked.get("encoding", ""), s.limit) if s.task else []
+    saved = build(LoadSettings, asked).load(dataset_folder(asked))
     model, tokenizer, checkpoint = saved.build(GPT), saved.tokenizer, saved.checkpoint
     del saved  # the model has its own copy of the weights
-    fill(device, dtype=AUTO if device.quantize else "float32")
-    model = device.prepare(model)
+    if not (device.dtype or device.quantize):
+        device = replace(device, dtype="float32")
+    model, device = device.prepare(model)
     keep_freed_memory()
     if s.task:
-        size_windows(s, model, model.config.block_size)
+        s = size_windows(s, model, model.config.block_size)
         result = tasks.score(model, tokenizer, examples, s.block_size, s.batch_size * s.block_size, device)
     else:
-        result = score_dataset(model, tokenizer, checkpoint, s, given, device)
+        result = score_dataset(model, tokenizer, checkpoint, s, asked, device)
     if lost := [name for name, value in result.items() if not math.isfinite(value)]:
         notice(
             f"warning: {lost[0]} isn't finite, and is printed as null. The model has diverged, or its dtype overflows."

@@ -10,7 +10,7 @@ if __name__ == "__main__":
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -18,12 +18,13 @@ from safetensors import SafetensorError
 
 from model import GPT
 from steadygpt.atomic import commit
+from steadygpt.cli import build, parse
 from steadygpt.convert.hf_tokenizer import EXPORTED
 from steadygpt.convert.load import LoadSettings
 from steadygpt.convert.to_gguf import write_gguf
 from steadygpt.convert.to_hf import stock_model, write_folder
 from steadygpt.errors import BadInput, RunFailed, run_script
-from steadygpt.settings import AUTO, build, fill, parse
+from steadygpt.keys import AUTO
 
 
 @dataclass
@@ -40,12 +41,12 @@ GROUPS = [LoadSettings, ExportSettings]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    given = parse(argv, GROUPS, __doc__)
-    s = build(ExportSettings, given)
+    asked = parse(argv, GROUPS, __doc__)
+    s = build(ExportSettings, asked)
     if not s.to:
         raise BadInput("Name where to write: --to=FOLDER, or --to=FILE.gguf.")
     to = Path(s.to).expanduser().absolute()
-    fill(s, format="gguf" if to.suffix.lower() == ".gguf" else "hf")
+    s = replace(s, format=s.format or ("gguf" if to.suffix.lower() == ".gguf" else "hf"))
     if s.dtype == "q8_0" and s.format != "gguf":
         raise BadInput("dtype=q8_0 is llama.cpp's. Add --format=gguf, or use --dtype=bfloat16.")
     if to.exists() and not (s.format == "hf" and to.is_dir() and not any(to.iterdir())):
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not (earlier_export and s.overwrite):
             advice = ", or add --overwrite=true" if earlier_export else ""
             raise BadInput(f"{to} exists. Choose another --to{advice}.")
-    model, tokenizer = build(LoadSettings, given).build(GPT)
+    model, tokenizer = build(LoadSettings, asked).build(GPT)
     config, weights = stock_model(model, tokenizer)
     to.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=to.parent, prefix=".export") as temporary:

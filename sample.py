@@ -23,12 +23,13 @@ from torch import Tensor
 
 from model import GPT
 from steadygpt.chat import checked, converse, first_messages, read_argument
+from steadygpt.cli import Verbatim, build, parse, warn_unused
 from steadygpt.convert.load import LoadSettings
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import Device
 from steadygpt.errors import notice, run_script
 from steadygpt.fast.inference import InferenceSettings, cuda_graph, to_read, uses_cache
-from steadygpt.settings import AUTO, Count, Natural, NonNegative, build, parse, warn_unused
+from steadygpt.keys import AUTO, Count, Natural, NonNegative
 
 LOOK_EVERY = 8  # tokens between the host's looks at what was drawn
 RULE = "-" * 15
@@ -38,7 +39,7 @@ RULE = "-" * 15
 class Sampling:
     """Sampling"""
 
-    start: str = AUTO  # the prompt, or FILE:path; a newline, or a fresh document if the model knows documents
+    start: Verbatim = AUTO  # the prompt, or FILE:path. Default: a newline, or a new document if the model knows them
     num_samples: Count = 10  # decoded together, as one batch
     max_new_tokens: Natural = 500  # the longest a sample may grow
     temperature: NonNegative = 0.8  # divides the logits; 0 always takes the likeliest token
@@ -297,23 +298,23 @@ GROUPS = [LoadSettings, Sampling, InferenceSettings]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    given = parse(argv, GROUPS, __doc__)
-    s, device = build(Sampling, given), build(InferenceSettings, given)
+    asked = parse(argv, GROUPS, __doc__)
+    if asked.get("chat"):
+        asked.setdefault("num_samples", 1)
+    s, device = build(Sampling, asked), build(InferenceSettings, asked)
     talks = s.chat and s.start is None
-    if s.chat and "num_samples" not in given:
-        s.num_samples = 1
-    build(InferenceSettings, given).resolve()  # an absent device is named before a large model is read
-    model, tokenizer = build(LoadSettings, given).build(GPT)
+    device.resolved()  # an absent device is named before a large model is read
+    model, tokenizer = build(LoadSettings, asked).build(GPT)
     rules = [
         (s.temperature == 0, "top_k top_p min_p seed", "at temperature=0"),
         (talks and s.num_samples > 1, "num_samples", "in a conversation"),
         (not tokenizer.chat, "system" if talks else "system chat", "on a model that knows no chats"),
     ]
-    warn_unused(given, GROUPS, rules)
+    warn_unused(asked, GROUPS, rules)
     if tokenizer.chat and not s.chat:
         as_text = "" if tokenizer.template or s.system else " Without it, start is continued as plain text."
         notice(f"hint: this is a chat model. Add --chat to talk to it.{as_text}")
-    model = device.prepare(model, decodes=True, one_row=talks or s.num_samples == 1)
+    model, device = device.prepare(model, decodes=True, one_row=talks or s.num_samples == 1)
     weights = ", int8 weights" if device.quantize else ""
     notice(f"device {device.device}, dtype {device.dtype}{weights}")
     if talks:

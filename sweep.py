@@ -23,9 +23,10 @@ import torch
 
 import compare
 import train
+from steadygpt.cli import build, convert_all, split_arguments
 from steadygpt.errors import BadInput, command_start, notice, run_script
+from steadygpt.keys import Count
 from steadygpt.run.checkpoint import checkpoint_folders
-from steadygpt.settings import Count, build, combine, split_arguments
 from steadygpt.studies.cells import Cell, make_cells, split_values
 from steadygpt.studies.jobs import run_cells, threads_each
 from steadygpt.studies.tables import aligned
@@ -50,7 +51,7 @@ def dry_run(cell: Cell) -> dict[str, Any]:
 
 
 def steps_done(cell: Cell) -> int:
-    return 0 if cell.given.get("overwrite") else max(checkpoint_folders(cell.folder), default=0)
+    return 0 if cell.asked.get("overwrite") else max(checkpoint_folders(cell.folder), default=0)
 
 
 def list_costs(cells: list[Cell], jobs: int, start_up: float) -> str:
@@ -80,14 +81,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     configs, flags = split_arguments(argv, [*GROUPS, *train.GROUPS], __doc__)
     if len(dict(flags)) < len(flags):
         raise BadInput("A key is set twice. Give its values once, with commas: --key=a,b.")
-    s = build(SweepSettings, combine([("the command line", [flag for flag in flags if flag[0] == "jobs"])], GROUPS))
+    s = build(SweepSettings, convert_all([flag for flag in flags if flag[0] == "jobs"], GROUPS))
     grid = {key: split_values(text) for key, text in flags if key != "jobs"}
     if "out_dir" not in grid:
         raise BadInput("A sweep needs a folder for its runs. Add --out_dir=FOLDER.")
     folder = Path(",".join(grid.pop("out_dir"))).expanduser()
     cells = make_cells(configs, grid, folder, train.GROUPS)
     jobs = min(s.jobs, len(cells))
-    if all(cell.given.get("dry_run") for cell in cells):
+    if all(cell.asked.get("dry_run") for cell in cells):
         print(list_costs(cells, jobs, start_up))
         return 0
 

@@ -18,10 +18,10 @@ from pathlib import Path
 from bench import training
 from bench.cases import CASES
 from bench.harness import Options, Row, Timing, alternate
+from steadygpt.cli import build, convert_all, split_arguments
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice, run_script
 from steadygpt.run.code_snapshot import describe_machine
-from steadygpt.settings import build, combine, split_arguments
 
 
 def limits(device: Device, toy: bool) -> dict[str, float]:
@@ -62,11 +62,10 @@ def line(row: Row, peak: dict[str, float]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     names, flags = split_arguments(argv, [Options], __doc__)
-    options = build(Options, combine([("the command line", flags)], [Options]))
+    options = build(Options, convert_all(flags, [Options]))
     if unknown := set(names) - CASES.keys():
         raise BadInput(f"There is no case {unknown.pop()}. The cases are: {', '.join(CASES)}.")
-    device = Device(options.device)
-    device.resolve()
+    device = Device(options.device).resolved()
     machine = describe_machine(device.name(), 1)
     for found in metadata.distributions(name="transformers"):
         machine["packages"]["transformers"] = found.version

@@ -16,8 +16,8 @@ from typing import Any
 
 from bench.cases import CLASSIC, SHAPES
 from bench.harness import Options, Timing, Work, alternate, run_command, shakespeare_file
+from steadygpt.cli import HOME, build, convert_all, split_arguments
 from steadygpt.errors import BadInput, run_script
-from steadygpt.settings import HOME, build, combine, split_arguments
 
 Pairs = Iterator[tuple[str, list[Timing]]]  # some work, and its timing in each tree
 STEPS: dict[str, tuple[dict[str, Any], int, int]] = {
@@ -89,7 +89,7 @@ CASES: dict[str, Any] = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     words, flags = split_arguments(argv, [Options], __doc__)
-    options = build(Options, combine([("the command line", flags)], [Options]))
+    options = build(Options, convert_all(flags, [Options]))
     if not words or not Path(words[0], "train.py").is_file() or set(words[1:]) - CASES.keys():
         raise BadInput(f"Name another tree's folder, then any of these cases: {', '.join(CASES)}.")
     print("| Work | There | Here | Time, here over there | Peak memory, there and here |\n|---|---|---|---|---|")

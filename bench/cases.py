@@ -16,15 +16,16 @@ from bench import decoding, minutes, shakespeare, sweeps, training
 from bench.gpu import gpu
 from bench.harness import Options, Row, Timing, Work, alternate, fastest, run_command, shakespeare_file, train_once
 from model import GPT, GPTConfig
+from steadygpt.cli import build, parse
 from steadygpt.data import loader
-from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt.data.dataset import open_dataset
 from steadygpt.data.prepare import cores
 from steadygpt.data.tokenizer import named_tokenizer
 from steadygpt.device import cpu_has_bf16
 from steadygpt.distributed import World
 from steadygpt.errors import notice
+from steadygpt.keys import BatchSettings, DataSettings
 from steadygpt.plan.dry_run import flops_per_token
-from steadygpt.settings import build, parse
 
 Rows = Iterator[Row]
 KEYS = ("n_layer", "n_head", "n_embd", "batch_size", "block_size", "vocab_size")
@@ -154,9 +155,9 @@ def sample(o: Options, folder: Path) -> Rows:
 def padding_share(folder: Path, mode: str, flags: list[str]) -> float:
     """Over one whole pass of the training split."""
     given = parse([*flags, f"--batching={mode}", f"--data_dir={folder}"], train.GROUPS, None)
-    data, s = open_dataset(build(DataSettings, given)), build(loader.BatchSettings, given)
+    data, s = open_dataset(build(DataSettings, given)), build(BatchSettings, given)
     rows = loader.Rows(data.train, mode, given["block_size"], data.tokenizer.vocab_size)
-    steps = itertools.islice(rows.training_steps(0, 1, s, World()), rows.per_epoch(s.rows) // s.rows)
+    steps = itertools.islice(rows.training_steps(0, 1, s, World()), rows.per_epoch(s.rows_per_step) // s.rows_per_step)
     tokens, positions = map(sum, zip(*((batch.tokens, batch.inputs.numel()) for (batch,) in steps), strict=True))
     return 1 - tokens / positions
 

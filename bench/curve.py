@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from steadygpt.atomic import read_json
-from steadygpt.settings import HOME
+from steadygpt.cli import HOME
 
 STYLES = {
     "the grid": {"marker": ".", "linestyle": "", "color": "0.6"},

@@ -22,9 +22,8 @@ PROMPT, NEW = list(range(1000, 1016)), 128
 
 def ours(rows: int, settings: dict[str, Any], shape: dict[str, Any] | None = None, new: int = NEW) -> Work:
     """GPT-2 itself, or random weights of some shape."""
-    device = InferenceSettings(**settings)
     model = GPT(GPTConfig(**shape)) if shape else load_saved("gpt2").build(GPT)
-    model = device.prepare(model, decodes=True, one_row=rows == 1)
+    model, device = InferenceSettings(**settings).prepare(model, decodes=True, one_row=rows == 1)
     tokenizer = ByteTokenizer({})  # with no end-of-text token, so that every sample runs its full length
     tokenizer.pieces, tokenizer.eot = [b"x"] * model.config.vocab_size, None
     s = sample.Sampling(num_samples=rows, max_new_tokens=new)

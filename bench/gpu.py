@@ -66,8 +66,7 @@ def training(o: Options, folder: Path, shape: str) -> Iterator[Row]:
 
 
 def gpu(o: Options, folder: Path) -> Iterator[Row]:
-    device = Device(o.device)
-    device.resolve()
+    device = Device(o.device).resolved()
     size, vocab_size = ("tiny", 4200) if o.toy else ("gpt2", 50257)
     write_random_tokens(folder / "tokens", vocab_size)
     memory = torch.cuda.mem_get_info()[0] if device.where.type == "cuda" else 0

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
+from steadygpt.cli import HOME
 from steadygpt.device import GPU, Device, current_gpu
 from steadygpt.errors import notice, run_script
 from steadygpt.fast.self_check import for_training_on
 from steadygpt.run.code_snapshot import commit_of, describe_machine
-from steadygpt.settings import HOME
 
 REPORT = Path("out/gpu-check.md")
 PARTS = {
@@ -36,7 +36,7 @@ def describe(gpu: GPU) -> str:
 
 
 def main() -> int:
-    Device("cuda").resolve()  # or the tests would all be skipped, and seem to pass
+    Device("cuda").resolved()  # or the tests would all be skipped, and seem to pass
     report, failures = f"# steadygpt on a GPU\n\n{describe(current_gpu())}\n", 0
     REPORT.parent.mkdir(exist_ok=True)
     for name, arguments in PARTS.items():

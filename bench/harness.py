@@ -17,11 +17,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data.dataset import DataSettings, files_of
+from steadygpt.cli import HOME
+from steadygpt.data.dataset import files_of
 from steadygpt.device import cpu_has_bf16
 from steadygpt.errors import RunFailed
+from steadygpt.keys import DataSettings
 from steadygpt.run.metrics import read_rows
-from steadygpt.settings import HOME
 
 RELEASE = "1478ab1"
 Work = Callable[[], Any]  # one timed repetition; if it returns a float, that is its own figure in seconds
@@ -138,7 +139,7 @@ def run_command(timing: Timing, *arguments: object) -> str:
 
 
 def shakespeare_file(o: Options) -> Path:
-    return files_of("dataset", DataSettings(dataset=o.shakespeare), Counter())[0].absolute()
+    return files_of("dataset", DataSettings(dataset=o.shakespeare), Counter(), {})[0].absolute()
 
 
 def released_script(folder: Path) -> str:

@@ -17,10 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from steadygpt.cli import HOME, build, parse
 from steadygpt.errors import RunFailed, run_script
+from steadygpt.keys import Count, Natural
 from steadygpt.run.checkpoint import FILES, checkpoint_folders, find_checkpoint
 from steadygpt.run.metrics import read_rows
-from steadygpt.settings import HOME, Count, Natural, build, parse
 
 FLAGS = "--n_embd=64 --block_size=32 --batch_size=8 --dropout=0.1 --log_interval=1 --eval_interval=7 --eval_iters=1"
 FLAGS += " --checkpoint_interval=2 --final_eval_tokens=1000 --device=cpu --compile=false"

@@ -1,5 +1,6 @@
 """One training step, ours and transformers', and the stall of one save."""
 
+import math
 import time
 from functools import partial
 from pathlib import Path
@@ -10,34 +11,53 @@ import torch
 import train
 from bench.harness import Work
 from model import GPT, GPTConfig
+from steadygpt.cli import build
 from steadygpt.data.loader import Batch, Step
+from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.fast.training import speed_up
+from steadygpt.keys import DataSettings
 from steadygpt.optim.step import GuardedUpdate
 from steadygpt.run.checkpoint import MODEL, OPTIMIZER
-from steadygpt.run.planning import Settings
 from steadygpt.run.progress import Progress
 from steadygpt.run.saver import Saver
-from steadygpt.settings import build
+from steadygpt.settings import Facts, resolve
 
 
-def our_parts(values: dict[str, Any]) -> tuple[GPT, GuardedUpdate, Settings[train.Recipe]]:
-    s = Settings.build(train.GROUPS, values)
-    s.device.resolve()
-    s.recipe.resolve(s.model.n_embd, s.model.arch, pretrained=False, adapters=False)
-    model = GPT(build(GPTConfig, values))
-    speed_up(model, s.device, compiled=bool(s.train.compile), recomputed=False, pretrained=False)
-    model.to(s.device.where)
-    return model, train.make_update(model, s, World()), s
+def resolve_without_data(values: dict[str, Any], device: Device) -> Any:
+    """The settings of a run on one process, with `vocab_size` ids and a thousand rows of text."""
+    facts = Facts(
+        model_config=GPTConfig,
+        recipe=train.Recipe,
+        device=device,
+        processes=1,
+        flops_worth_compiling=math.inf,
+        data=DataSettings(),
+        vocab_size=values["vocab_size"],
+        has_documents=False,
+        chat_length=0,
+        rows_per_epoch=lambda *_: 1000,
+        base_model={},
+    )
+    return resolve(values, facts)
+
+
+def our_parts(values: dict[str, Any]) -> tuple[GPT, GuardedUpdate, train.Recipe, Device]:
+    device = build(Device, values).resolved()
+    cfg = resolve_without_data(values, device)
+    model = GPT(cfg.model)
+    speed_up(model, device, compiled=cfg.compile, recomputed=False, pretrained=False)
+    model.to(device.where)
+    return model, train.make_update(model, cfg, device, World()), cfg, device
 
 
 def our_steps(values: dict[str, Any], steps: int) -> Work:
     """Returns the seconds of one step: train.py's own."""
-    model, update, s = our_parts(values)
-    ids = torch.randint(s.model.vocab_size, (s.batch.batch_size, s.model.block_size + 1))
+    model, update, cfg, device = our_parts(values)
+    ids = torch.randint(cfg.model.vocab_size, (cfg.batch_size, cfg.model.block_size + 1))
     inputs, targets = ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
-    batches = [Batch(inputs, targets, None, inputs.numel(), targets.numel())] * s.batch.gradient_accumulation_steps
-    step = partial(train.train_step, model, model, update, Step.of(batches, 0, World()), 1e-4, s.device)
+    batches = [Batch(inputs, targets, None, inputs.numel(), targets.numel())] * cfg.gradient_accumulation_steps
+    step = partial(train.train_step, model, model, update, Step.of(batches, 0, World()), 1e-4, device)
     return partial(mean_seconds, lambda: step()[0], steps)
 
 
@@ -79,11 +99,11 @@ def transformers_steps(shape: dict[str, Any], dtype: torch.dtype, attention: str
 
 def save_stall(folder: Path, size: str, blocking: bool) -> Work:
     """How long training stands still for one checkpoint of a GPT-2 with AdamW's state."""
-    model, update, s = our_parts({"arch": "gpt2", "size": size, "vocab_size": 50257, "optimizer": "adamw"})
+    values = {"arch": "gpt2", "size": size, "vocab_size": 50257, "optimizer": "adamw", "keep_checkpoints": 1}
+    model, update, cfg, _ = our_parts(values | {"max_iters": 1000})  # a finished checkpoint is never pruned
     tensors = {MODEL: model.state_dict(keep_vars=True), OPTIMIZER: update.state_dict()}
-    s.save.keep_checkpoints = 1
-    s.schedule.max_iters = 1000  # beyond the last save, since a finished checkpoint is never pruned
-    saver, progress = Saver(folder, s.save, tensors, "{}", {"settings": s.flat()}, writes=True), Progress()
+    saver = Saver(folder, cfg, tensors, "{}", lambda: {"settings": cfg.to_dict()}, lambda manifest: None, writes=True)
+    progress = Progress()
 
     def work() -> float:
         progress.step += 1

@@ -14,17 +14,18 @@ if __name__ == "__main__":
 
     before_imports()
 
-from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt.cli import build, parse, warn_unused
+from steadygpt.data.dataset import open_dataset
 from steadygpt.errors import run_script
-from steadygpt.settings import build, parse, warn_unused
+from steadygpt.keys import DataSettings
 
 GROUPS = [DataSettings]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    given = parse(argv, GROUPS, __doc__)
-    data = open_dataset(build(DataSettings, given))
-    warn_unused(given, GROUPS, data.unused)
+    asked = parse(argv, GROUPS, __doc__)
+    data = open_dataset(build(DataSettings, asked))
+    warn_unused(asked, GROUPS, data.unused)
     counts = {"train_tokens": data.train.length, "val_tokens": data.val.length, "vocab_size": data.tokenizer.vocab_size}
     print(json.dumps({"folder": str(data.folder), **counts}))
 

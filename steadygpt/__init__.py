@@ -7,7 +7,7 @@ from steadygpt.errors import BadInput
 if TYPE_CHECKING:
     from steadygpt.api import LanguageModel, load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["BadInput", "LanguageModel", "load"]
 
 

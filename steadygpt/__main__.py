@@ -13,7 +13,7 @@ SCRIPTS["prepare"] = "data/prepare.py"
 
 def main() -> None:
     before_imports()
-    from steadygpt.settings import HOME
+    from steadygpt.cli import HOME
 
     command = sys.argv[1] if len(sys.argv) > 1 else ""
     if command not in SCRIPTS:

@@ -6,17 +6,18 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from steadygpt.cli import HOME, build, convert_values, drop_auto
 from steadygpt.convert.load import LoadSettings
 from steadygpt.data.chat_records import is_chat, message_of
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.evaluation import text_log_probabilities
 from steadygpt.fast.inference import InferenceSettings
-from steadygpt.settings import HOME, build, combine
 
 SCRIPTS = ["model", "sample"]
 OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
@@ -30,8 +31,9 @@ def load(
     checkpoint: str | int = "best",
 ) -> "LanguageModel":
     """Anything that --init_from takes: a run, gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt."""
-    settings = typed(InferenceSettings, device=device, dtype=dtype)
-    settings.resolve()  # an absent device is named before a large model is read
+    settings = typed(
+        InferenceSettings, device=device, dtype=dtype_name(dtype)
+    ).resolved()  # before a large model is read
     model, tokenizer = LoadSettings(init_from=os.fspath(name), checkpoint=str(checkpoint)).build(sample_script().GPT)
     return LanguageModel(model.to(settings.where), tokenizer, dtype)
 
@@ -55,8 +57,8 @@ class LanguageModel:
         if not ids:
             return []
         script.warn_if_too_long(max(ids, key=len), self.model)
-        device = self._device()
-        model = device.prepare(self.model, decodes=True, ragged=len(set(map(len, ids))) > 1, one_row=len(ids) == 1)
+        ragged = len(set(map(len, ids))) > 1
+        model, device = self._device().prepare(self.model, decodes=True, ragged=ragged, one_row=len(ids) == 1)
         *_, samples = script.complete_each(model, self.tokenizer, ids, sampling, device)
         return [sample.text for sample in samples]
 
@@ -67,8 +69,11 @@ class LanguageModel:
         texts = texts_of(texts)
         ids = [self.tokenizer.encode_opening(text) for text in texts]
         device = self._device()
-        device.plain_path = device.dtype == "float32"  # whole texts gain nothing from decoding's layers
-        found = text_log_probabilities(device.prepare(self.model), ids, device)
+        device = replace(
+            device, plain_path=device.dtype == "float32"
+        )  # whole texts gain nothing from decoding's layers
+        model, device = device.prepare(self.model)
+        found = text_log_probabilities(model, ids, device)
         # What opens a document is no part of the text, and only its first token is unscored already.
         openings = [self.tokenizer.opening_for(self.tokenizer.encode_marked(text)) for text in texts]
         return [scores[max(0, len(opening) - 1) :] for scores, opening in zip(found, openings, strict=True)]
@@ -84,22 +89,16 @@ class LanguageModel:
             raise BadInput(str(error)) from None
 
     def _device(self) -> InferenceSettings:
-        return typed(InferenceSettings, device=next(self.model.parameters()).device, dtype=self._dtype)
+        return typed(InferenceSettings, device=next(self.model.parameters()).device, dtype=dtype_name(self._dtype))
 
 
 def typed(group: Any, **arguments: Any) -> Any:
     """Settings from Python values, which are checked as the same flags would be."""
-    pairs: list[tuple[str, Any]] = []
-    for key, value in arguments.items():
-        if isinstance(value, list | tuple):
-            pairs.append((key, [str(item) for item in value]))
-        else:
-            pairs.append((key, None if value is None else text_of(value)))
-    return build(group, combine([("the call", pairs)], [group]))
+    return build(group, drop_auto(convert_values(arguments, [group], "the call"), [group]))
 
 
-def text_of(value: Any) -> str:
-    return value if isinstance(value, str) else str(value).removeprefix("torch.")
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def texts_of(texts: Iterable[str]) -> list[str]:

@@ -7,13 +7,13 @@ import platform
 import random
 import re
 import shutil
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import torch
 
 from steadygpt.errors import BadInput, notice_once
-from steadygpt.settings import AUTO, Follows, Free, fill
+from steadygpt.keys import AUTO, DeviceSettings
 
 VOLTA, AMPERE = 70, 80
 INSTALL = "pytorch.org/get-started/locally gives the command"
@@ -102,50 +102,44 @@ def missing_cuda_advice() -> str:
     )
 
 
-@dataclass
-class Device:
+def choose_device(asked: str, alone: bool) -> str:
+    gpus, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+    if asked is AUTO:
+        if missing_cuda_advice():
+            notice_once(f"warning: running on the CPU. {missing_cuda_advice()}")
+        return "cuda" if gpus else "mps" if mps and alone else "cpu"
+    present = ["cpu"]
+    if mps:
+        present.append("mps")
+    if gpus:
+        present += ["cuda", *(f"cuda:{i}" for i in range(gpus))]
+    if asked.strip().lower() not in present:
+        refusal = f"device={asked} is not on this machine. Use one of: {', '.join(present)}."
+        raise BadInput(f"{refusal} {missing_cuda_advice()}".strip())
+    return asked.strip().lower()
+
+
+@dataclass(frozen=True)
+class Device(DeviceSettings):
     """Device"""
 
-    device: Free[Follows[str]] = AUTO  # cpu, mps, cuda or cuda:N; the fastest one present
-    dtype: Follows[Literal["float32", "bfloat16", "float16"]] = AUTO  # bfloat16 where native, float16 on older GPUs
-    index_dtype: Free[Literal["int64", "int32"]] = "int64"  # of the ids fed to the embedding; results are identical
-
-    def resolve(self, local_rank: int | None = None) -> None:
-        """`local_rank` picks the GPU of one process among several."""
-        self.choose_device(alone=local_rank is None)
-        if self.where.type == "cuda":
-            self.claim_gpu(local_rank)
-            fill(self, dtype=current_gpu().dtype)
-        fill(self, dtype="bfloat16" if self.device == "cpu" and cpu_has_bf16() else "float32")
-        if self.device == "mps" and self.dtype != "float32" and torch.__version__ < "2.13":
+    def resolved(self, local_rank: int | None = None) -> Self:
+        """A copy with the device and the dtype chosen. `local_rank` picks the GPU of one process among several."""
+        device = choose_device(self.device, alone=local_rank is None)
+        if device.startswith("cuda") and local_rank is None:
+            start_gpu(torch.device(device).index or 0)
+        elif device.startswith("cuda") and local_rank is not None:
+            if local_rank >= (gpus := torch.cuda.device_count()):
+                raise BadInput(f"There are more processes than this machine's {gpus} GPUs. Lower --nproc_per_node.")
+            start_gpu(local_rank)
+            device = "cuda"
+        dtype = self.dtype or fastest_dtype(device)
+        if device == "mps" and dtype != "float32" and torch.__version__ < "2.13":
             raise BadInput(
-                f"On MPS, causal attention in {self.dtype} can see the future before torch 2.13, and this is "
+                f"On MPS, causal attention in {dtype} can see the future before torch 2.13, and this is "
                 f"{torch.__version__}. Upgrade torch, or use --dtype=float32."
             )
-
-    def choose_device(self, alone: bool) -> None:
-        gpus, mps = torch.cuda.device_count(), torch.backends.mps.is_available()
-        if self.device is AUTO and missing_cuda_advice():
-            notice_once(f"warning: running on the CPU. {missing_cuda_advice()}")
-        fill(self, device="cuda" if gpus else "mps" if mps and alone else "cpu")
-        self.device = self.device.strip().lower()
-        present = ["cpu"]
-        if mps:
-            present.append("mps")
-        if gpus:
-            present += ["cuda", *(f"cuda:{i}" for i in range(gpus))]
-        if self.device not in present:
-            refusal = f"device={self.device} is not on this machine. Use one of: {', '.join(present)}."
-            raise BadInput(f"{refusal} {missing_cuda_advice()}".strip())
-
-    def claim_gpu(self, local_rank: int | None) -> None:
-        if local_rank is None:
-            start_gpu(self.where.index or 0)
-            return
-        if local_rank >= (gpus := torch.cuda.device_count()):
-            raise BadInput(f"There are more processes than this machine's {gpus} GPUs. Lower --nproc_per_node.")
-        start_gpu(local_rank)
-        self.device = "cuda"
+        return replace(self, device=device, dtype=dtype)
 
     @property
     def floats(self) -> torch.dtype:
@@ -174,6 +168,12 @@ class Device:
     @property
     def where(self) -> torch.device:
         return torch.device(self.device)
+
+
+def fastest_dtype(device: str) -> Literal["float32", "bfloat16", "float16"]:
+    if device.startswith("cuda"):
+        return current_gpu().dtype
+    return "bfloat16" if device == "cpu" and cpu_has_bf16() else "float32"
 
 
 def cpu_name() -> str:

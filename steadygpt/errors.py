@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TextIO
 
+from steadygpt.urls import redact
+
 STARTS: list[float] = []  # the moment at which the script began, until its command has taken it
 
 
@@ -39,7 +41,7 @@ def tell(message: str) -> None:
     """Print to stderr, if that can be done. A full log, a broken pipe or a closed terminal stops nothing."""
     with contextlib.suppress(OSError):
         erase_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
-        print(erase_bar + message, file=sys.stderr, flush=True)
+        print(erase_bar + redact(message), file=sys.stderr, flush=True)
 
 
 def require(module: str, purpose: str) -> Any:

@@ -3,26 +3,16 @@
 import ast
 import glob
 import operator
-from collections.abc import Callable, Container, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data.dataset import DataSettings
+from steadygpt.cli import convert_values, keys_of, read_config_bytes
 from steadygpt.errors import BadInput, notice
+from steadygpt.keys import DataSettings
 
-OPERATIONS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-}
-FUNCTIONS: dict[str, Callable[..., Any]] = {"int": int, "float": float, "round": round, "min": min, "max": max}
-RUN_NAME = "wandb_run_name"  # the one key that a run can do without
+# What nanoGPT's train.py does for all that a config leaves unsaid, in our keys.
 MODEL = {"arch": "gpt2", "exact_gelu": True, "bias": False, "n_layer": 12, "n_head": 12, "n_embd": 768}
 ADAMW = {"optimizer": "adamw", "learning_rate": 6e-4, "min_lr": 6e-5, "weight_decay": 0.1, "beta1": 0.9, "beta2": 0.95}
 LENGTH = {"max_iters": 600_000, "lr_decay_iters": 600_000, "warmup_iters": 2000}
@@ -41,133 +31,165 @@ OTHERS = {
 }
 DEFAULTS: dict[str, Any] = MODEL | ADAMW | LENGTH | OTHERS
 
+# nanoGPT's own keys. Any other name in a config is a variable.
+KEYS = DEFAULTS.keys() - {"arch", "exact_gelu", "optimizer", "batching", "schedule"}
+KEYS |= {"out_dir", "init_from", "eval_only", "always_save_checkpoint", "decay_lr"}
+KEYS |= {"wandb_log", "wandb_project", "wandb_run_name", "backend", "device", "dtype", "compile"}
+
+MAX_NUMBER, MAX_TEXT = 1e100, 4096  # of any value that a line works out, so that no line takes long
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {"int": int, "float": float, "round": round, "min": min, "max": max}
+
 
 class NeedsRunning(Exception):
     pass
 
 
-def read_assignments(path: Path, keys: Container[str], earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """What the file assigns, less its own variables: names that aren't `keys`, and that it reads itself.
-    Its lines may also read the `earlier` values."""
+def read_config(name: str, earlier: Mapping[str, Any], groups: Sequence[type]) -> dict[str, Any]:
+    """The keys that the file sets. Its lines may read nanoGPT's defaults, and the keys of `earlier` configs."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise BadInput(f"There is no config file {name}. For one of nanoGPT's, give its path in your copy of that.")
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = ast.parse(read_config_bytes(path))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise BadInput(f"{path} is not valid Python in UTF-8: {error}. Write one `key = value` a line.") from None
     read = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    variables = {name for name in read if name not in keys}
+    variables = read - KEYS
     values: dict[str, Any] = {}
     for statement in tree.body:
         try:
-            values |= assigned_by(statement, {**earlier, **values})
+            values |= assigned_by(statement, {**DEFAULTS, **earlier, **values})
         except NeedsRunning:
-            line = f"{path}, line {statement.lineno}: `{ast.unparse(statement).splitlines()[0]}`"
-            names = names_set_by(statement)
-            if names is None or not names <= {RUN_NAME, *variables}:
-                raise BadInput(f"{line} needs running, and a config is only read. Write the value itself.") from None
-            notice(f"note: {line} is skipped, since a config is never run.")
-            values = {name: value for name, value in values.items() if name not in names}
+            for skipped in skip_line(path, statement, variables):
+                values.pop(skipped, None)
         except (ArithmeticError, TypeError, ValueError, RecursionError) as error:
             raise BadInput(f"{path}, line {statement.lineno}: {error}. Write the value itself.") from None
-    if own := [name for name in values if name in variables]:
-        notice(f"note: in {path}, these are no settings, and only serve its other lines: {', '.join(own)}.")
-    return {name: value for name, value in values.items() if name not in variables and not name.startswith("_")}
+    if helpers := [key for key in values if key in variables]:
+        notice(f"note: in {path}, these are not nanoGPT's keys, and only serve its other lines: {', '.join(helpers)}.")
+    values = {key: value for key, value in values.items() if key not in variables and not key.startswith("_")}
+    if ours := [key for key in values if key in keys_of(*groups) and key not in KEYS]:
+        raise BadInput(
+            f"A .py config takes only nanoGPT's keys. Move {ours[0]} from {path} to a flag or a YAML config."
+        )
+    return convert_values(values, groups, name)
 
 
-def names_set_by(statement: ast.stmt) -> set[str] | None:
-    """Nothing, where only running it would tell. A module's own name sets nothing."""
+def skip_line(path: Path, statement: ast.stmt, variables: set[str]) -> set[str]:
+    """Skip a line that needs running, if the run can do without it. Returns the names that it would have set."""
     match statement:
         case ast.Import() | ast.Expr(ast.Call(ast.Name("print"))):
-            return set()
+            names = set()
         case ast.ImportFrom(names=imported):
-            return {alias.asname or alias.name for alias in imported}
+            names = {alias.asname or alias.name for alias in imported}
         case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) | ast.AugAssign(ast.Name(name)):
-            return {name}
-    return None
+            names = {name}
+        case _:
+            names = KEYS
+    line = f"{path}, line {statement.lineno}"
+    if not names <= {"wandb_run_name", *variables}:
+        raise BadInput(f"{line} needs running, and a config is only read. Write the value itself.") from None
+    notice(f"note: {line} is skipped, since a config is never run.")
+    return names
 
 
 def assigned_by(statement: ast.stmt, known: Mapping[str, Any]) -> dict[str, Any]:
     match statement:
-        case ast.Expr(ast.Constant()) | ast.Pass():  # as a docstring is
+        case ast.Expr(ast.Constant()) | ast.Pass():  # such as a docstring
             return {}
-        case ast.AnnAssign(ast.Name(name), value=ast.expr() as value):
-            return {name: value_of(value, known)}
-        case ast.AugAssign(ast.Name(name), operation, value):
-            return {name: value_of(ast.BinOp(ast.Name(name), operation, value), known)}
-        case ast.Assign(targets, value):
-            values: dict[str, Any] = {}
-            for target in targets:
-                values |= unpacked(target, value_of(value, known))
-            return values
+        case ast.AnnAssign(target, value=ast.expr() as value):
+            return {name_of(target): evaluate(value, known)}
+        case ast.AugAssign(target, operation, value):
+            return {name_of(target): evaluate(ast.BinOp(target, operation, value), known)}
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):  # a, b = 1, 2
+            return {name_of(target): evaluate(value, known) for target, value in zip(targets, values, strict=True)}
+        case ast.Assign(targets, value):  # a = b = 1
+            return dict.fromkeys(map(name_of, targets), evaluate(value, known))
     raise NeedsRunning
 
 
-def unpacked(target: ast.expr, value: Any) -> dict[str, Any]:
-    """For `a = ...` and for `a, b = ...`."""
-    if isinstance(target, ast.Name):
-        return {target.id: value}
-    if not isinstance(target, ast.Tuple):
+def name_of(target: ast.expr) -> str:
+    if not isinstance(target, ast.Name):
         raise NeedsRunning
-    values: dict[str, Any] = {}
-    for part, item in zip(target.elts, value, strict=True):
-        values |= unpacked(part, item)
-    return values
+    return target.id
 
 
-def value_of(node: ast.expr, known: Mapping[str, Any]) -> Any:
+def evaluate(node: ast.expr, known: Mapping[str, Any]) -> Any:
     match node:
         case ast.Constant(str() | int() | float() | None):
-            return node.value
+            value = node.value
         case ast.Name(name) if name in known:
-            return known[name]
-        case ast.List(items) | ast.Tuple(items):
-            return [value_of(item, known) for item in items]
+            value = known[name]
         case ast.JoinedStr(parts):  # an f-string
-            return "".join(value_of(part, known) for part in parts)
-        case ast.FormattedValue(value, conversion=-1, format_spec=spec):
-            return format(value_of(value, known), value_of(spec, known) if spec else "")
+            value = "".join(evaluate(part, known) for part in parts)
+        case ast.FormattedValue(inner, conversion=-1, format_spec=spec):
+            value = calculate(format, [evaluate(inner, known), evaluate(spec, known) if spec else ""])
         case ast.Call(ast.Name("str"), [argument], keywords=[]):
-            return str(value_of(argument, known))
-        case ast.UnaryOp(operation, operand) if type(operation) in OPERATIONS:
-            return calculate(OPERATIONS[type(operation)], [value_of(operand, known)])
-        case ast.BinOp(left, operation, right) if type(operation) in OPERATIONS:
-            return calculate(OPERATIONS[type(operation)], [value_of(left, known), value_of(right, known)])
+            value = str(evaluate(argument, known))
+        case ast.UnaryOp(operation, operand) if type(operation) in OPERATORS:
+            value = calculate(OPERATORS[type(operation)], [evaluate(operand, known)])
+        case ast.BinOp(left, operation, right) if type(operation) in OPERATORS:
+            value = calculate(OPERATORS[type(operation)], [evaluate(left, known), evaluate(right, known)])
         case ast.Call(ast.Name(name), arguments, keywords=[]) if name in FUNCTIONS:
-            return calculate(FUNCTIONS[name], [value_of(argument, known) for argument in arguments])
-    raise NeedsRunning
+            value = calculate(FUNCTIONS[name], [evaluate(argument, known) for argument in arguments])
+        case _:
+            raise NeedsRunning
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        raise ValueError(f"text in a config may have up to {MAX_TEXT:,} characters")
+    if isinstance(value, int | float) and abs(value) > MAX_NUMBER:
+        raise ValueError(f"a number in a config may be up to {MAX_NUMBER:g}")
+    return value
 
 
-def calculate(operation: Callable[..., Any], operands: list[Any]) -> Any:
-    """On numbers. Text can only be joined."""
-    if operation is not operator.add and not all(isinstance(operand, int | float) for operand in operands):
+def calculate(function: Callable[..., Any], operands: list[Any]) -> Any:
+    """Text can only be joined or formatted. Three functions can take hours on small operands, and are checked first."""
+    if function not in (operator.add, format) and not all(isinstance(operand, int | float) for operand in operands):
         raise NeedsRunning
-    if operation is operator.pow:
-        operation(*map(float, operands))  # overflows at once, where integers such as 9**9**9 would take hours
-    return operation(*operands)
+    if function is operator.pow:
+        function(*map(float, operands))  # floats overflow at once
+    has_many_digits = function is round and len(operands) == 2 and abs(operands[1]) > 99
+    if has_many_digits or (function is format and re.search(r"\d{3}", operands[1])):
+        raise ValueError("a number may be rounded or formatted to 99 digits at most")
+    return function(*operands)
 
 
-def defaults_under(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Less those that the user's own keys overrule, so that no warning or refusal names a key that nobody wrote."""
-    origin = given.get("init_from", "scratch")
+def add_defaults(asked: Mapping[str, Any], config: str) -> dict[str, Any]:
+    """Leave out those that the user's own keys overrule, so that no message names a key that nobody wrote."""
+    init_from = asked.get("init_from") or "scratch"
     rules = [
-        (origin != "scratch", MODEL),
-        (not origin.startswith(("scratch", "gpt2")), ["block_size"]),
-        (given.get("arch") == "modern", ["exact_gelu"]),
-        (given.get("optimizer", "adamw") != "adamw", ADAMW),
-        ("minutes" in given, LENGTH),
-        (not given.get("decay_lr", True), ["schedule", "warmup_iters", "lr_decay_iters", "min_lr"]),
+        (init_from != "scratch", MODEL),
+        (not init_from.startswith(("scratch", "gpt2")), ["block_size"]),
+        (asked.get("size"), ["n_layer", "n_head", "n_embd", "block_size"]),
+        (asked.get("arch") == "modern", ["exact_gelu"]),
+        (asked.get("optimizer", "adamw") != "adamw", ADAMW),
+        (asked.get("minutes"), LENGTH),
+        (asked.get("epochs"), ["max_iters"]),
+        (asked.get("decay_lr") is False, ["schedule", "warmup_iters", "lr_decay_iters", "min_lr"]),
     ]
     overruled = {key for applies, keys in rules if applies for key in keys}
-    return {key: value for key, value in DEFAULTS.items() if key not in overruled}
+    asked = {key: value for key, value in DEFAULTS.items() if key not in overruled} | dict(asked)
+    return asked | {"dataset": find_tokens(asked, Path(config).expanduser())}
 
 
-def with_own_tokens(given: Mapping[str, Any], config: Path) -> dict[str, Any]:
+def find_tokens(asked: Mapping[str, Any], config: Path) -> str:
     """In nanoGPT a dataset's name means data/NAME/train.bin, so that file outranks our download of the same name.
     It may lie here, or in the checkout that holds the config."""
-    checkouts = config.resolve().parents[:3]
-    for data in (Path(given.get("data_dir", DataSettings.data_dir)), *(checkout / "data" for checkout in checkouts)):
-        folder = (data / given.get("dataset", "")).absolute()
-        if (folder / "train.bin").is_file():
-            is_described = (folder / "dataset.yaml").exists()  # then the folder itself would mean the download
-            dataset = Path(glob.escape(str(folder)), "*.bin") if is_described else folder
-            return {**given, "dataset": str(dataset)}
-    return dict(given)
+    name = asked["dataset"] or ""
+    data_dirs = [Path(asked.get("data_dir") or DataSettings.data_dir)]
+    data_dirs += [checkout / "data" for checkout in config.resolve().parents[:3]]
+    for data_dir in data_dirs:
+        folder = (data_dir / name).absolute()
+        if "://" not in name and (folder / "train.bin").is_file():
+            has_description = (folder / "dataset.yaml").exists()  # then the folder itself would mean the download
+            return str(Path(glob.escape(str(folder)), "*.bin") if has_description else folder)
+    return name

@@ -1,280 +1,277 @@
-"""Flat, typed settings from YAML files and flags.
+"""A run's settings: configs and flags -> asked -> resolve(asked, facts) -> frozen settings.
 
-A setting is a dataclass field. Its type says how its text is read, `Annotated[int, ">= 1"]` bounds it, a mark such
-as `Free[int]` says whether it may change inside a run, and the comment on its line is its help. Every value arrives as
-text and is read by that type alone, so YAML's guesses (`no` is false, `010` is 8, `6e-4` is a string) never apply.
+`asked` is a dict of what the user set. resolve() works out the rest, from top to bottom, and touches nothing else.
 """
 
-import dataclasses
-import difflib
-import functools
-import inspect
 import math
-import operator
-import re
-import sys
-import types
-import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
 
-import yaml
-
+from steadygpt import nanogpt_config
+from steadygpt.cli import (
+    build,
+    convert_all,
+    drop_auto,
+    find_config,
+    keys_marked,
+    keys_of,
+    read_yaml,
+    split_arguments,
+    warn_unused,
+)
 from steadygpt.errors import BadInput, notice
+from steadygpt.keys import AUTO, DataSettings, DeviceSettings, Settings, setting_groups
 
-AUTO: Any = None  # a default that is worked out from the other settings
-Count = Annotated[int, ">= 1"]
-Natural = Annotated[int, ">= 0"]
-NonNegative = Annotated[float, ">= 0"]
-Fraction = Annotated[float, ">= 0", "< 1"]
-T = TypeVar("T")
-
-# What may happen to a key inside a run. An unmarked one changes only with --init_from=resume.
-Free = Annotated[T, "free"]  # changes at will, since it doesn't shape what is learnt
-Follows = Annotated[T, "follows"]  # is worked out again at each start, unless the user has set it
-OneOff = Annotated[T, "free", "one-off"]  # is an order for one command, which the run doesn't remember
-Remembered = Annotated[T, "free", "remembered"]  # stays as it was when a later command leaves it out
-Fixed = Annotated[T, "fixed"]  # never changes
-
-# The scripts, configs/ and data/ lie beside this package in a clone, and inside it in a wheel.
-HOME = next(p for p in (Path(__file__).parent / "bundled", Path(__file__).parent.parent) if p.is_dir())
-BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-BOUNDS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
-RIVALS = {"epochs": "max_iters", "max_iters": "epochs"}  # the one set later replaces the other
+SHAPE_KEYS = ("n_layer", "n_head", "n_embd", "block_size", "n_kv_head", "head_dim", "mlp_width")
+MAX_DEFAULT_CONTEXT = 8192  # tokens, for a new model whose block_size is fitted to its chats
+MAX_ROWS_PER_STEP = 1 << 24
 
 
-class Key(NamedTuple):
-    """A field, with its type taken apart."""
-
-    name: str
-    default: Any
-    kind: Any  # of its value, or of each of its items
-    container: type | None  # list or tuple, if it has items
-    optional: bool  # None is one of its values
-    notes: tuple[Any, ...]  # its bounds and marks
-
-
-@functools.cache
-def keys_of(group: type) -> list[Key]:
-    hints = typing.get_type_hints(group, include_extras=True)
-    keys = []
-    for field in dataclasses.fields(group):
-        if field.metadata.get("setting", True):
-            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-            keys.append(unwrap(Key(field.name, default, hints[field.name], None, False, ())))
-    return keys
-
-
-def unwrap(key: Key) -> Key:
-    """Peel Annotated, `| None`, list and tuple off a key's kind, in whatever order they come."""
-    origin, arguments = typing.get_origin(key.kind), typing.get_args(key.kind)
-    inner = {argument for argument in arguments if argument not in (type(None), ...)}
-    if origin is Annotated:
-        return unwrap(key._replace(kind=arguments[0], notes=key.notes + arguments[1:]))
-    if origin in (typing.Union, types.UnionType) and len(inner) == 1:
-        return unwrap(key._replace(kind=inner.pop(), optional=True))
-    if origin in (list, tuple) and len(inner) == 1 and not key.container:
-        return unwrap(key._replace(kind=inner.pop(), container=origin))
-    return key
-
-
-def fields_of(groups: Iterable[type]) -> dict[str, Key]:
-    return {key.name: key for group in groups for key in keys_of(group)}
-
-
-def marked(groups: Iterable[type], mark: str) -> set[str]:
-    return {name for name, key in fields_of(groups).items() if mark in key.notes}
-
-
-def parse(argv: Sequence[str] | None, groups: Sequence[type], usage: str | None) -> dict[str, Any]:
-    """The keys that the user set, with typed values: config files left to right, then flags."""
+def read_command(argv: Sequence[str] | None, groups: Sequence[type], usage: str | None) -> dict[str, Any]:
+    """What a command sets: config files from left to right, then flags. A key that is set to auto is None."""
     files, flags = split_arguments(argv, groups, usage)
-    return combine([*(read_config(name) for name in files), ("the command line", flags)], groups)
-
-
-def split_arguments(
-    argv: Sequence[str] | None, groups: Sequence[type], usage: str | None
-) -> tuple[list[str], list[tuple[str, Any]]]:
-    """Positional arguments, and (key, text) for each flag."""
-    rest = list(sys.argv[1:] if argv is None else argv)
-    fields = fields_of(groups)
-    positional, flags = [], []
-    while rest:
-        argument = rest.pop(0)
-        if argument in ("-h", "--help"):
-            print(inspect.cleandoc(usage or ""))
-            for group in groups:
-                print(f"\n{group.__doc__}")
-                for key, default, meaning in describe(group):
-                    print(f"  {f'--{key}={default}':<34} {meaning}")
-            raise SystemExit(0)
-        if not argument.startswith("--"):
-            positional.append(argument)
-            continue
-        key, equals, text = argument[2:].partition("=")
-        key = key.replace("-", "_")
-        if not equals:
-            has_value = bool(rest) and not rest[0].startswith("--")
-            if key in fields and fields[key].kind is bool and not (has_value and rest[0].lower() in BOOLEANS):
-                text = "true"
-            elif has_value:
-                text = rest.pop(0)
-            elif key in fields:
-                raise BadInput(f"--{key} needs a value. Write --{key}=VALUE.")
-        flags.append((key, text))
-    return positional, flags
-
-
-def read_config(name: str) -> tuple[str, list[tuple[str, Any]]]:
-    """A YAML file's (key, text) pairs. A bundled config may be named without its folder and ending."""
-    bundled = {path.stem: path for path in sorted((HOME / "configs").glob("*.yaml"))}
-    path = Path(name).expanduser()
-    if not path.is_file():
-        if name.removeprefix("configs/").removesuffix(".yaml") not in bundled:
-            hint = f"Did you mean --{name}?" if "=" in name else f"The bundled ones are: {', '.join(bundled)}."
-            raise BadInput(f"There is no config file {name}. {hint}")
-        path = bundled[path.stem]
-    if path.suffix == ".py":
-        raise BadInput(f"Only train.py and sweep.py read a .py config. In place of {path}, write YAML or flags.")
-    try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid YAML in UTF-8. Write one `key: value` a line.\n{error}") from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
-        raise BadInput(f"{path} is not a config: write YAML, one `key: value` a line. Pass data as --dataset=PATH.")
-    pairs = []
-    for key, node in root.value if root else []:
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
-            raise BadInput(f"{path}, line {key.start_mark.line + 1}: settings are flat. Write `key: value`, unnested.")
-        value = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
-        pairs.append((key.value, None if node.tag.endswith(":null") else value))
-    return str(path), pairs
-
-
-def combine(layers: Iterable[tuple[str, list[tuple[str, Any]]]], groups: Sequence[type]) -> dict[str, Any]:
-    fields = fields_of(groups)
-    given: dict[str, Any] = {}
-    for source, pairs in layers:
-        layer: dict[str, Any] = {}
-        for key, text in pairs:
-            if key not in fields:
-                near = difflib.get_close_matches(key.lower(), fields, n=1)
-                hint = f"Did you mean {near[0]}?" if near else "--help lists the keys."
-                raise BadInput(f"Unknown key {key} in {source}. {hint}")
-            value = convert(fields[key], text)
-            if key in layer and not (fields[key].container and value and layer[key]):
-                raise BadInput(f"{key} is set twice in {source}. Keep one.")
-            if value and layer.get(RIVALS.get(key, "")):
-                raise BadInput(f"{source} sets both epochs and max_iters. Keep one.")
-            layer[key] = layer[key] + value if key in layer else value
-        for key, value in layer.items():
-            given[key] = value
-            if value is AUTO and not fields[key].optional:  # as if it had never been set
-                del given[key]
-            if value and key in RIVALS:
-                given.pop(RIVALS[key], None)
-    return given
-
-
-def convert(key: Key, text: str | list[str] | None) -> Any:
-    if text is None or means_none(key, text):
-        return None
-    if key.container:
-        if isinstance(text, str):  # a flag may part numbers with commas; text is never parted
-            text = [text] if key.kind is str else re.findall(r"[^\s,\[\]()]+", text)
-        return [convert_one(key, item) for item in text]
-    if isinstance(text, list):
-        raise BadInput(f"{key.name} takes one value, not the list {text}. sweep.py runs several.")
-    return convert_one(key, text)
-
-
-def means_none(key: Key, text: str | list[str]) -> bool:
-    word = text.strip().lower() if isinstance(text, str) else ""
-    if key.kind is str or word in choices_of(key):
-        return key.optional and key.kind is str and word == "none"
-    return word in ("none", "null", "auto") and (key.default is AUTO or (key.optional and word != "auto"))
-
-
-def choices_of(key: Key) -> dict[str, Any]:
-    if typing.get_origin(key.kind) is Literal:
-        return {str(choice).lower(): choice for choice in typing.get_args(key.kind)}
-    return BOOLEANS if key.kind is bool else {}
-
-
-def convert_one(key: Key, text: str) -> Any:
-    if key.kind is str:
-        return text
-    word = text.strip().lower()
-    if choices := choices_of(key):
-        if word not in choices:
-            allowed = "true or false" if key.kind is bool else f"one of {', '.join(choices)}"
-            raise BadInput(f"{key.name} must be {allowed}, not {text!r}.")
-        return choices[word]
-    if key.kind not in (int, float):
-        raise BadInput(
-            f"{key.name} has a type that can't be set: {key.kind}. Declare it as int, float, bool, str or a Literal, "
-            "or as a list or tuple of one of them, with `| None` if you like."
-        )
-    bounds = [note.split() for note in key.notes if str(note).startswith(tuple(BOUNDS))]
-    try:
-        value = int(word) if key.kind is int and re.fullmatch(r"[-+]?[\d_]+", word) else float(word)
-        fits = math.isfinite(value) and (key.kind is float or (value == int(value) and abs(value) < 2**63))
-    except (ValueError, OverflowError):
-        fits = False
-    broken = [f"{sign} {limit}" for sign, limit in bounds if not (fits and BOUNDS[sign](value, float(limit)))]
-    if broken or not fits:
-        wanted = ["a whole number" if key.kind is int else "a number", *broken[:1]]
-        raise BadInput(f"{key.name} must be {' '.join(wanted)}, not {text!r}.")
-    return key.kind(value)
-
-
-def build(group: type[T], values: Mapping[str, Any]) -> T:
-    """One dataclass, from those of the values that are its own."""
-    names = {f.name for f in dataclasses.fields(group)}  # type: ignore[arg-type]
-    own = {name: value for name, value in values.items() if name in names}
-    for key in fields_of([group]).values():
-        if key.container and own.get(key.name) is not None:  # YAML and JSON have only lists
-            own[key.name] = key.container(own[key.name])
-    try:
-        return group(**own)
-    except ValueError as error:
-        raise BadInput(str(error)) from None
-
-
-def fill(settings: object, **values: Any) -> None:
-    """Set those of the fields that are still AUTO."""
-    for key, value in values.items():
-        if getattr(settings, key) is AUTO:
-            setattr(settings, key, value)
-
-
-def flatten(*settings: Any) -> dict[str, Any]:
-    return {key: getattr(group, key) for group in settings for key in fields_of([type(group)])}
-
-
-def warn_unused(given: Mapping[str, Any], groups: Iterable[type], rules: Iterable[tuple[Any, str, str]]) -> None:
-    """Each rule is (whether it applies, the keys that it leaves without effect, why)."""
-    fields = fields_of(groups)
-    for applies, keys, reason in rules:
-        for key in keys.split() if applies else []:
-            if key in given and given[key] != fields[key].default:
-                notice(f"warning: {key} has no effect {reason}.")
-
-
-def describe(group: type) -> Iterator[tuple[str, str, str]]:
-    """(key, default, meaning) for each setting."""
-    source = "".join(inspect.getsource(base) for base in reversed(group.__mro__[:-1]))
-    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
-    for key in keys_of(group):
-        if key.default is None:
-            default = "none" if key.optional else "auto"
-        elif key.container:
-            default = ",".join(map(str, key.default))
+    python_files = [name for name in files if name.lower().endswith(".py")]
+    asked: dict[str, Any] = {}
+    for name in files:
+        if name in python_files:
+            asked = overlay(asked, nanogpt_config.read_config(name, drop_auto(asked, groups), groups))
         else:
-            default = str(key.default).lower()
-        meaning = comments.get(key.name, "")
-        if typing.get_origin(key.kind) is Literal:
-            meaning += f" [{'|'.join(choices_of(key))}]"
-        yield key.name, default, meaning
+            asked = overlay(asked, read_yaml(find_config(name), groups))
+    asked = overlay(asked, convert_all(flags, groups))
+    return nanogpt_config.add_defaults(asked, python_files[-1]) if python_files else asked
+
+
+def overlay(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Later keys win. A later length replaces an earlier one, and a later `size` replaces a whole earlier shape."""
+    if later.get("epochs") and later.get("max_iters"):
+        raise BadInput("epochs and max_iters are both set in one place. Keep one.")
+    replaced = []
+    has_shape = earlier.get("n_layer") and earlier.get("n_embd")
+    if has_shape and later.get("size") not in (None, earlier.get("size")):
+        replaced = [key for key in SHAPE_KEYS if key in earlier and key not in later]
+        notice(f"size={later['size']} replaces the earlier shape")
+    if later.get("epochs") or later.get("max_iters"):
+        replaced += ["epochs", "max_iters"]
+    return {key: value for key, value in earlier.items() if key not in replaced} | dict(later)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All that the settings depend on, besides what was asked."""
+
+    model_config: type  # GPTConfig, from model.py
+    recipe: type[Settings]  # Recipe, from train.py
+    device: DeviceSettings  # as chosen on this machine
+    processes: int
+    flops_worth_compiling: float  # a run with more wins back the time that compiling takes
+    data: DataSettings  # as the dataset was opened, with the keys of its dataset.yaml
+    vocab_size: int
+    has_documents: bool
+    chat_length: int  # a block_size that holds the chats, or 0 if there are none
+    rows_per_epoch: Callable[[str, int, int], int]  # from the batching, the block_size and the rows in a step
+    base_model: Mapping[str, Any]  # the config of the weights that are fine-tuned, or nothing
+
+    @property
+    def groups(self) -> list[type]:
+        return setting_groups(self.model_config, self.recipe)
+
+
+class Draft(SimpleNamespace):
+    """The settings while resolve() works on them."""
+
+    def default(self, **values: Any) -> None:
+        """Set those of the keys that are still AUTO."""
+        for key, value in values.items():
+            if getattr(self, key) is AUTO:
+                setattr(self, key, value)
+
+
+def resolve(asked: Mapping[str, Any], facts: Facts) -> Settings:
+    defaults = {name: key.default for name, key in keys_of(facts.recipe).items()}
+    cfg = Draft(**defaults | dict(asked) | vars(facts.device) | vars(facts.data))
+    cfg.model = resolve_model(asked, facts)
+    resolve_batches(cfg, facts)
+    resolve_optimizer(cfg, facts)
+    resolve_schedule(cfg, facts)
+    cfg.default(eval_interval=min(250, max(10, cfg.max_iters // 20)), checkpoint_interval=0)
+    cfg.default(backend=default_backend(cfg.device), compile=estimate_flops(cfg) > facts.flops_worth_compiling)
+    return build(facts.recipe, vars(cfg))
+
+
+def resolve_model(asked: Mapping[str, Any], facts: Facts) -> Any:
+    """GPTConfig works out the shape from `size`, unless a base model has decided it."""
+    values, base = dict(asked), facts.base_model
+    if base:
+        adjustable = keys_marked("adjustable", [facts.model_config])
+        values |= {key: value for key, value in base.items() if key not in adjustable}
+        values.pop("size", None)
+        values.setdefault("block_size", min(facts.chat_length or 512, base["block_size"]))
+        if base["arch"] == "gpt2" and values["block_size"] > base["block_size"]:
+            raise BadInput(f"The model has only {base['block_size']} positions. Lower block_size to that.")
+    model: Any = build(facts.model_config, values | {"vocab_size": facts.vocab_size})
+    if "block_size" not in values:
+        return replace(model, block_size=grow_to_fit_chats(model.block_size, facts))
+    return model
+
+
+def grow_to_fit_chats(block_size: int, facts: Facts) -> int:
+    """A new model's block_size is also its context, so it never shrinks."""
+    return max(block_size, min(facts.chat_length, MAX_DEFAULT_CONTEXT))
+
+
+def resolve_batches(cfg: Draft, facts: Facts) -> None:
+    cfg.default(batching="packed" if facts.has_documents else "stream")
+    if facts.chat_length and cfg.batching == "stream":  # which would cut responses off from their prompts
+        cfg.batching = "packed"
+    batch_size = max(4, 2048 // cfg.model.block_size)
+    if facts.base_model and not (cfg.batch_size or cfg.max_iters or cfg.epochs):
+        # Otherwise a single step could be many epochs over a few records.
+        rows = max(1, facts.rows_per_epoch(cfg.batching, cfg.model.block_size, 1))
+        batch_size = min(batch_size, math.ceil(rows / facts.processes) * facts.processes)
+    cfg.default(batch_size=batch_size)
+
+
+def resolve_optimizer(cfg: Draft, facts: Facts) -> None:
+    fine_tuning, width = bool(facts.base_model), cfg.model.n_embd
+    cfg.default(optimizer="adamw" if fine_tuning else "muon")
+    if cfg.optimizer == "muon" and fine_tuning:
+        cfg.default(learning_rate=muon_learning_rate(width, fine_tuning), embedding_lr_scale=0.1, head_lr_scale=0.1)
+    elif cfg.optimizer == "muon":
+        cfg.default(learning_rate=muon_learning_rate(width, fine_tuning), head_lr_scale=0.25, beta1=0.7)
+        # A high learning rate suits modern's embedding, which has unit scale, and not gpt2's small one.
+        cfg.default(embedding_lr_scale=8.0 if cfg.model.arch == "modern" else cfg.head_lr_scale)
+    elif cfg.optimizer == "adamw" and fine_tuning:
+        cfg.default(learning_rate=5e-4 if cfg.lora_rank else 5e-5)
+    elif cfg.optimizer == "adamw":
+        cfg.default(learning_rate=min(2e-3, 0.5 / width))
+    elif cfg.learning_rate is AUTO:
+        raise BadInput(f"optimizer={cfg.optimizer} has no default learning rate. Add --learning_rate.")
+    else:  # many optimizers add their decay to the gradient, where AdamW's 0.1 would be far too much
+        cfg.default(weight_decay=0.0)
+    cfg.default(embedding_lr_scale=1.0, head_lr_scale=1.0, beta1=0.9, weight_decay=0.0 if fine_tuning else 0.1)
+
+
+def muon_learning_rate(width: int, fine_tuning: bool) -> float:
+    return 5e-4 if fine_tuning else round(0.03 * min(1, 192 / width) ** 0.5, 4)
+
+
+def resolve_schedule(cfg: Draft, facts: Facts) -> None:
+    if cfg.max_iters is AUTO:
+        cfg.max_iters = choose_length(cfg, facts)
+    needs_warm_up = facts.base_model or (cfg.model.arch, cfg.optimizer) != ("modern", "muon")
+    cfg.default(warmup_iters=cfg.max_iters // 20 if needs_warm_up else 0, lr_decay_iters=cfg.max_iters)
+    if cfg.schedule == "cosine":
+        cfg.default(decay_fraction=1.0, min_lr=cfg.learning_rate / 10)
+    else:
+        cfg.default(decay_fraction=0.7, min_lr=0.0)
+
+
+def choose_length(cfg: Draft, facts: Facts) -> int:
+    rows = cfg.batch_size * cfg.gradient_accumulation_steps
+    steps_per_epoch = facts.rows_per_epoch(cfg.batching, cfg.model.block_size, rows) / rows
+    if cfg.epochs:
+        if cfg.epochs * steps_per_epoch >= 2**63:
+            raise BadInput(f"epochs={cfg.epochs:g} is more steps than an int64 holds. Lower it.")
+        return max(1, math.ceil(round(cfg.epochs * steps_per_epoch, 6)))
+    if facts.base_model:
+        return min(1000, max(1, math.floor(round(3 * steps_per_epoch, 6))))
+    return min(1000, max(20, math.ceil(15 * steps_per_epoch)))
+
+
+def default_backend(device: str) -> str:
+    return "nccl" if device.startswith("cuda") else "gloo"
+
+
+def estimate_flops(cfg: Draft) -> int:
+    """Of the whole run, for the stock model. It only decides whether to compile."""
+    model = cfg.model
+    attention = 2 * model.head_dim * (model.n_head + model.n_kv_head)
+    mlp = (3 if model.arch == "modern" else 2) * model.mlp_width
+    weights = model.n_embd * (model.n_layer * (attention + mlp) + model.vocab_size)
+    per_token = 6 * weights + 12 * model.n_layer * model.n_head * model.head_dim * model.block_size
+    return per_token * model.block_size * cfg.batch_size * cfg.gradient_accumulation_steps * cfg.max_iters
+
+
+def learning_rate_at(step: int, cfg: Settings) -> float:
+    """For the update that follows `step` finished ones. Steps are Python integers throughout."""
+    if not cfg.decay_lr:
+        return cfg.learning_rate
+    if step < cfg.warmup_iters:
+        return cfg.learning_rate * (step + 1) / (cfg.warmup_iters + 1)
+    if step >= cfg.lr_decay_iters:
+        return cfg.min_lr
+    left = min(1.0, (cfg.lr_decay_iters - step) / (cfg.lr_decay_iters - cfg.warmup_iters) / cfg.decay_fraction)
+    height = math.sin(left * math.pi / 2) ** 2 if cfg.schedule == "cosine" else left
+    return cfg.min_lr + height * (cfg.learning_rate - cfg.min_lr)
+
+
+def has_adamw_learning_rate(cfg: Settings, facts: Facts) -> bool:
+    """Muon learns almost nothing at a learning rate that was meant for AdamW."""
+    usual = muon_learning_rate(cfg.model.n_embd, bool(facts.base_model))
+    return cfg.optimizer == "muon" and cfg.learning_rate < usual / 8
+
+
+def check_learning_rate(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -> None:
+    """Only for a new run: later its optimizer is fixed, and a low learning rate is deliberate."""
+    if not has_adamw_learning_rate(cfg, facts):
+        return
+    usual = muon_learning_rate(cfg.model.n_embd, bool(facts.base_model))
+    problem = (
+        f"learning_rate={cfg.learning_rate:g} suits AdamW, but this run uses Muon, which learns little at it. "
+        f"Add --optimizer=adamw, or use Muon's own with --learning_rate=auto, which is {usual:g} here."
+    )
+    if "optimizer" not in asked:
+        raise BadInput(f"{problem} If you do mean Muon at this learning rate, add --optimizer=muon.")
+    notice(f"warning: {problem}")
+
+
+def check_settings(cfg: Settings, facts: Facts) -> None:
+    """Refuse settings that can't run on this data, or with this many processes."""
+    rows = cfg.rows_per_step
+    if cfg.lora_rank and not facts.base_model:
+        raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
+    if cfg.batching != "stream" and not facts.has_documents:
+        raise BadInput(f"batching={cfg.batching} needs documents. Add --documents=line or paragraph, or use stream.")
+    if rows > MAX_ROWS_PER_STEP:
+        raise BadInput(f"batch_size × gradient_accumulation_steps is {rows:,} rows. Keep it to {MAX_ROWS_PER_STEP:,}.")
+    if rows % facts.processes:
+        unit = facts.processes // math.gcd(facts.processes, cfg.batch_size)
+        raise BadInput(
+            f"batch_size × gradient_accumulation_steps is {rows} rows, which {facts.processes} processes can't share. "
+            f"With this batch_size, set gradient_accumulation_steps to {unit}, {2 * unit}, {3 * unit}, ..."
+        )
+
+
+def warn_about_settings(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -> None:
+    """Name the keys that were set and have no effect, and a schedule that wastes steps."""
+    model = cfg.model
+    preset = facts.model_config(size=model.size)
+    size_is_overruled = asked.keys() >= set(SHAPE_KEYS[:4]) and (preset.n_layer, preset.n_embd) != (
+        model.n_layer,
+        model.n_embd,
+    )
+    from_base = [key for key in facts.base_model if key in asked and asked[key] != getattr(model, key)]
+    rules = [
+        (facts.base_model, " ".join(["tokenizer", *from_base]), f"here: it comes from {cfg.init_from}"),
+        (size_is_overruled and not facts.base_model, "size", "beside n_layer, n_head, n_embd and block_size"),
+        (model.arch == "gpt2", "n_kv_head head_dim qk_norm embed_norm rope_theta", "with arch=gpt2"),
+        (model.arch == "modern", "exact_gelu", "with arch=modern"),
+        (model.tie_embeddings, "embedding_lr_scale", "on a tied embedding, which follows head_lr_scale"),
+        (asked.get("batching") != cfg.batching, "batching", "on chats, which stream would cut. They are packed"),
+        (cfg.lora_rank, "embedding_lr_scale head_lr_scale", "with lora_rank"),
+        (not cfg.decay_lr, "schedule warmup_iters lr_decay_iters decay_fraction min_lr", "with decay_lr=false"),
+        (not cfg.wandb_log, "wandb_project wandb_run_name", "without wandb_log"),
+        (cfg.init_from == "scratch", "checkpoint", "without init_from"),
+        (facts.processes == 1, "parallel backend", "on one process"),
+    ]
+    warn_unused(asked, facts.groups, rules)
+    if cfg.lr_decay_iters < cfg.max_iters and learning_rate_at(cfg.max_iters - 1, cfg) == 0:
+        notice(
+            f"warning: nothing is learnt after step {cfg.lr_decay_iters}, where the learning rate reaches 0. "
+            "Raise lr_decay_iters, or set it to auto."
+        )
+    epochs_per_step = cfg.rows_per_step / facts.rows_per_epoch(cfg.batching, model.block_size, cfg.rows_per_step)
+    if facts.base_model and epochs_per_step > 3:
+        notice(f"warning: one step is {epochs_per_step:.1f} epochs over the data. Lower batch_size.")

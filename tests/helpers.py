@@ -20,12 +20,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import yaml
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from warm import CAN_FORK, Warm
 
 import train
+from bench.training import resolve_without_data
 from model import GPT, GPTConfig
 from sample import Sampling, generate
 from steadygpt.atomic import fingerprint
@@ -37,7 +37,6 @@ from steadygpt.distributed import World
 from steadygpt.errors import exit_status
 from steadygpt.optim.step import GuardedUpdate
 from steadygpt.run.checkpoint import FILES, checkpoint_folders, find_checkpoint
-from steadygpt.run.planning import Settings
 
 ROOT = Path(__file__).parent.parent
 SHAPE = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 32}
@@ -210,7 +209,7 @@ def rewrite_checkpoint(folder, **progress):
 
 
 def recorded(folder):
-    return yaml.load(Path(folder, "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return json.loads(Path(folder, "run.json").read_bytes())["settings"]
 
 
 def weights_under(folder):
@@ -291,10 +290,10 @@ def stock_folder(kind, shard="1GB", **options):
 
 def update_for(model, dtype="float32", optimizers=None, **values):
     """train.py's own optimizers, or others, behind the guarded update."""
-    s = Settings.build(train.GROUPS, {"device": "cpu", "dtype": dtype} | values)
-    s.recipe.resolve(32, model.config.arch, pretrained=False, adapters=False)
-    optimizers = optimizers or train.make_optimizers(model, s, World())
-    return GuardedUpdate(model, optimizers, s.recipe, World(), s.device.floats)
+    device = Device("cpu", dtype)
+    cfg = resolve_without_data({"n_embd": 32, "arch": model.config.arch, "vocab_size": 70} | values, device)
+    optimizers = optimizers or train.make_optimizers(model, cfg, device, World())
+    return GuardedUpdate(model, optimizers, cfg, World(), device.floats)
 
 
 def step_on(model, update, tokens, targets, device=CPU, lr=0.01):

@@ -68,7 +68,8 @@ def test_decoding_never_waits_for_the_host():
 @pytest.mark.parametrize("design", [{"arch": "modern"}, {"arch": "gpt2"}, GROUPED], ids=["modern", "gpt2", "grouped"])
 def test_the_cuda_graph_decodes_as_the_cpu_does(design):
     s, device = Sampling(temperature=0, num_samples=2, max_new_tokens=60), InferenceSettings("cuda", "float32")
-    model, found = device.prepare(random_model(**design), decodes=True), []
+    model, device = device.prepare(random_model(**design), decodes=True)
+    found = []
     assert attention_among(operations(lambda: found.extend(generate(model, [1, 2], s, device))))
     expected = generate(random_model(**design), [1, 2], s, Device("cpu", "float32"))
     assert torch.cat(found, 1).tolist() == torch.cat(list(expected), 1).tolist()

@@ -18,11 +18,12 @@ from model import GPT, GPTConfig
 from sample import draw
 from steadygpt import LanguageModel
 from steadygpt.convert.load import load_saved
-from steadygpt.data.dataset import DataSettings, open_dataset
-from steadygpt.data.loader import BatchSettings, Rows
+from steadygpt.data.dataset import open_dataset
+from steadygpt.data.loader import Rows
 from steadygpt.distributed import World
 from steadygpt.fast import attention, self_check
 from steadygpt.fast.chunked_loss import HeadProduct
+from steadygpt.keys import BatchSettings, DataSettings
 
 # Rows long enough for attention in strips, and more of them than one chunk of the loss.
 SETUP = "--block_size=256 --batch_size=3 --max_iters=5 --learning_rate=0.02 --weight_decay=0 --final_eval_tokens=9999"

@@ -1,6 +1,5 @@
 """What is chosen on machines that aren't here. torch's answers about the hardware are put in its mouth."""
 
-import contextlib
 import importlib.util
 import re
 import shlex
@@ -22,12 +21,12 @@ from steadygpt.device import Device
 from steadygpt.errors import BadInput, RunFailed, exit_status
 from steadygpt.fast import self_check
 from steadygpt.fast.attention import CAUSAL, FLASH, FLEX, REPEATED_HEADS, QuickAttention
-from steadygpt.fast.compile import compile_model, compile_pays
+from steadygpt.fast.compile import compile_model, flops_worth_compiling
 from steadygpt.fast.inference import to_read
 from steadygpt.fast.self_check import passes
 from steadygpt.fast.training import speed_up
-from steadygpt.run.configs import read_command
 from steadygpt.run.start import open_run
+from steadygpt.settings import read_command
 
 CARDS = {  # as the table in docs/machines.md names them: the name, the capability, and whether it is on Linux
     "H100": ("NVIDIA H100 80GB HBM3", (9, 0), True),
@@ -53,9 +52,7 @@ def plug_in(monkeypatch):
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: on_linux)
         monkeypatch.setattr("steadygpt.device.run_a_kernel", lambda: None)
-        device = Device()
-        device.resolve()
-        return device
+        return Device().resolved()
 
     yield pretend
     torch.set_float32_matmul_precision("highest")
@@ -70,7 +67,7 @@ def allows_tf32(device, **config):
 @pytest.mark.parametrize("kind", CARDS)
 def test_the_table_of_machines_says_what_is_chosen(kind, plug_in):
     device = plug_in(kind)
-    compiles = compile_pays(device.where, flops=1e18)
+    compiles = flops_worth_compiling(device.where) < 1e18
     kernels = self_check.candidates(device, 1024, training=True, compiled=compiles)
     chosen = [
         device.dtype,
@@ -99,9 +96,9 @@ def test_float32_gets_no_flash_attention_and_the_plain_path_no_tf32(plug_in):
 def test_a_packed_run_compiles_only_if_it_is_long_and_can(text, plug_in, kind, steps, compiles):
     plug_in(kind)
     given = read_command([text, "--documents=line", f"--max_iters={steps}"], train.GROUPS, None)
-    with open_run(given, train.GROUPS, GPT, ROOT, train.stepper) as (planned, _):
-        s = planned.settings
-    assert (s.device.device, s.batch.batching, s.train.backend, s.train.compile) == ("cuda", "packed", "nccl", compiles)
+    with open_run(given, GPT, train.GPTConfig, train.Recipe, ROOT, train.stepper) as (planned, _):
+        cfg = planned.cfg
+    assert (cfg.device, cfg.batching, cfg.backend, cfg.compile) == ("cuda", "packed", "nccl", compiles)
 
 
 def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsys):
@@ -141,10 +138,10 @@ def test_a_card_that_cant_start_gets_advice(text, trained, plug_in, monkeypatch,
 def test_each_process_starts_its_own_card(plug_in, monkeypatch):
     plug_in("H100")
     monkeypatch.setattr(torch.cuda, "set_device", started := mock.Mock())
-    Device().resolve(local_rank=1)
+    Device().resolved(local_rank=1)
     started.assert_called_once_with(1)
     with pytest.raises(BadInput, match="nproc_per_node"):
-        Device().resolve(local_rank=2)
+        Device().resolved(local_rank=2)
 
 
 @pytest.mark.parametrize("has_driver", [True, False])
@@ -223,11 +220,13 @@ def test_mps_is_never_asked_for_causal_attention_in_half_precision_before_it_is_
         ("2.13.0", "bfloat16", True),
     ):
         monkeypatch.setattr(torch, "__version__", TorchVersion(version))
-        device = Device(dtype=dtype)
-        with contextlib.nullcontext() if is_right else pytest.raises(BadInput, match="see the future.*float32"):
-            device.resolve()
+        if not is_right:
+            with pytest.raises(BadInput, match="see the future.*float32"):
+                Device(dtype=dtype).resolved()
+            continue
+        device = Device(dtype=dtype).resolved()
         assert (device.device, device.dtype) == ("mps", dtype or "float32")
-        assert self_check.candidates(device, 1024, training=True) == [] and not compile_pays(device.where, 1e18)
+        assert self_check.candidates(device, 1024, training=True) == [] and flops_worth_compiling(device.where) > 1e18
 
 
 def test_on_mps_decoding_meets_few_shapes_and_draws_the_same(monkeypatch):

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TINY, ok, recorded, refused, rows, stock_folder
+from helpers import ok, recorded, refused, rows, stock_folder
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import train
-from steadygpt.run.configs import read_command
+from steadygpt.settings import read_command
 
 SMALL = """n_layer = 1
 n_head, n_embd = 2, 16
@@ -17,7 +17,6 @@ batch_size = 2
 gradient_accumulation_steps = 1
 max_iters = 3
 eval_iters = 1
-final_eval_tokens = 64
 """
 
 
@@ -84,18 +83,18 @@ gradient_accumulation_steps = tokens // (
     assert [found.get(key) for key in keys.split()] == [6, 1000, 1000, 42, 3, None]
     assert found["out_dir"] == "out-openwebtext-6e-04-2"
     said = capsys.readouterr().err
-    assert "line 6: `wandb_run_name = f'run-{ceil(stamp)}'` is skipped" in said and "other lines: tokens." in said
+    assert "line 6 is skipped" in said and "other lines: tokens." in said
 
 
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("open('ran', 'w')", "line 2: `open('ran', 'w')` needs running"),
+        ("open('ran', 'w')", "line 2 needs running"),
         ("n_layer = open('ran', 'w').write('1')", "line 2"),
-        ("if n_layer:\n    n_head = 2", "line 2: `if n_layer:` needs running"),
+        ("if n_layer:\n    n_head = 2", "line 2 needs running"),
         ("from base import *", "needs running"),
         ("from base import n_layer", "needs running"),
-        ("n = len('ab')\nn_layer = n", "line 3: `n_layer = n` needs running"),
+        ("n = len('ab')\nn_layer = n", "line 3 needs running"),
         ("n_layer = 9**9**9", "line 2"),
         ("dataset = 'a' * 10**12", "needs running"),
         ("n_layer = 1 / 0", "division by zero"),
@@ -138,16 +137,3 @@ def test_fine_tuning_warns_of_no_key_that_the_file_lacks(text):
     Path("config.py").write_text("init_from = 'stock'\ndecay_lr = False\n" + SMALL.split("\n", 2)[2])
     assert "has no effect" not in ok("train", "config.py", text).err
     assert (recorded("out/my")["bias"], rows("out/my")[-1]["lr"]) == (True, 6e-4)
-
-
-@pytest.mark.parametrize(
-    ("flags", "warns"),
-    [
-        ("--learning_rate=1e-3", True),
-        ("--learning_rate=1e-3 --optimizer=adamw", False),
-        ("--learning_rate=0.01", False),
-    ],
-)
-def test_an_adamw_rate_under_muon_gets_a_warning_with_both_ways_out(text, flags, warns):
-    said = ok("train", *TINY, text, *flags.split(), "--stop_at=1").err
-    assert ("--learning_rate=auto, which is 0.03 here, or add --optimizer=adamw" in said) == warns

@@ -18,15 +18,16 @@ import sweep
 import train
 from bench.__main__ import main as bench
 from bench.training import save_stall
-from steadygpt.settings import describe
+from steadygpt.cli import describe
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-# Each imports only later ones.
-FOLDERS = ["studies", "plan", "run", "convert", "fast", "optim", "data"]
-FACES = {"__init__", "__main__", "api"}  # above them all
+FOLDERS = ["studies", "run", "plan", "convert", "fast", "optim", "data"]
+# Each imports only later ones, and the modules that aren't listed. Loading a model reads the checkpoint format.
+LAYERS = ["__init__", "__main__", "api", "studies", "run", "plan", "convert", "run.checkpoint", "run.state"]
+LAYERS += ["run.progress", "tasks", "evaluation", "chat", "fast", "optim", "data"]
 
 
 def imported(path):
@@ -42,17 +43,17 @@ def imported(path):
     return names
 
 
-def floor(name):
-    return -1 if name in FACES else FOLDERS.index(name) if name in FOLDERS else len(FOLDERS)
+def layer(name):
+    matching = [listed for listed in LAYERS if f"{name}.".startswith(f"{listed}.")]
+    return LAYERS.index(max(matching, key=len)) if matching else len(LAYERS)
 
 
 def wrong_way(package):
     for path in package.rglob("*.py"):
-        own = floor(path.relative_to(package).parts[0].removesuffix(".py"))
+        own = layer(".".join(path.relative_to(package).with_suffix("").parts))
         for name in imported(path):
-            top, part, *_ = [*name.split("."), ""]
-            upward = top == "steadygpt" and floor(part) < own
-            if upward or top in {*SCRIPTS, "bench", "data", "transformers"}:
+            top, _, rest = name.partition(".")
+            if (top == "steadygpt" and layer(rest) < own) or top in {*SCRIPTS, "bench", "data", "transformers"}:
                 yield path.name, name
 
 
@@ -62,7 +63,7 @@ def test_imports_run_one_way():
     assert list(wrong_way(ROOT / "steadygpt")) == []
 
 
-@pytest.mark.parametrize("line", ["import model", "from steadygpt.runs import run", "from steadygpt import api"])
+@pytest.mark.parametrize("line", ["import model", "from steadygpt.run import run", "from steadygpt import api"])
 def test_the_import_rule_sees_into_folders(line):
     Path("package/fast").mkdir(parents=True)
     Path("package/fast/new.py").write_text(line)
@@ -84,14 +85,12 @@ def settings_tables():
     tables = ""
     for script in (train, sample, evaluation, export, compare, sweep):
         tables += f"\n## {Path(script.__file__).name}\n"
-        for group in script.GROUPS:
-            lines = [
-                f"| `{key}` | {default} | {meaning.replace('|', ', ')} |\n" for key, default, meaning in describe(group)
-            ]
+        for title, keys in describe(script.GROUPS):
+            lines = [f"| `{key}` | {default} | {meaning.replace('|', ', ')} |\n" for key, default, meaning in keys]
             if "".join(lines) in tables:
-                tables += f"\n{group.__doc__} keys: as above.\n"
+                tables += f"\n{title} keys: as above.\n"
             else:
-                tables += f"\n| {group.__doc__} | Default | Meaning |\n|---|---|---|\n" + "".join(lines)
+                tables += f"\n| {title} | Default | Meaning |\n|---|---|---|\n" + "".join(lines)
     return tables
 
 

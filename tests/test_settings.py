@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import sample
 import train
+from steadygpt.cli import build, keys_of, parse
 from steadygpt.errors import BadInput
-from steadygpt.settings import build, fields_of, parse
+from steadygpt.settings import read_command
 
 
 def parsed(*argv, script=train):
@@ -71,7 +72,8 @@ def test_a_forks_own_types_survive_a_resume_and_a_runs_config(text):
 def test_later_sources_win():
     Path("a.yaml").write_text("seed: 1\nn_layer: 1\nn_head: 1\nmax_iters: 5")
     Path("b.yaml").write_text("seed: 2\nn_layer: 2")
-    assert parsed("--seed=3", "a.yaml", "b.yaml", "--epochs=2") == {"seed": 3, "n_layer": 2, "n_head": 1, "epochs": 2}
+    asked = read_command(["--seed=3", "a.yaml", "b.yaml", "--epochs=2"], train.GROUPS, None)
+    assert asked == {"seed": 3, "n_layer": 2, "n_head": 1, "epochs": 2}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def test_later_sources_win():
         (["twice.yaml"], "seed is set twice in twice.yaml"),
         (["nested.yaml"], "line 1: settings are flat"),
         (["none.yaml"], "quickstart"),
-        (["config.py"], "config.py, line 1: `seed = input()` needs running"),
+        (["config.py"], "config.py, line 1 needs running"),
         (["--n_layer=two"], "n_layer must be a whole number >= 1, not 'two'"),
         (["--n_layer=2.5"], "whole number"),
         (["--dropout=1"], "< 1"),
@@ -123,7 +125,7 @@ def test_help_gives_every_key_a_meaning(capsys, script):
     with pytest.raises(SystemExit):
         parsed("--help", script=script)
     lines = {line.split("=")[0].strip(): line for line in capsys.readouterr().out.splitlines()}
-    assert all(len(lines[f"--{key}"].split()) > 2 for key in fields_of(script.GROUPS))
+    assert all(len(lines[f"--{key}"].split()) > 2 for key in keys_of(*script.GROUPS))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)

@@ -95,7 +95,7 @@ def test_new_parameters_land_in_sensible_groups_and_experts_count_as_flops():
 
 def test_the_groups_are_printed_once(text):
     said = ok("train", *TINY, text, "--learning_rate=0.02").err
-    assert re.findall(r"(\w+) +[\d,]+ parameters: (\w+), peak rate (\S+), decay (\S+)", said) == [
+    assert re.findall(r"(\w+) +[\d,]+ parameters: (\w+), peak learning rate (\S+), decay (\S+)", said) == [
         ("matrices", "Muon", "0.02", "0.1"),
         ("embedding", "AdamW", "0.16", "0"),
         ("head", "AdamW", "0.005", "0"),

@@ -17,10 +17,10 @@ from steadygpt.convert import from_hf, from_nanogpt
 from steadygpt.data import dry_mode, hub
 from steadygpt.data.tokenizer import SizedTokenizer, Tokenizer
 from steadygpt.errors import BadInput, notice
+from steadygpt.keys import AUTO
 from steadygpt.optim.lora import merge_adapters
 from steadygpt.run.checkpoint import MANIFEST, MODEL, TOKENIZER, Checkpoint, find_checkpoint, latest_run
 from steadygpt.run.state import put_together
-from steadygpt.settings import AUTO
 
 if TYPE_CHECKING:
     from model import GPT
@@ -39,11 +39,11 @@ HUB_FILES = [
 ]
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoadSettings:
     """Model"""
 
-    out_dir: str = AUTO  # a run, or one checkpoint's folder; the most recent run under out/
+    out_dir: str = AUTO  # a run, or one checkpoint's folder. Default: the most recent run under out/
     checkpoint: str = "best"  # best, last or a step
     init_from: str = "resume"  # in place of out_dir: gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt
 
@@ -107,6 +107,8 @@ class SavedModel:
 
 def load_saved(name: str, which: str = "best", dataset: Path | None = None) -> SavedModel:
     """`dataset` is a folder in which a nanoGPT checkpoint may find its characters."""
+    if "://" in name:
+        raise BadInput(f"init_from takes no URL. Download {name} first, or pass a hub name as OWNER/NAME.")
     path = Path(name).expanduser()
     if (path / "checkpoints").is_dir() or (path / MANIFEST).exists() or (path / MARKER).exists():
         return load_run(path, which)

@@ -1,24 +1,25 @@
 """Opening a dataset's tokens. They are prepared on first use, and cached under a hash of the text and the settings."""
 
-import codecs
 import contextlib
 import shutil
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
+from steadygpt import old_formats
 from steadygpt.atomic import commit, fingerprint, own_folder, sha256
+from steadygpt.cli import build, keys_of
 from steadygpt.data import dry_mode, readers, size_estimate, sources, token_files
 from steadygpt.data.chat_template import MARKERS_READ
 from steadygpt.data.prepare import prepare
 from steadygpt.data.readers import Reader, ending
 from steadygpt.data.splits import Splits, find_splits
-from steadygpt.data.token_files import FORMAT_VERSION, HASHED_BYTES, Dataset, open_prepared
+from steadygpt.data.token_files import HASHED_BYTES, Dataset, open_prepared
 from steadygpt.data.tokenizer import SizedTokenizer, Tokenizer, check_name, named_tokenizer
 from steadygpt.errors import BadInput, notice
-from steadygpt.settings import AUTO, Fixed, Free, combine, fill
+from steadygpt.keys import AUTO, DataSettings
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key special_tokens"
 
@@ -42,28 +43,27 @@ class Text:
         small = sum(found[path].st_size for path in self.files + self.val_files) <= HASHED_BYTES
         return {path: (stat.st_size, stat.st_mtime_ns, sha256(path) if small else "") for path, stat in found.items()}
 
-    def folder_name(self, tokenizer: Tokenizer | str, version: int = FORMAT_VERSION) -> str:
-        def identity(path: Path) -> tuple[str, Any]:
+    def folder_name(self, tokenizer: Tokenizer | str) -> str:
+        def identify(path: Path) -> tuple[str, Any]:
             size, time, digest = self.stamps[path]
-            kind = Path(path.name.lower().removesuffix(".gz")).suffix if version == 1 else ending(path)
             # The hub's cache links to a file that hasn't changed from the folder of each commit.
-            place = path.resolve() if path.is_symlink() and version > 1 else path
-            return kind, digest or (str(place), size, time)
+            place = path.resolve() if path.is_symlink() else path
+            return ending(path), digest or (str(place), size, time)
 
-        sources = [[identity(path) for path in group] for group in (self.files, self.val_files)]
+        sources = [[identify(path) for path in group] for group in (self.files, self.val_files)]
         vocabulary = tokenizer if isinstance(tokenizer, str) else tokenizer.spec
-        shaping = [version, sources, self.options, self.fraction, vocabulary]
+        shaping = [old_formats.DATA_VERSION, sources, self.options, self.fraction, vocabulary]
         if isinstance(tokenizer, Tokenizer) and isinstance(tokenizer.chat, str):
             shaping += [tokenizer.chat, tokenizer.named, tokenizer.other_ends]
         return f"{self.name}-{fingerprint(shaping)[:12]}"
 
-    def find_in(self, cache: Path, tokenizer: Tokenizer | str, name: str | None, version: int) -> Dataset | None:
+    def find_in(self, cache: Path, tokenizer: Tokenizer | str, name: str | None) -> Dataset | None:
         """A run's own tokens lie under its tokenizer's `name`, and those for a pretrained model under its content."""
-        if isinstance(tokenizer, Tokenizer) and name and (own := cache / self.folder_name(name, version)).exists():
+        if isinstance(tokenizer, Tokenizer) and name and (own := cache / self.folder_name(name)).exists():
             data = open_prepared(own)
             if data.tokenizer.spec == tokenizer.spec:
                 return data
-        folder = cache / self.folder_name(tokenizer, version)
+        folder = cache / self.folder_name(tokenizer)
         return open_prepared(folder) if folder.exists() else None
 
     def prepare_in(self, cache: Path, tokenizer: Tokenizer | str, tally: Counter[str]) -> Path:
@@ -97,41 +97,32 @@ class Text:
                 ) from None
 
 
-@dataclass
-class DataSettings:
-    """Data"""
-
-    dataset: str = ""  # a name under data/, or a file, folder, glob, URL or hf://datasets/OWNER/NAME/FILES
-    data_dir: Free[str] = "data"  # holds named datasets, and prepared tokens under prepared/
-    tokenizer: Fixed[str] = AUTO  # char, byte, bpe:N, or a tiktoken encoding such as gpt2; char, or the model's own
-    val_fraction: Annotated[float, "> 0", "< 1"] = AUTO  # share of the data held out; 0.1
-    val_dataset: str = ""  # validation data of its own, in place of val_fraction
-    encoding: str = ""  # of text files that aren't UTF-8 and have no byte-order mark, such as cp1252
-    documents: Literal["file", "line", "paragraph"] = AUTO  # how plain text is split; one file is one long text
-    text_key: str = ""  # the field of each record that holds its text or its chat messages
-    prompt_key: str = ""  # the field that holds the prompt, which the loss leaves out
-    response_key: str = ""  # the field that holds the response
-    special_tokens: bool = AUTO  # read special tokens' names in text as those tokens; off
-    commits: dict[str, str] = field(default_factory=dict, metadata={"setting": False})  # the hub's, that a run keeps to
-
-    def __post_init__(self) -> None:
-        if bool(self.prompt_key) != bool(self.response_key) or (self.text_key and self.prompt_key):
-            raise ValueError("Set text_key alone, or prompt_key and response_key together.")
-        try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
-        except (LookupError, UnicodeError):
-            raise ValueError(f"encoding={self.encoding} is unknown. Try utf-8, cp1252, latin-1 or shift_jis.") from None
-        if self.tokenizer is not AUTO:
-            check_name(self.tokenizer)
-
-
-def dataset_folder(given: Mapping[str, Any]) -> Path | None:
+def dataset_folder(asked: Mapping[str, Any]) -> Path | None:
     """Where the dataset that a command names lies, if it is on this disk."""
-    if not given.get("dataset"):
+    if not asked.get("dataset") or "://" in asked["dataset"]:
         return None
-    data_dir = given.get("data_dir", DataSettings.data_dir)
-    path = Path(data_dir, sources.anchored(given["dataset"], data_dir))
+    data_dir = asked.get("data_dir", DataSettings.data_dir)
+    path = Path(data_dir, sources.anchored(asked["dataset"], data_dir))
     return path if path.is_dir() else path.parent
+
+
+def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
+    """Paths become absolute, and a named dataset fills in the keys that are unset. A model has its own tokenizer."""
+    if not settings.dataset:
+        raise BadInput("No data was named. Pass --dataset=my.txt, or a config: try `quickstart`.")
+    dataset = sources.anchored(settings.dataset, settings.data_dir)
+    named = sources.description(dataset, settings.data_dir)
+    values: dict[str, Any] = {"val_fraction": 0.1, "special_tokens": False}
+    values |= {
+        key: named[key] for key in keys_of(DataSettings) if key in named and not (key == "tokenizer" and has_model)
+    }
+    values |= {key: value for key, value in vars(settings).items() if value not in (AUTO, "")}
+    values["dataset"] = dataset
+    if settings.val_dataset:
+        values["val_dataset"] = sources.anchored(settings.val_dataset, settings.data_dir)
+    if "tokenizer" in values:
+        check_name(values["tokenizer"])
+    return build(DataSettings, values)
 
 
 def open_dataset(
@@ -139,58 +130,52 @@ def open_dataset(
     model_tokenizer: Tokenizer | None = None,
     whole: bool = False,
     scratch: Path | None = None,
-    released: str = "",
+    run: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """With a model's tokenizer, the tokens are that one's. `whole` makes all of the data validation.
     Tokens that aren't prepared yet go to `scratch`, if given, and not to data_dir.
-    `released` is the fingerprint of tokens that release 0.1 prepared, which serve if they are still those of this text.
-
-    Completes `settings` in place: paths become absolute, and a named dataset fills in the keys left unset.
+    `run` is the manifest of a run that was trained on this data, and holds it to that run's commits on the hub.
     """
-    if not settings.dataset:
-        raise BadInput("No data was named. Pass --dataset=my.txt, or a config: try `quickstart`.")
-    settings.dataset = sources.anchored(settings.dataset, settings.data_dir)
-    settings.val_dataset = sources.anchored(settings.val_dataset, settings.data_dir)
-    named = sources.description(settings.dataset, settings.data_dir)
-    defaults = [(key, text) for key, text in named.items() if key not in ("source", "sha256", "bytes")]
-    for key, value in combine([(f"the dataset.yaml of {settings.dataset}", defaults)], [DataSettings]).items():
-        if getattr(settings, key) in (AUTO, "") and not (key == "tokenizer" and model_tokenizer):
-            setattr(settings, key, value)
-    fill(settings, val_fraction=0.1, special_tokens=False)
+    settings, run = complete_settings(settings, has_model=bool(model_tokenizer)), run or {}
+    commits = dict(run.get("commits", {}))
     try:
-        data = open_tokens(settings, model_tokenizer, whole, scratch, released)
+        data = open_tokens(settings, model_tokenizer, whole, scratch, run, commits)
     except dry_mode.LeftUndone:
-        return guess(settings, model_tokenizer)
-    data.commits = settings.commits
+        return guess(settings, model_tokenizer, commits)
+    data.commits = commits
     if model_tokenizer:
         adopt(data, model_tokenizer)
     return data
 
 
 def open_tokens(
-    settings: DataSettings, model_tokenizer: Tokenizer | None, whole: bool, scratch: Path | None, released: str
+    settings: DataSettings,
+    model_tokenizer: Tokenizer | None,
+    whole: bool,
+    scratch: Path | None,
+    run: Mapping[str, Any],
+    commits: dict[str, str],
 ) -> Dataset:
     if isinstance(model_tokenizer, SizedTokenizer):
         raise dry_mode.LeftUndone
     if token_files.is_prepared(Path(settings.dataset)) and not whole:
-        data = token_files.open_prepared(Path(settings.dataset))
-        data.unused = [(True, f"tokenizer val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
-        settings.tokenizer = AUTO
-    else:
-        tally: Counter[str] = Counter()
-        files, val_files = files_of("dataset", settings, tally), files_of("val_dataset", settings, tally)
-        fraction, val_files = (1.0, []) if whole else (settings.val_fraction, val_files)
-        if ready := token_files.find_token_files(files):
-            data = open_ready(settings, ready, val_files, fraction, model_tokenizer)
-            data.unused = [(True, TEXT_KEYS, "on ready-made tokens")]
-        else:
-            fill(settings, tokenizer=AUTO if model_tokenizer else "char")
-            tokenizer = model_tokenizer or settings.tokenizer
-            earlier = open_released(settings, files, val_files, fraction, tokenizer, released)
-            data = earlier or open_tokenized(settings, files, val_files, fraction, tokenizer, tally, scratch)
-            if data.fingerprint == released:  # made again, to be batched as they were
-                data.version, data.train.whole, data.val.whole = 1, None, None
-    return data
+        unused = [(True, f"tokenizer val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
+        return replace(open_prepared(Path(settings.dataset)), settings=replace(settings, tokenizer=AUTO), unused=unused)
+    tally: Counter[str] = Counter()
+    files, val_files = files_of("dataset", settings, tally, commits), files_of("val_dataset", settings, tally, commits)
+    fraction, val_files = (1.0, []) if whole else (settings.val_fraction, val_files)
+    if ready := token_files.find_token_files(files):
+        return open_ready(settings, ready, val_files, fraction, model_tokenizer)
+    if not (settings.tokenizer or model_tokenizer):
+        settings = replace(settings, tokenizer="char")
+    tokenizer = model_tokenizer or settings.tokenizer
+    if folder := old_formats.find_old_tokens(
+        run, lambda: describe(settings, files, val_files, fraction), settings, tokenizer
+    ):
+        return replace(open_prepared(folder), settings=settings)
+    data = open_tokenized(settings, files, val_files, fraction, tokenizer, tally, scratch)
+    old_formats.keep_old_batches(run, data)
+    return replace(data, settings=settings)
 
 
 def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
@@ -204,28 +189,30 @@ def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
     data.tokenizer.inherit(model_tokenizer)
 
 
-def guess(settings: DataSettings, model_tokenizer: Tokenizer | None) -> Dataset:
-    sizes, val_sizes = size_estimate.divide(sizes_of("dataset", settings), is_published(settings.dataset, settings))
+def guess(settings: DataSettings, model_tokenizer: Tokenizer | None, commits: dict[str, str]) -> Dataset:
+    published = is_published(settings.dataset, settings)
+    sizes, val_sizes = size_estimate.divide(sizes_of("dataset", settings, commits), published)
     if settings.val_dataset:
-        val_sizes = sizes_of("val_dataset", settings)
+        val_sizes = sizes_of("val_dataset", settings, commits)
     is_text = not size_estimate.are_tokens(sizes)
     if model_tokenizer:
         vocab_size = model_tokenizer.vocab_size
     else:
-        fill(settings, tokenizer="char" if is_text else "gpt2")
+        settings = replace(settings, tokenizer=settings.tokenizer or ("char" if is_text else "gpt2"))
         vocab_size = size_estimate.vocabulary_size(settings.tokenizer)
     documents = is_text and bool(settings.documents or not is_one_text(list(sizes), []))
-    return size_estimate.stand_in(sizes, val_sizes, settings.val_fraction, vocab_size, documents)
+    data = size_estimate.stand_in(sizes, val_sizes, settings.val_fraction, vocab_size, documents)
+    return replace(data, settings=settings)
 
 
-def sizes_of(key: str, settings: DataSettings) -> size_estimate.Sizes:
+def sizes_of(key: str, settings: DataSettings, commits: dict[str, str]) -> size_estimate.Sizes:
     """For a dry run: of the files if they are here, else as a named dataset states it, else as their server does."""
     with contextlib.suppress(dry_mode.LeftUndone):
-        return {path: path.stat().st_size for path in files_of(key, settings, Counter())}
+        return {path: path.stat().st_size for path in files_of(key, settings, Counter(), commits)}
     source, _ = source_of(getattr(settings, key), settings.data_dir)
     if stated := sources.description(getattr(settings, key), settings.data_dir).get("bytes"):
-        return {Path(source.rpartition("/")[2]): int(stated)}
-    return sources.remote_sizes(source, settings.commits)
+        return {Path(sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2]): stated}
+    return sources.remote_sizes(source, commits)
 
 
 def is_published(name: str, settings: DataSettings) -> bool:
@@ -241,11 +228,11 @@ def source_of(name: str, data_dir: str) -> tuple[str, str]:
     return source, named.get("sha256", "")
 
 
-def files_of(key: str, settings: DataSettings, tally: Counter[str]) -> list[Path]:
+def files_of(key: str, settings: DataSettings, tally: Counter[str], commits: dict[str, str]) -> list[Path]:
     if not getattr(settings, key):
         return []
     source, checksum = source_of(getattr(settings, key), settings.data_dir)
-    return sources.find_files(source, Path(settings.data_dir) / "prepared", tally, checksum, key, settings.commits)
+    return sources.find_files(source, Path(settings.data_dir) / "prepared", tally, checksum, key, commits)
 
 
 def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
@@ -266,15 +253,16 @@ def open_ready(
         tokenizer = token_files.nanogpt_tokenizer(folder / "meta.pkl")
         if settings.tokenizer not in (AUTO, "char"):
             notice(f"warning: tokenizer has no effect beside {folder / 'meta.pkl'}.")
-            settings.tokenizer = AUTO
+            settings = replace(settings, tokenizer=AUTO)
     elif token_files.shard_type(files[0]) == "<u4" and model_tokenizer and model_tokenizer.vocab_size > 1 << 16:
         tokenizer = model_tokenizer  # the shards don't say which large vocabulary made them
     elif (settings.tokenizer or "").startswith(("char", "bpe:")):
         raise BadInput(f"{folder} has no meta.pkl to say what its ids mean. Add it, or name a tiktoken --tokenizer.")
     else:
-        fill(settings, tokenizer="gpt2")
+        settings = replace(settings, tokenizer=settings.tokenizer or "gpt2")
         tokenizer = named_tokenizer(settings.tokenizer)
-    return token_files.open_in_place(files, val_tokens, fraction, tokenizer)
+    data = token_files.open_in_place(files, val_tokens, fraction, tokenizer)
+    return replace(data, settings=settings, unused=[(True, TEXT_KEYS, "on ready-made tokens")])
 
 
 def open_tokenized(
@@ -291,7 +279,7 @@ def open_tokenized(
         splits = splits._replace(train=splits.train + splits.val, val=[])
     splits.announce()
     text, cache = describe(settings, splits.train, splits.val, fraction), Path(settings.data_dir) / "prepared"
-    data = text.find_in(cache, tokenizer, settings.tokenizer, FORMAT_VERSION)
+    data = text.find_in(cache, tokenizer, settings.tokenizer)
     if not data:
         if (
             size_estimate.text_bytes({path: size for path, (size, _, _) in text.stamps.items()})
@@ -319,22 +307,6 @@ def splits_of(settings: DataSettings, files: list[Path], val_files: list[Path]) 
     train = [path for path in splits.train if path not in validating] or splits.train
     unread = sorted({*files, *val_files} - {*train, *val})
     return Splits(train, val, [p for p in unread if p in held_out], [p for p in unread if p not in held_out])
-
-
-def open_released(
-    settings: DataSettings,
-    files: list[Path],
-    val_files: list[Path],
-    fraction: float,
-    tokenizer: Tokenizer | str,
-    wanted: str,
-) -> Dataset | None:
-    """That release read a folder whole, and some records otherwise. Its runs go on with what it made of them."""
-    if not wanted:
-        return None
-    text = describe(settings, files, val_files, fraction)
-    data = text.find_in(Path(settings.data_dir) / "prepared", tokenizer, settings.tokenizer, version=1)
-    return data if data and wanted == data.fingerprint else None
 
 
 def is_one_text(files: list[Path], val_files: list[Path]) -> bool:

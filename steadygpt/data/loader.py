@@ -6,73 +6,31 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from steadygpt.data.packing import Plan, check_fit, document_windows, warn_if_chats_are_cut
+from steadygpt import old_formats
+from steadygpt.data.packing import Plan, check_fit, document_windows
 from steadygpt.data.token_files import Dataset, Split, check_ids
 from steadygpt.distributed import World
-from steadygpt.errors import BadInput, notice
-from steadygpt.settings import AUTO, Count, Follows, Free, fill
+from steadygpt.errors import BadInput
+from steadygpt.keys import BatchSettings
 
 IGNORE = -1  # a target that the loss leaves out, as in model.py
-MOST_ROWS = 1 << 24  # in a step
-MAX_BATCH_TOKENS = 1 << 14  # tokens that a planned run puts through the model at once, which bounds its memory
 
 
-@dataclass
-class BatchSettings:
-    """Batches"""
-
-    batch_size: Free[Count] = AUTO  # rows in one forward pass; about 2,048 tokens' worth, and at least 4
-    gradient_accumulation_steps: Free[Count] = 1  # batches in one step, over all processes
-    batching: Follows[Literal["stream", "packed", "bucketed", "padded"]] = AUTO  # packed for documents, else stream
-
-    def fill_size(self, block_size: int) -> None:
-        fill(self, batch_size=max(4, 2048 // block_size))
-
-    def hold(self, tokens: int, block_size: int, ranks: int, accumulation_is_set: bool) -> None:
-        """Make a step of about this many tokens, which the ranks can share."""
-        if not accumulation_is_set:
-            self.gradient_accumulation_steps = ranks * math.ceil(tokens / ranks / MAX_BATCH_TOKENS)
-        unit = ranks // math.gcd(ranks, self.gradient_accumulation_steps)
-        self.batch_size = unit * max(1, round(tokens / block_size / self.gradient_accumulation_steps / unit))
-
-    def resolve(self, data: Dataset, block_size: int, ranks: int) -> None:
-        self.fill_size(block_size)
-        fill(self, batching="packed" if data.has_documents else "stream")
-        if self.batching == "stream" and data.train.whole is not None:
-            notice("warning: batching=stream has no effect on chats, which it would cut. They are packed.")
-            self.batching = "packed"
-        check_fit({"training": data.train, "validation": data.val}, block_size)
-        if data.version == 1:
-            warn_if_chats_are_cut(data.train, block_size)
-        if self.batching != "stream" and not data.has_documents:
-            raise BadInput(
-                f"batching={self.batching} needs documents. Add --documents=line or paragraph, or use stream."
-            )
-        if self.rows > MOST_ROWS:
-            raise BadInput(f"batch_size × gradient_accumulation_steps is {self.rows:,} rows. Keep it to {MOST_ROWS:,}.")
-        if self.rows % ranks:
-            unit = ranks // math.gcd(ranks, self.batch_size)
-            raise BadInput(
-                f"batch_size × gradient_accumulation_steps is {self.rows} rows, which {ranks} processes can't share. "
-                f"With this batch_size, set gradient_accumulation_steps to {unit}, {2 * unit}, {3 * unit}, ..."
-            )
-        needed = block_size + 1 if self.batching == "stream" else 2
-        if data.train.length < needed or data.val.length < 2:
-            raise BadInput(
-                f"The text is too short: {data.train.length} training and {data.val.length} validation tokens, where "
-                f"{needed} and 2 are needed. Add text, lower block_size={block_size}, or change val_fraction."
-            )
-
-    @property
-    def rows(self) -> int:
-        return self.batch_size * self.gradient_accumulation_steps
+def check_data_fits(data: Dataset, batching: str, block_size: int) -> None:
+    check_fit({"training": data.train, "validation": data.val}, block_size)
+    old_formats.warn_if_chats_are_split(data, block_size)
+    needed = block_size + 1 if batching == "stream" else 2
+    if data.train.length < needed or data.val.length < 2:
+        raise BadInput(
+            f"The text is too short: {data.train.length} training and {data.val.length} validation tokens, where "
+            f"{needed} and 2 are needed. Add text, lower block_size={block_size}, or change val_fraction."
+        )
 
 
 class Batch(NamedTuple):
@@ -162,9 +120,9 @@ class Rows:
 
     def training_steps(self, done: int, seed: int, settings: BatchSettings, world: World) -> Iterator[list[Batch]]:
         """This rank's micro-batches for each step, after `done` rows."""
-        share = settings.rows // world.size
-        for first in itertools.count(done + world.rank * share, settings.rows):
-            rows = (self.training_row(n, seed, settings.rows) for n in range(first, first + share))
+        share = settings.rows_per_step // world.size
+        for first in itertools.count(done + world.rank * share, settings.rows_per_step):
+            rows = (self.training_row(n, seed, settings.rows_per_step) for n in range(first, first + share))
             yield list(self.batches(rows, settings.batch_size))
 
     def spread(self, limit: int) -> Iterator[Row]:

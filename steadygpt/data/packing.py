@@ -88,15 +88,12 @@ def write_plan(ends: DiskArray, whole: DiskArray | None, block_size: int, packed
         notice(f"{longer:,} {ends.paths[0].stem} documents exceed block_size={block_size}, and are split.")
 
 
-def open_plan(paths: list[Path], documents: int) -> tuple[DiskArray, DiskArray] | None:
+def open_plan(paths: list[Path]) -> tuple[DiskArray, DiskArray] | None:
     """Nothing, if it is missing or damaged."""
-    if not all(path.exists() for path in paths):
+    if not all(path.exists() and checksums_of(path).exists() for path in paths):
         return None
     with contextlib.suppress(DamagedData):
-        pieces, rows = (open_array(path, "<i8") for path in paths)
-        planned = rows.read(len(rows) - 1, len(rows))[0] if len(rows) else -1
-        if planned >= documents and 2 * planned == len(pieces):  # all that a plan without checksums can be held to
-            return pieces, rows
+        return open_array(paths[0], "<i8"), open_array(paths[1], "<i8")
     notice(f"warning: the plan {paths[1].with_suffix('')} is damaged, so it is made again.")
     return None
 
@@ -113,12 +110,12 @@ class Plan:
 
     def __init__(self, ends: DiskArray, whole: DiskArray | None, block_size: int, packed: bool) -> None:
         folder, stem = ends.paths[0].parent, f"{ends.paths[0].stem}.{'packed' if packed else 'sorted'}{block_size}"
-        stem, documents = (stem, len(ends)) if whole is None else (f"{stem}w", 0)  # any of those may be left out
+        stem += "" if whole is None else "w"
         paths = [folder / f"{stem}.{kind}" for kind in ("pieces", "rows")]
-        found = open_plan(paths, documents)
+        found = open_plan(paths)
         if not found and not is_writable(folder):
             paths = [Path(stand_in_for(folder.absolute()).name, path.name) for path in paths]
-            found = open_plan(paths, documents)
+            found = open_plan(paths)
         if not found:
             write_plan(ends, whole, block_size, packed, paths)
         self.pieces, self.rows = found or (open_array(path, "<i8") for path in paths)
@@ -142,13 +139,13 @@ def chat_lengths(split: Split) -> np.ndarray:
     return np.concatenate(lengths) if lengths else np.zeros(0, np.int64)
 
 
-def fitting_block_size(data: Dataset, most: int) -> int | None:
-    """Nothing, if the data has no chats."""
+def fitting_block_size(data: Dataset) -> int:
+    """One that holds all the chats but outliers, or 0 if the data has none."""
     lengths = np.concatenate([chat_lengths(data.train), chat_lengths(data.val)])
     if not len(lengths):
-        return None
+        return 0
     usual = lengths[lengths <= OUTLIER * np.quantile(lengths, 0.99, method="higher")]
-    return min(UNIT * math.ceil(usual.max() / UNIT), most)
+    return UNIT * math.ceil(usual.max() / UNIT)
 
 
 def check_fit(splits: dict[str, Split], block_size: int, other_fix: str = "") -> None:
@@ -165,14 +162,3 @@ def check_fit(splits: dict[str, Split], block_size: int, other_fix: str = "") ->
     if is_emptied or 2 * sum(left_out.values()) > len(everything):
         raise BadInput(f"{problem}, and a response is never cut off from its prompt. {fix}")
     notice(f"warning: {problem}, and are left out. {fix}")
-
-
-def warn_if_chats_are_cut(split: Split, block_size: int) -> None:
-    """In the first format, which doesn't mark them."""
-    if split.ends is not None and split.scored is not None:
-        longer = sum(int((np.diff(bounds) > block_size).sum()) for bounds, _ in document_windows(split.ends, None))
-        if longer:
-            notice(
-                f"warning: {longer:,} records are longer than block_size={block_size}. In tokens that release 0.1 "
-                "prepared they are split, even between a prompt and its response. A new run on the text won't."
-            )

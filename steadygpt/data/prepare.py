@@ -27,9 +27,10 @@ from steadygpt.data.chat_template import (
     restore,
 )
 from steadygpt.data.readers import CHUNK, ENDINGS, Reader, Span, ending
-from steadygpt.data.token_files import FORMAT_VERSION, fingerprint_of, id_type, write_checksums
+from steadygpt.data.token_files import fingerprint_of, id_type, write_checksums
 from steadygpt.data.tokenizer import HubTokenizer, Tokenizer, char_tokenizer, named_tokenizer, train_bpe
 from steadygpt.errors import BadInput, notice
+from steadygpt.old_formats import DATA_VERSION
 from steadygpt.progress_bar import Bar
 
 SIDES = ("train", "val")
@@ -371,7 +372,7 @@ def prepare(
     for path in written:
         write_checksums(path)
     meta = {
-        "version": FORMAT_VERSION,
+        "version": DATA_VERSION,
         "dtype": id_type(chosen),
         "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
         "fingerprint": fingerprint_of(folder, [path.name for path in written]),

@@ -1,5 +1,6 @@
 """From what the user calls a dataset to files on this disk: a name, a path, a glob, a URL or a hub repository."""
 
+import base64
 import contextlib
 import glob
 import http.client
@@ -11,32 +12,38 @@ import urllib.parse
 import urllib.request
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import yaml
-
-from steadygpt.atomic import MARKER, commit, fingerprint, own_folder, sha256
+from steadygpt import urls
+from steadygpt.atomic import MARKER, commit, own_folder, sha256
+from steadygpt.cli import HOME, drop_auto, read_yaml
 from steadygpt.data import dry_mode
 from steadygpt.data.hub import PASS_A_FILE, HubFiles
 from steadygpt.errors import BadInput, notice
-from steadygpt.settings import HOME
+from steadygpt.keys import DataSettings, Natural
 
 TIMEOUT = 30  # seconds of silence from a server
 WEB = ("http://", "https://")
 
 
-def description(name: str, data_dir: str) -> dict[str, str]:
+@dataclass(frozen=True)
+class DatasetFile(DataSettings):
+    """The keys of a dataset.yaml."""
+
+    source: str = ""  # a path, a glob or a URL
+    sha256: str = ""  # of a download
+    bytes: Natural = 0  # its size, for a dry run
+
+
+def description(name: str, data_dir: str) -> dict[str, Any]:
     """The dataset.yaml of a named dataset, or nothing."""
     for folder in (Path(data_dir), HOME / "data"):
-        if (path := folder / name / "dataset.yaml").is_file():
-            try:
-                found = yaml.load(path.read_bytes(), yaml.BaseLoader)
-            except yaml.YAMLError as error:
-                raise BadInput(f"{path} is not valid YAML. Write one `key: value` a line.\n{error}") from None
-            if not isinstance(found, dict) or not isinstance(found.get("source"), str):
+        if "://" not in name and (path := folder / name / "dataset.yaml").is_file():
+            found = drop_auto(read_yaml(path, [DatasetFile]), [DatasetFile])
+            if not found.get("source"):
                 raise BadInput(f"{path} names no source. Add a line `source: PATH_OR_URL`.")
-            if not str(found.get("bytes", 0)).isdecimal():
-                raise BadInput(f"In {path}, bytes must be a whole number. Write it out in digits, or leave it out.")
             return found
     return {}
 
@@ -53,6 +60,8 @@ def anchored(name: str, data_dir: str) -> str:
 
 def file_name(dataset: str) -> str:
     """`my.v2.txt` for `notes/my.v2.txt`, and `notes` for `notes/*.txt`."""
+    if dataset.startswith(WEB):
+        dataset = urls.redact(dataset).partition("?")[0]
     parts = [part for part in re.split(r"[/\\]", dataset) if part and not re.search(r"[*?]", part)]
     return re.sub(r"[^\w.-]+", "_", (parts or [""])[-1].lstrip("."))
 
@@ -127,13 +136,20 @@ def walk(path: Path, tally: Counter[str], seen: set[Path]) -> list[Path]:
 
 
 def url_name(url: str) -> str:
-    return re.sub(r"[^\w.-]", "_", urllib.parse.urlsplit(url).path.rpartition("/")[2])[-80:]
+    return re.sub(r"[^\w.-]", "_", urllib.parse.urlsplit(urls.redact(url)).path.rpartition("/")[2])[-80:]
 
 
 @contextlib.contextmanager
 def fetching(url: str, method: str) -> Iterator[http.client.HTTPResponse]:
+    if urls.MARK in url:
+        raise BadInput(f"{url} was saved without its secrets, and its download is gone. Pass the whole URL again.")
     try:
-        request = urllib.request.Request(urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]"), method=method)
+        address = urllib.parse.quote(urls.LOGIN.sub("", url, count=1), safe="%/:=&?~#+!$,;'@()*[]")
+        request = urllib.request.Request(address, method=method)
+        if login := urls.LOGIN.search(url):
+            user, _, password = login[0].removesuffix("@").partition(":")
+            encoded = base64.b64encode(urllib.parse.unquote_to_bytes(f"{user}:{password}")).decode()
+            request.add_unredirected_header("Authorization", f"Basic {encoded}")
         with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
             yield response
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -141,7 +157,7 @@ def fetching(url: str, method: str) -> Iterator[http.client.HTTPResponse]:
 
 
 def download(url: str, cache: Path, checksum: str) -> Path:
-    path = cache / "downloads" / f"{fingerprint([url, checksum])[:12]}-{url_name(url)}"
+    path = cache / "downloads" / f"{urls.download_id(url, checksum)}-{url_name(url)}"
     if path.exists():
         return path
     dry_mode.stop_here()

@@ -15,14 +15,15 @@ from typing import Any
 
 import numpy as np
 
+from steadygpt import old_formats
 from steadygpt.atomic import fingerprint, sha256
 from steadygpt.data.readers import refuse_pointer
 from steadygpt.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
-from steadygpt.errors import BadInput, notice
+from steadygpt.errors import BadInput
+from steadygpt.keys import DataSettings
 
 BLOCK = 1 << 14  # bytes under one checksum
 SAMPLES = 64  # places, evenly spread, at which a file is looked at when it is opened
-FORMAT_VERSION = 2
 HASHED_BYTES = 1 << 28  # files up to this size in all are quick to hash at each start
 SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32s that head an llm.c shard
 
@@ -117,7 +118,6 @@ class CheckedArray(DiskArray):
 
 
 def open_array(path: Path, dtype: str) -> DiskArray:
-    """Release 0.1 wrote no checksums."""
     return CheckedArray(path, dtype) if checksums_of(path).exists() else DiskArray([path], dtype)
 
 
@@ -141,10 +141,11 @@ class Dataset:
     tokenizer: Tokenizer
     fingerprint: str  # of the tokens, wherever they lie
     folder: Path
-    version: int = FORMAT_VERSION
+    version: int = old_formats.DATA_VERSION
     counts: dict[str, int] = field(default_factory=dict)  # of what its preparation read, skipped and replaced
     unused: Sequence[tuple[Any, str, str]] = ()  # rules for warn_unused: the settings that this data has no use for
     commits: dict[str, str] = field(default_factory=dict)  # of the hub's repositories that it came from
+    settings: DataSettings = field(default_factory=DataSettings)  # as it was opened, with every key filled in
     is_guess: bool = False  # a dry run's stand-in, which has only the size
 
     @property
@@ -164,27 +165,26 @@ def id_type(tokenizer: Tokenizer) -> str:
 
 
 def read_meta(folder: Path) -> dict[str, Any]:
+    """It also checks that each file is there, and has its size."""
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
-        if meta["version"] > FORMAT_VERSION:
-            raise BadInput(f"{folder} has data format {meta['version']}, not {FORMAT_VERSION}. Upgrade steadygpt.")
-        if {"train.bin", "val.bin", "tokenizer.json"} <= meta["sizes"].keys():
-            return {"counts": {}, **meta, "fingerprint": str(meta["fingerprint"])}
+        old_formats.refuse_newer(folder, "data", meta["version"], old_formats.DATA_VERSION)
+        if not {"train.bin", "val.bin", "tokenizer.json"} <= meta["sizes"].keys() or not meta["fingerprint"]:
+            raise DamagedData(folder / "meta.json")
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise DamagedData(folder / "meta.json")
+        raise DamagedData(folder / "meta.json") from None
+    for name, size in meta["sizes"].items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise DamagedData(folder / name)
+    try:
+        return old_formats.upgrade_data_meta(folder, meta, HASHED_BYTES)
+    except ValueError:
+        raise DamagedData(folder) from None
 
 
 def open_prepared(folder: Path) -> Dataset:
     meta = read_meta(folder)
-    sizes, identity = meta["sizes"], meta["fingerprint"]
-    for name, size in sizes.items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise DamagedData(folder / name)
-    has_checksums = checksums_of(folder / "train.bin").exists()
-    too_large_to_hash = sum(sizes.values()) > HASHED_BYTES
-    if not (has_checksums or too_large_to_hash) and identity != fingerprint_of(folder, sizes):
-        raise DamagedData(folder)
+    sizes = meta["sizes"]
     open_array(folder / "tokenizer.json", "u1").read(0, sizes["tokenizer.json"])  # which checks it
     tokenizer = load_tokenizer(folder / "tokenizer.json")
 
@@ -197,14 +197,13 @@ def open_prepared(folder: Path) -> Dataset:
         return Split(tokens, 0, len(tokens), ends, scored, whole)
 
     train, val = split("train"), split("val")
-    if too_large_to_hash and not has_checksums:
-        notice(f"note: {folder} has no checksums, so only samples of it are checked. Prepared anew, it would have.")
+    if not meta["checked"]:
         check_samples([train, val], tokenizer)
-    return Dataset(train, val, tokenizer, identity, folder, meta["version"], meta["counts"])
+    return Dataset(train, val, tokenizer, str(meta["fingerprint"]), folder, meta["version"], meta["counts"])
 
 
 def fingerprint_of(folder: Path, names: Iterable[str]) -> str:
-    """Of the files that every format has, so that the same tokens have the same one."""
+    """Of the tokens, and not of the marks that only guide their packing."""
     return fingerprint([sha256(folder / name) for name in sorted(names) if not name.endswith(".whole")])
 
 

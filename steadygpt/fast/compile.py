@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -37,8 +38,8 @@ def can_compile(device: torch.device) -> bool:
     return current_gpu().compiles if device.type == "cuda" else device.type == "cpu"
 
 
-def compile_pays(device: torch.device, flops: float) -> bool:
-    return can_compile(device) and flops > WORTH_COMPILING[device.type]
+def flops_worth_compiling(device: torch.device) -> float:
+    return WORTH_COMPILING[device.type] if can_compile(device) else math.inf
 
 
 def compiler(device: torch.device) -> Callable[[Method], Method]:

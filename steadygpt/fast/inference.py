@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -15,7 +15,7 @@ from steadygpt.device import Device
 from steadygpt.errors import BadInput
 from steadygpt.fast.linear import CentredHead, Prepacked, quick_linear
 from steadygpt.fast.self_check import Trial, candidates, close, copy_with, lazy_trial, passes, use_kernels
-from steadygpt.settings import AUTO, fill
+from steadygpt.keys import AUTO
 
 if TYPE_CHECKING:
     from model import GPT
@@ -25,7 +25,7 @@ SMALL = 5_000_000  # parameters that fit in a CPU's cache, where half precision 
 WHOLE_TRIAL = {"cpu": 3e9, "cuda": 2e11}
 
 
-@dataclass
+@dataclass(frozen=True)
 class InferenceSettings(Device):
     """Device"""
 
@@ -40,9 +40,11 @@ class InferenceSettings(Device):
     def rounds(self) -> bool:
         return self.dtype != "float32" or bool(self.quantize)
 
-    def prepare(self, model: GPT, *, decodes: bool = False, ragged: bool = False, one_row: bool = False) -> GPT:
+    def prepare(
+        self, model: GPT, *, decodes: bool = False, ragged: bool = False, one_row: bool = False
+    ) -> tuple[GPT, InferenceSettings]:
         """A frozen copy on the device, with its linear layers in the chosen precision. The rest stays fp32.
-        If the layers fall back, these settings go back to float32, so that they say what runs.
+        With it come the settings that really run, which are float32 if the layers have fallen back.
 
         For a copy that `decodes`, this also settles whether the cache is used. `ragged`: its prompts differ in length.
         `one_row`: it will mostly draw one sample at a time.
@@ -50,29 +52,29 @@ class InferenceSettings(Device):
         on_cpu = self.device == "cpu" or (self.device is AUTO and not torch.accelerator.is_available())
         weights = sum(p.numel() for p in model.parameters())
         small = on_cpu and weights < SMALL
-        fill(self, dtype="float32" if small or self.plain_path else AUTO)
-        self.resolve()
-        if self.quantize and self.device != "cpu":
+        prefers_float32 = self.dtype is AUTO and (small or self.plain_path)
+        device = (replace(self, dtype="float32") if prefers_float32 else self).resolved()
+        if device.quantize and device.device != "cpu":
             raise BadInput("quantize=int8 is for CPUs. Leave it out, or add --device=cpu.")
-        prepared = copy_with(model, lambda p: p.data, self.where)
-        if self.plain_path:
+        prepared = copy_with(model, lambda p: p.data, device.where)
+        if device.plain_path:
             vars(prepared)["uses_cache"] = False
-            return prepared
+            return prepared, device
 
         block = model.config.block_size
-        affordable = weights * block <= WHOLE_TRIAL.get(self.where.type, WHOLE_TRIAL["cpu"])
-        trial = lazy_trial(model, 2, block if decodes and affordable else 4, self)
-        use_kernels(prepared, candidates(self, block, training=False), trial, self)
-        padded = self.device != "cpu"  # a GPU reads empty slots too
-        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded), self.where)
+        affordable = weights * block <= WHOLE_TRIAL.get(device.where.type, WHOLE_TRIAL["cpu"])
+        trial = lazy_trial(model, 2, block if decodes and affordable else 4, device)
+        use_kernels(prepared, candidates(device, block, training=False), trial, device)
+        padded = device.device != "cpu"  # a GPU reads empty slots too
+        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded), device.where)
         vars(prepared)["uses_cache"] = cached or not decodes
-        if self.rounds or (on_cpu and not small):
+        if device.rounds or (on_cpu and not small):
             one_row = one_row and uses_cache(prepared)  # without a cache, each token reads the whole context
-            quick = copy_with(prepared, lambda p: p.data, self.where)
-            if passes("each quick linear layer", lambda: self.swap_layers(quick, trial(), one_row), self.where):
-                return quick
-            self.dtype, self.quantize = "float32", AUTO
-        return prepared
+            quick = copy_with(prepared, lambda p: p.data, device.where)
+            if passes("each quick linear layer", lambda: device.swap_layers(quick, trial(), one_row), device.where):
+                return quick, device
+            device = replace(device, dtype="float32", quantize=AUTO)
+        return prepared, device
 
     def as_prepared(self) -> Device:
         """For code that autocasts: a prepared model casts for itself."""

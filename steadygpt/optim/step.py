@@ -16,7 +16,7 @@ from torch import Tensor
 
 from steadygpt.distributed import World, is_sharded, local
 from steadygpt.errors import BadInput, Diverged, notice
-from steadygpt.optim.rates import OptimizerSettings
+from steadygpt.keys import OptimizerSettings
 
 if TYPE_CHECKING:
     from model import GPT
@@ -154,7 +154,7 @@ class GuardedUpdate:
         lines = []
         for kind, group in zip(self.kinds, self.groups, strict=True):
             if count := sum(p.numel() for p in group["params"]):
-                rates = f"peak rate {float(group['lr']):.3g}, decay {group.get('weight_decay', 0):.3g}"
+                rates = f"peak learning rate {float(group['lr']):.3g}, decay {group.get('weight_decay', 0):.3g}"
                 lines.append(f"  {group.get('name', 'group'):<9} {count:>13,} parameters: {kind}, {rates}")
         return "\n".join(lines)
 

@@ -7,9 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-UNIT = 1.8e12  # FLOPs at a scale of 1: the seconds allowed, times the rate of pace.layer_flops
+UNIT = 1.8e12  # FLOPs at a scale of 1: the seconds allowed, times the rate of timing.layer_flops
 READING, READING_POWER = 1.8e6, 0.55  # a run gets through about READING × scale ** READING_POWER bytes
 PLANNED_PASSES = 5  # a model is no larger than one that would have the time for this many
+MAX_BATCH_TOKENS = 1 << 14  # in one forward pass, which bounds the memory
 WORTH_COMPILING = {"cpu": 900, "cuda": 180}  # seconds of a run that wins the time back
 
 
@@ -54,11 +55,21 @@ def batch_tokens(scale: float) -> int:
     return min(1 << 20, nearest(1536 * scale**0.3, 512))
 
 
-def model(scale: float, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The shape is made to fit round any part of it that is `given`."""
-    group = given.get("n_kv_head", 1)
-    unit = math.lcm(32, 2 * given.get("n_head", group))  # rotary positions need heads of an even width
-    width = given.get("n_embd", nearest(ideal_width(scale), unit))
+def batch(tokens: int, block_size: int, ranks: int, accumulation: int | None) -> dict[str, int]:
+    """A step of about this many tokens, which the ranks can share."""
+    accumulation = accumulation or ranks * math.ceil(tokens / ranks / MAX_BATCH_TOKENS)
+    unit = ranks // math.gcd(ranks, accumulation)
+    return {
+        "batch_size": nearest(tokens / block_size / accumulation, unit),
+        "gradient_accumulation_steps": accumulation,
+    }
+
+
+def model(scale: float, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The shape is made to fit round any part of it that is `asked`."""
+    group = asked.get("n_kv_head", 1)
+    unit = math.lcm(32, 2 * asked.get("n_head", group))  # rotary positions need heads of an even width
+    width = asked.get("n_embd", nearest(ideal_width(scale), unit))
     head_counts = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [group]
     head_width = within(width / 6, 32, 128)
     return {

@@ -1,148 +1,147 @@
-"""Planning a new run for its `minutes`: training/scaling.py chooses the model, and a rehearsal its length."""
+"""Planning a new run for its `minutes`: scaling.py chooses the model, and a timed warm-up run its length."""
 
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data import dry_mode, size_estimate, sources
-from steadygpt.data.dataset import DataSettings, files_of, sizes_of
+from steadygpt.cli import build, keys_of
+from steadygpt.data import dry_mode, size_estimate
+from steadygpt.data.dataset import files_of, sizes_of
 from steadygpt.data.token_files import find_token_files, is_prepared
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import notice
 from steadygpt.fast.compile import can_compile
+from steadygpt.keys import DataSettings, Settings
 from steadygpt.plan import scaling, timing
 from steadygpt.plan.timing import Costs, WarmUpRun
-from steadygpt.run import planning
-from steadygpt.run.origin import Origin
-from steadygpt.run.planning import Settings
-from steadygpt.settings import build, fields_of
+from steadygpt.settings import Facts, default_backend, grow_to_fit_chats, resolve
 
-REHEARSAL_SHARE = 0.05  # of the budget
-FIRST_REHEARSAL, LONGEST_REHEARSAL = 2.0, 10.0  # seconds
+WARM_UP_SHARE = 0.05  # of the budget
+FIRST_WARM_UP, LONGEST_WARM_UP = 2.0, 10.0  # seconds
 VALIDATION_SHARE = 0.03  # for all but the last one
 ONE_VALIDATION_SHARE = 0.01
 LAST_VALIDATION_SHARE = 0.15
-MOST_VALIDATIONS = 20
-FEWEST_STEPS = 20
+MAX_VALIDATIONS = 20
+MIN_STEPS = 20
 
 
-def survey(settings: DataSettings) -> tuple[int, bool]:
+def measure_dataset(settings: DataSettings) -> tuple[int, bool]:
     """The bytes of the dataset's files, and whether they hold tokens already."""
-    settings = replace(settings, dataset=sources.anchored(settings.dataset, settings.data_dir))
     if is_prepared(Path(settings.dataset)):
         return (Path(settings.dataset) / "train.bin").stat().st_size, True
     try:
-        files = files_of("dataset", settings, Counter())
+        files = files_of("dataset", settings, Counter(), {})
     except dry_mode.LeftUndone:
-        sizes = sizes_of("dataset", settings)
+        sizes = sizes_of("dataset", settings, {})
         return sum(sizes.values()), size_estimate.are_tokens(sizes)
     return sum(path.stat().st_size for path in files), bool(find_token_files(files))
 
 
-class Budget:
-    """Every measurement is one that all ranks share, so they make the same plan."""
+class TimeBudget:
+    """Its `plan` holds values for keys that weren't asked. All ranks share each measurement, and so make one plan."""
 
-    def __init__(self, origin: Origin, groups: Sequence[type], world: World, started: float) -> None:
-        self.origin, self.groups, self.world, self.started = origin, groups, world, started
-        self.seconds = 60 * origin.asked.minutes
-        self.chooses_model = not origin.pretrained and "size" not in origin.given
-        device = build(Device, origin.values)
-        device.resolve(world.local_rank if world.size > 1 else None)
-        world.connect(origin.values.get("backend") or planning.backend_for(device))
+    def __init__(
+        self,
+        asked: Mapping[str, Any],
+        groups: Sequence[type],
+        device: Device,
+        world: World,
+        started: float,
+        chooses_model: bool,
+    ) -> None:
+        self.asked, self.device, self.world, self.started = dict(asked), device, world, started
+        self.unset = keys_of(*groups).keys() - asked.keys()  # a fork may have dropped some
+        self.seconds = 60 * asked["minutes"]
+        self.chooses_model = chooses_model and "size" not in asked
+        self.plan: dict[str, Any] = {}
+        self.expected = 0.0  # seconds of the whole process, once the length is chosen
+        world.connect(asked.get("backend") or default_backend(device.device))
 
-        self.chosen: dict[str, Any] = {}
-        self.expected = 0.0  # seconds of the whole process, once the plan is settled
-        self.batch_tokens = 0  # in a step; 0 leaves it to the usual default
-        self.choose(compile=False)  # until a rehearsal shows a run that is long enough
+        self.choose(compile=False)  # until the warm-up run shows that the run is long enough
         if self.chooses_model:
-            text_bytes, is_tokenized = survey(build(DataSettings, origin.values))
-            scale = scaling.scale(timing.layer_flops(device, world) * self.seconds, text_bytes)
-            self.batch_tokens = scaling.batch_tokens(scale)
-            self.choose(**scaling.model(scale, origin.values))
+            text_bytes, is_tokenized = measure_dataset(build(DataSettings, asked))
+            self.scale = scaling.scale(timing.layer_flops(device, world) * self.seconds, text_bytes)
+            self.choose(**scaling.model(self.scale, asked))
             if not is_tokenized:
-                self.choose(tokenizer=f"bpe:{scaling.vocabulary(scale, text_bytes)}")
+                self.choose(tokenizer=f"bpe:{scaling.vocabulary(self.scale, text_bytes)}")
 
     def choose(self, **values: Any) -> None:
-        """Set keys win, and a fork may have dropped some."""
-        unset = fields_of(self.groups).keys() - self.origin.values.keys()
-        self.chosen |= {key: value for key, value in values.items() if key in unset}
+        self.plan |= {key: value for key, value in values.items() if key in self.unset}
 
-    def settings(self) -> Settings[Any]:
-        return Settings.build(self.groups, self.chosen | self.origin.values)
+    def resolve(self, facts: Facts) -> Settings:
+        return resolve(self.plan | self.asked, facts)
 
-    def redraft(self, draft: Settings[Any]) -> Settings[Any]:
-        """With what has been chosen since, and the parts that the data has settled."""
-        return replace(self.settings(), data=draft.data, batch=draft.batch, model=draft.model, device=draft.device)
+    def draft(self, facts: Facts) -> Settings:
+        """The settings that the warm-up run is timed with."""
+        if "block_size" in self.plan:
+            self.choose(block_size=grow_to_fit_chats(self.plan["block_size"], facts))
+        if self.chooses_model and "batch_size" not in self.asked:
+            block_size, accumulation = (
+                self.resolve(facts).model.block_size,
+                self.asked.get("gradient_accumulation_steps"),
+            )
+            self.choose(**scaling.batch(scaling.batch_tokens(self.scale), block_size, self.world.size, accumulation))
+        return self.resolve(facts)
 
-    def rehearse(self, draft: Settings[Any], rehearsal: WarmUpRun, most_steps: int) -> Costs:
-        """Briefly at first, since a short text may end the run long before its time."""
-        costs = rehearsal.measure(draft, min(FIRST_REHEARSAL, REHEARSAL_SHARE * self.seconds))
-        length = min(self.seconds, most_steps * costs.step)
-        where = draft.device.where
-        worth_compiling = can_compile(where) and length >= scaling.WORTH_COMPILING.get(where.type, math.inf)
-        starts_compiling = worth_compiling and "compile" in self.chosen
-        if starts_compiling:
-            self.chosen["compile"] = draft.train.compile = True
-        if starts_compiling or REHEARSAL_SHARE * length > 2 * FIRST_REHEARSAL:
-            return rehearsal.measure(draft, min(LONGEST_REHEARSAL, REHEARSAL_SHARE * length))
-        return costs
-
-    def settle(self, draft: Settings[Any], rehearsal: WarmUpRun) -> Settings[Any]:
-        """The draft, with its length and all that follows from that."""
-        steps_per_epoch = rehearsal.rows.per_epoch(draft.batch.rows) / draft.batch.rows
-        most_steps = math.ceil(scaling.max_epochs(self.origin.pretrained) * steps_per_epoch)
-        costs = self.rehearse(draft, rehearsal, most_steps)
-        if self.batch_tokens:
-            self.choose(batch_size=draft.batch.batch_size)
-            self.choose(gradient_accumulation_steps=draft.batch.gradient_accumulation_steps)
-        self.choose_validation(draft, costs)
-        s = self.redraft(draft)
-        validations = min(MOST_VALIDATIONS, max(1, int(VALIDATION_SHARE * self.seconds / costs.validation(s))))
+    def choose_length(self, facts: Facts, warm_up: WarmUpRun) -> Settings:
+        """The final settings, with the length and all that follows from it."""
+        cfg = self.resolve(facts)
+        self.choose(batch_size=cfg.batch_size)  # the one that is timed, whatever the length
+        steps_per_epoch = (
+            facts.rows_per_epoch(cfg.batching, cfg.model.block_size, cfg.rows_per_step) / cfg.rows_per_step
+        )
+        max_steps = math.ceil(scaling.max_epochs(bool(facts.base_model)) * steps_per_epoch)
+        costs = self.measure(facts, warm_up, max_steps)
+        self.choose_validation(cfg, costs)
+        cfg = self.resolve(facts)
+        validations = min(MAX_VALIDATIONS, max(1, int(VALIDATION_SHARE * self.seconds / costs.validation(cfg))))
         spent = timing.slowest(time.perf_counter() - self.started, self.world)
 
-        steps = draft.schedule.max_iters
-        if not (s.schedule.max_iters or s.schedule.epochs):
+        steps = cfg.max_iters
+        if not self.asked.keys() & {"max_iters", "epochs"}:
             each_step = costs.step
-            if s.report.eval_interval:  # the user's, so the validations grow with the steps
-                each_step, validations = each_step + costs.validation(s) / s.report.eval_interval, 1
-            in_time = int((self.seconds - spent - costs.besides_steps(s, validations)) / each_step)
-            steps = max(1 if self.origin.pretrained else FEWEST_STEPS, min(in_time, most_steps))
+            if "eval_interval" in self.asked:  # then the validations grow with the steps
+                each_step, validations = each_step + costs.validation(cfg) / cfg.eval_interval, 1
+            in_time = int((self.seconds - spent - costs.besides_steps(cfg, validations)) / each_step)
+            steps = max(1 if facts.base_model else MIN_STEPS, min(in_time, max_steps))
             self.choose(max_iters=steps)
         self.choose(eval_interval=max(10, math.ceil(steps / validations)))
-        if self.chooses_model and (draft.recipe.optimizer, draft.schedule.schedule) == ("muon", "linear"):
+        if self.chooses_model and (cfg.optimizer, cfg.schedule) == ("muon", "linear"):
             self.choose(**scaling.recipe(steps, passes=steps / steps_per_epoch))
 
-        s = self.redraft(draft)
-        planning.follow_settings(s, self.origin.pretrained, steps_per_epoch)
-        self.expected = spent + costs.total(s, steps)
-        self.announce(s)
-        return s
+        cfg = self.resolve(facts)
+        self.expected = spent + costs.total(cfg, steps)
+        self.announce()
+        return cfg
 
-    def choose_validation(self, draft: Settings[Any], costs: Costs) -> None:
-        """A short run can't afford the usual amounts."""
+    def measure(self, facts: Facts, warm_up: WarmUpRun, max_steps: int) -> Costs:
+        """Briefly at first, since a short text may end the run long before its time."""
+        costs = warm_up.measure(self.resolve(facts), min(FIRST_WARM_UP, WARM_UP_SHARE * self.seconds))
+        length, where = min(self.seconds, max_steps * costs.step), self.device.where
+        if can_compile(where) and length >= scaling.WORTH_COMPILING.get(where.type, math.inf):
+            self.choose(compile=True)
+        if self.plan.get("compile") or WARM_UP_SHARE * length > 2 * FIRST_WARM_UP:
+            return warm_up.measure(self.resolve(facts), min(LONGEST_WARM_UP, WARM_UP_SHARE * length))
+        return costs
+
+    def choose_validation(self, cfg: Settings, costs: Costs) -> None:
+        """A short run can't afford the usual amounts. The plan always has both keys, so that config.yaml repeats it."""
         rows = max(1, int(LAST_VALIDATION_SHARE * self.seconds / costs.row))
-        if rows < costs.last_rows(draft):
-            self.choose(final_eval_tokens=rows * draft.model.block_size)
-        batches = max(1, int(ONE_VALIDATION_SHARE * self.seconds / (costs.row * draft.batch.batch_size)))
-        if batches < draft.report.eval_iters:
-            self.choose(eval_iters=batches)
+        tokens = rows * cfg.model.block_size if rows < costs.last_rows(cfg) else cfg.final_eval_tokens
+        batches = max(1, int(ONE_VALIDATION_SHARE * self.seconds / (costs.row * cfg.batch_size)))
+        self.choose(final_eval_tokens=tokens, eval_iters=min(batches, cfg.eval_iters))
 
-    def plan(self, s: Settings[Any]) -> dict[str, Any]:
-        """The keys that were chosen, with their values as they came out: a context may have grown to fit chats."""
-        return {key: value for key, value in s.flat().items() if key in self.chosen}
-
-    def announce(self, s: Settings[Any]) -> None:
-        flags = " ".join(f"--{key}={str(value).lower()}" for key, value in self.plan(s).items())
+    def announce(self) -> None:
+        flags = " ".join(f"--{key}={str(value).lower()}" for key, value in self.plan.items())
         notice(f"the plan, for about {self.expected:,.0f} s of the {self.seconds:,.0f} s allowed: {flags}")
-        if "max_iters" not in self.chosen:
-            key = "epochs" if s.schedule.epochs else "max_iters"
+        if "max_iters" not in self.plan:
+            key = "epochs" if "epochs" in self.asked else "max_iters"
             notice(f"warning: {key} is set, so minutes doesn't decide the length. --{key}=auto lets it.")
         elif self.expected > 1.1 * self.seconds:
             notice("warning: starting up and the shortest of runs take longer than that. Raise --minutes.")
         elif self.expected < 0.9 * self.seconds:
-            notice("It will finish early, since more passes would only memorise this text. More text would help.")
+            notice("It will finish early, since more epochs would only memorise this text. More text would help.")

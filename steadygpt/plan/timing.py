@@ -16,15 +16,13 @@ from steadygpt.data.token_files import Dataset
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.evaluation import evaluate
-from steadygpt.run import planning
-from steadygpt.run.origin import Origin
-from steadygpt.run.planning import Settings
+from steadygpt.keys import Settings
 
 YARDSTICKS = {"cpu": (2048, 128), "mps": (8192, 512), "cuda": (32768, 768)}  # tokens and width
 YARDSTICK_SECONDS = 0.2
 WARM_UPS = 2  # repetitions that allocate, compile and choose their kernels
 # train.py's: readies a model as the run would, and returns a function that takes one step. The bool is `pretrained`.
-Stepper = Callable[[Any, Settings[Any], World, bool], Callable[[Step], object]]
+Stepper = Callable[[Any, Any, Device, World, bool], Callable[[Step], object]]
 SAVING = 0.02  # seconds by which a checkpoint holds the loop up
 ENDING = 0.3  # seconds for the last save, the sample and the exit
 ENDING_PER_PARAMETER = 4e-8  # and how those grow
@@ -82,59 +80,62 @@ class Costs:
     held_out: int  # rows that there are to validate on
     parameters: int
 
-    def validation(self, s: Settings[Any]) -> float:
-        return self.row * min(self.held_out, s.report.eval_iters * s.batch.batch_size) + SAVING
+    def validation(self, cfg: Settings) -> float:
+        return self.row * min(self.held_out, cfg.eval_iters * cfg.batch_size) + SAVING
 
-    def last_rows(self, s: Settings[Any]) -> int:
-        return min(self.held_out, max(1, s.report.final_eval_tokens // s.model.block_size))
+    def last_rows(self, cfg: Settings) -> int:
+        return min(self.held_out, max(1, cfg.final_eval_tokens // cfg.model.block_size))
 
-    def besides_steps(self, s: Settings[Any], validations: int) -> float:
+    def besides_steps(self, cfg: Settings, validations: int) -> float:
         """`validations` leaves out the one at step 0."""
         ending = ENDING + ENDING_PER_PARAMETER * self.parameters
-        return (1 + validations) * self.validation(s) + self.row * self.last_rows(s) + ending
+        return (1 + validations) * self.validation(cfg) + self.row * self.last_rows(cfg) + ending
 
-    def total(self, s: Settings[Any], steps: int) -> float:
-        return steps * self.step + self.besides_steps(s, math.ceil(steps / s.report.eval_interval))
+    def total(self, cfg: Settings, steps: int) -> float:
+        return steps * self.step + self.besides_steps(cfg, math.ceil(steps / cfg.eval_interval))
 
 
 @dataclass
 class WarmUpRun:
-    model_class: type[Any]
+    """Times the real step and the real validation, on a model that is then thrown away."""
+
+    make_model: Callable[[Settings], Any]
     stepper: Stepper
-    origin: Origin
     data: Dataset
-    rows: Rows
+    device: Device
     world: World
+    pretrained: bool
 
-    def held_out(self, s: Settings[Any]) -> Rows:
-        return validation_rows(self.data, s.batch.batching, s.model.block_size)
-
-    def measure(self, s: Settings[Any], seconds: float) -> Costs:
-        costs = self.time_a_model(replace(s, run=replace(s.run, dry_run=False)), seconds)
+    def measure(self, cfg: Settings, seconds: float) -> Costs:
+        costs = self.time_a_model(replace(cfg, dry_run=False), seconds)
         gc.collect()  # the model, which the fast paths' wrappers hold in cycles
         return costs
 
-    def time_a_model(self, s: Settings[Any], seconds: float) -> Costs:
-        world, held_out = self.world, self.held_out(s)
-        model = planning.make_model(self.model_class, s, self.origin)
-        take = self.stepper(model, s, world, self.origin.pretrained)
-        batches = self.rows.training_steps(0, s.train.seed, s.batch, world)
-        step = typical_seconds(lambda: take(Step.of(next(batches), 0, world)), seconds, s.device, world)
+    def time_a_model(self, cfg: Settings, seconds: float) -> Costs:
+        device, world, tokenizer = self.device, self.world, self.data.tokenizer
+        model = self.make_model(cfg)
+        take_step = self.stepper(model, cfg, device, world, self.pretrained)
+        rows = Rows(self.data.train, cfg.batching, cfg.model.block_size, tokenizer.vocab_size)
+        batches = rows.training_steps(0, cfg.seed, cfg, world)
+        step = typical_seconds(lambda: take_step(Step.of(next(batches), 0, world)), seconds, device, world)
 
-        some = list(held_out.spread(s.batch.batch_size * world.size))
+        val_rows = validation_rows(self.data, cfg.batching, cfg.model.block_size)
+        some = list(val_rows.spread(cfg.batch_size * world.size))
         batch = typical_seconds(
-            lambda: evaluate(model, held_out, some, s.batch.batch_size, self.data.tokenizer, s.device, world),
+            lambda: evaluate(model, val_rows, some, cfg.batch_size, tokenizer, device, world),
             seconds / 10,
-            s.device,
+            device,
             world,
         )
-        return Costs(step, batch / len(some), held_out.count, sum(p.numel() for p in model.parameters()))
+        return Costs(step, batch / len(some), val_rows.count, sum(p.numel() for p in model.parameters()))
 
-    def estimate(self, s: Settings[Any], size: dict[str, Any]) -> Costs:
+    def estimate(self, cfg: Settings, size: dict[str, Any]) -> Costs:
         """For a dry run, which compiles nothing and joins no other rank, and whose model may not fit here."""
         flops = size["total_flops"] / size["steps"]
         if flops <= QUICK_STEP and size["estimated_gb_per_device"] < 1 and self.world.size == 1:
-            return self.measure(replace(s, train=replace(s.train, compile=False)), seconds=0.3)
-        step = flops / self.world.size / layer_flops(s.device, World(), s.model.n_embd)
-        row = step / s.batch.rows / 3  # the backward pass is two thirds
-        return Costs(step, row, self.held_out(s).count, size["parameters"])
+            return self.measure(replace(cfg, compile=False), seconds=0.3)
+        step = flops / self.world.size / layer_flops(self.device, World(), cfg.model.n_embd)
+        row = step / cfg.rows_per_step / 3  # the backward pass is two thirds
+        return Costs(
+            step, row, validation_rows(self.data, cfg.batching, cfg.model.block_size).count, size["parameters"]
+        )

@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from steadygpt import old_formats
 from steadygpt.atomic import REPLACED, fingerprint, folders_under, sha256
 from steadygpt.data.tokenizer import Tokenizer, load_tokenizer
 from steadygpt.distributed import World, local
@@ -19,7 +20,6 @@ from steadygpt.errors import BadInput, notice
 from steadygpt.run.progress import History, Progress
 from steadygpt.run.state import Extras, State, put_together, read_state, take_apart, write_state
 
-FORMAT, FORMAT_VERSION = "steadygpt checkpoint", 2
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
 MODEL, OPTIMIZER, EXTRA = "model.safetensors", "optimizer.safetensors", "extra.safetensors"
 FROZEN = "frozen.safetensors"  # beside adapters, the rest of MODEL. A run's checkpoints are links to one such file.
@@ -37,11 +37,7 @@ class Checkpoint:
         try:
             self.manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
             body = {key: value for key, value in self.manifest.items() if key != "checksum"}
-            if self.manifest["version"] > FORMAT_VERSION:
-                raise BadInput(
-                    f"{folder} has checkpoint format {self.manifest['version']}, and this steadygpt reads up to "
-                    f"{FORMAT_VERSION}. Upgrade steadygpt."
-                )
+            old_formats.refuse_newer(folder, "checkpoint", self.manifest["version"], old_formats.CHECKPOINT_VERSION)
             wrong = [MANIFEST] if fingerprint(body) != self.manifest["checksum"] else []
             digests = self.manifest["files"]
             needed = tuple(dict.fromkeys((*needed, FROZEN))) if MODEL in needed else needed
@@ -52,22 +48,13 @@ class Checkpoint:
             raise Damaged(f"{folder} is damaged: {MANIFEST} is unreadable.") from None
         if wrong:
             raise Damaged(f"{folder} is damaged: {wrong[0]} doesn't match its checksum.")
-        self.progress = Progress(**self.manifest["progress"], history=History(**self.manifest.get("history", {})))
+        self.manifest = old_formats.upgrade_manifest(self.manifest)
+        self.progress = Progress(**self.manifest["progress"], history=History(**self.manifest["history"]))
 
     @property
     def finished(self) -> bool:
         """Whether the run ended here, as its length then stood."""
         return self.progress.step >= self.manifest["settings"]["max_iters"]
-
-    @property
-    def released_data(self) -> str:
-        """The fingerprint of its tokens, if they are of release 0.1's format."""
-        return self.manifest["data"] if self.manifest.get("data_format", 1) == 1 else ""
-
-    @property
-    def commits(self) -> dict[str, str]:
-        """Of the hub's datasets, as they were when the run began."""
-        return dict(self.manifest.get("commits", {}))
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder / TOKENIZER)

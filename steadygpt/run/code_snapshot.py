@@ -1,8 +1,7 @@
 """What made a run: its code, its packages and its hardware."""
 
-import ast
 import contextlib
-import functools
+import os
 import platform
 import shutil
 import subprocess
@@ -14,54 +13,53 @@ import torch
 
 import steadygpt
 from steadygpt.atomic import code_hash, commit, fingerprint, read_code
+from steadygpt.cli import HOME
 from steadygpt.data.prepare import cores
-from steadygpt.settings import HOME
+from steadygpt.urls import redact
 
 PACKAGE = Path(steadygpt.__file__).parent
-SCRIPTS = ("model", "train", "sample", "eval", "export")
-# Code that only uses a trained model. A change to any other file makes it another run.
-AFTER_TRAINING = (
+# steadygpt's own code besides model.py and train.py. An edit to it doesn't make another run.
+NOT_THE_USERS = (
+    "steadygpt/",
+    "bench/",
+    "data/prepare.py",
     "sample.py",
     "eval.py",
     "export.py",
-    "steadygpt/__init__.py",
-    "steadygpt/__main__.py",
-    "steadygpt/api.py",
-    "steadygpt/fast/inference.py",
-    "steadygpt/fast/linear.py",
-    "steadygpt/run/run_data.py",
-    "steadygpt/evaluation.py",
-    "steadygpt/tasks.py",
-    "steadygpt/studies/",
-    "steadygpt/chat.py",
-    "steadygpt/convert/hf_reference.py",
-    "steadygpt/convert/hf_tokenizer.py",
-    "steadygpt/convert/to_gguf.py",
-    "steadygpt/convert/to_hf.py",
+    "compare.py",
+    "sweep.py",
 )
 
 
-class Code:
-    """The scripts in a folder, the modules beside them that they import, and this package, as they are at the start."""
+class CodeSnapshot:
+    """The Python files beside train.py, the user's modules, this package and the configs, as they are at the start."""
 
     def __init__(self, scripts: Path) -> None:
-        self.scripts = scripts
-        paths = {path.relative_to(scripts): path for path in local_modules(scripts)}
-        for path in sorted([*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")]):
-            if path.parent != HOME:  # in a wheel the scripts lie inside the package
-                paths["steadygpt" / path.relative_to(PACKAGE)] = path
-        for path in sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("data/*/dataset.yaml")]):
-            paths[path.relative_to(HOME)] = path
-        self.files = {name.as_posix(): read_code(path) for name, path in paths.items()}
+        self.scripts, self.commit = scripts, commit_of(scripts)
+        own = find_own_modules(scripts)
+        paths = {name: scripts / name for name in sorted(own | {path.name for path in scripts.glob("*.py")})}
+        package = [path for path in sorted([*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")]) if path.parent != HOME]
+        paths |= {f"steadygpt/{path.relative_to(PACKAGE).as_posix()}": path for path in package}
+        configs = sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("data/*/dataset.yaml")])
+        paths |= {path.relative_to(HOME).as_posix(): path for path in configs}
+        self.files = {name: read_code(path) for name, path in paths.items() if path.is_file()}
+        for name, content in self.files.items():
+            if name not in own and not name.startswith(NOT_THE_USERS):  # it may be a config, with a dataset's URL
+                self.files[name] = redact(content.decode("latin-1")).encode("latin-1")
         self.hashes = {name: code_hash(content) for name, content in self.files.items()}
         self.name = fingerprint(self.hashes)[:12]
+        self.package = fingerprint([digest for name, digest in self.hashes.items() if name.startswith("steadygpt/")])[
+            :12
+        ]
 
     def describe(self) -> dict[str, Any]:
-        shaping = [name for name in self.files if name.endswith(".py") and not name.startswith(AFTER_TRAINING)]
+        """It is called at each save, so a module that is first imported inside the loop counts too."""
+        own = find_own_modules(self.scripts)
         return {
             "steadygpt": steadygpt.__version__,
-            "commit": commit_of(self.scripts),
-            "hashes": {name: self.hashes[name] for name in shaping},
+            "commit": self.commit,
+            "hashes": {name: digest for name, digest in self.hashes.items() if name in own},
+            "package": self.package,
             "copy": self.name,
         }
 
@@ -77,27 +75,15 @@ class Code:
         commit(temporary, folder / self.name)
 
 
-def local_modules(folder: Path) -> list[Path]:
-    """The scripts, and whatever they import from their folder, directly or not, besides this package."""
-    found: list[Path] = []
-    names = list(SCRIPTS)
-    for name in names:  # which grows on the way
-        for path in [*folder.glob(f"{name}.py"), *sorted((folder / name).rglob("*.py"))]:
-            found.append(path)
-            names += sorted(imported_names(path.read_bytes()) - {"steadygpt", *names})
-    return found
-
-
-@functools.cache
-def imported_names(source: bytes) -> set[str]:
-    modules = []
-    with contextlib.suppress(SyntaxError):  # a half-written file that this run doesn't import
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                modules += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                modules.append(node.module)
-    return {module.partition(".")[0] for module in modules}
+def find_own_modules(scripts: Path) -> set[str]:
+    """The files of model.py, train.py, and the user's modules that Python has imported from their folder."""
+    found, prefix = {"model.py", "train.py"}, os.path.join(scripts.absolute(), "")
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__") or ""
+        relative = file.removeprefix(prefix).replace(os.sep, "/")
+        if relative in (f"{name.replace('.', '/')}.py", f"{name.replace('.', '/')}/__init__.py"):
+            found.add(relative)
+    return {name for name in found if not name.startswith(NOT_THE_USERS)}
 
 
 def commit_of(folder: Path) -> str | None:

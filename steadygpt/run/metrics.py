@@ -1,35 +1,30 @@
-"""metrics.jsonl and its optional copy in wandb, the training speed, and profiler traces."""
+"""What a run reports: metrics.jsonl and its copy in wandb, the progress bar, the speed and a profiler's trace."""
 
 import contextlib
 import json
+import math
 import mmap
 import os
+import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from steadygpt.atomic import json_line
+from steadygpt.data.loader import Step
 from steadygpt.device import Device
-from steadygpt.errors import notice
-from steadygpt.settings import AUTO, Count, Follows, Free
+from steadygpt.distributed import World
+from steadygpt.errors import BadInput, notice
+from steadygpt.evaluation import Score
+from steadygpt.keys import Settings
+from steadygpt.progress_bar import Bar
+from steadygpt.run.progress import Progress
+from steadygpt.urls import redact
 
-
-@dataclass
-class ReportSettings:
-    """Reporting"""
-
-    eval_interval: Free[Follows[Count]] = AUTO  # steps between evaluations; a twentieth of max_iters, from 10 to 250
-    eval_iters: Count = 10  # batches in an evaluation
-    final_eval_tokens: Free[Count] = 1 << 20  # the last evaluation covers the whole split, up to this many positions
-    final_eval_from: Free[Literal["spread", "start"]] = "spread"  # in a longer split: evenly spaced, or its first
-    log_interval: Free[Count] = 10  # steps between training rows
-    wandb_log: Free[bool] = False  # also log to Weights & Biases
-    wandb_project: Free[str] = "steadygpt"  # its project
-    wandb_run_name: Free[str] = ""  # its name for the run; the name of out_dir
+WANDB_SECONDS = 30  # the longest that a run waits for wandb, as it starts and as it ends
 
 
 def parse_row(line: bytes) -> dict[str, Any] | None:
@@ -57,63 +52,75 @@ def keep_rows_until(path: Path, step: int) -> None:
     os.truncate(path, end)
 
 
-class Metrics:
-    def __init__(self, run: Path, settings: ReportSettings, about: dict[str, Any], writes: bool) -> None:
-        self.path = run / "metrics.jsonl" if writes else None
-        self.wandb: Any = None
-        if writes and settings.wandb_log:
-            with self.guard():
-                import wandb
+class WandbLog:
+    """Whatever is wrong with wandb, the run matters more: after one warning, this does nothing."""
 
-                self.wandb = wandb.init(
-                    project=settings.wandb_project,
-                    name=settings.wandb_run_name or run.name,
-                    id=about["id"],
-                    resume="allow",
-                    dir=run,
-                    config=about["settings"],
-                    allow_val_change=True,
-                    settings=wandb.Settings(init_timeout=30, login_timeout=30, console="off"),
-                )
-                # As a plain key: wandb drops a `step=` lower than its last, which would lose rows after a resume.
-                self.wandb.define_metric("*", step_metric="step")
+    def __init__(self, folder: Path, cfg: Settings, record: Mapping[str, Any]) -> None:
+        self.run: Any = None
+        self.failed = False
+        with self.ignoring_errors():
+            import wandb
+
+            sys.argv[:] = redact(sys.argv)  # wandb saves and uploads the command line
+            timeouts = dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), WANDB_SECONDS)
+            self.run = wandb.init(
+                project=cfg.wandb_project,
+                name=cfg.wandb_run_name or folder.name,
+                id=record["id"],
+                resume="allow",
+                dir=folder,
+                config=record["settings"],
+                allow_val_change=True,
+                settings=wandb.Settings(**timeouts, console="off"),
+            )
+            # As a plain key: wandb drops a `step=` lower than its last, which would lose rows after a resume.
+            self.run.define_metric("*", step_metric="step")
 
     @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
+    def ignoring_errors(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # whatever is wrong with wandb, the run matters more
-            self.wandb = None
-            notice(f"warning: wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
+        except Exception as error:
+            if not self.failed:
+                notice(f"warning: wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
+            self.failed = True
 
-    def log(self, **row: float) -> None:
-        if self.path:
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(json_line(row) + "\n")
+    def log(self, row: dict[str, float]) -> None:
+        if not self.failed:
+            with self.ignoring_errors():
+                self.run.log(row)
+
+    def close(self, exit_code: int) -> None:
+        if self.run:
+            with self.ignoring_errors():
+                self.run.finish(exit_code=exit_code)
+
+
+class Monitor:
+    def __init__(
+        self, folder: Path, cfg: Settings, record: Mapping[str, Any], progress: Progress, device: Device, world: World
+    ) -> None:
+        self.cfg, self.progress, self.device = cfg, progress, device
+        writes = world.rank == 0
+        self.path = folder / "metrics.jsonl" if writes else None
+        self.wandb = WandbLog(folder, cfg, record) if writes and cfg.wandb_log else None
+        self.stack = contextlib.ExitStack()
+        self.bar = self.stack.enter_context(Bar("training", cfg.max_iters, "step", progress.step))
+        self.trace_step = self.stack.enter_context(profiler(folder / "trace.json" if writes and cfg.profile else None))
+        peak_flops = device.peak_flops()
+        self.peak_tokens_per_s = peak_flops * world.size / record["flops_per_token"] if peak_flops else None
+        self.started = time.perf_counter() - progress.elapsed
+        self.last_logged = time.perf_counter()
+        self.steps = self.tokens = self.positions = 0  # since the last training row
+        self.has_loss = True  # the last step had something to predict
+
+    def close(self, exit_code: int) -> None:
+        self.stack.close()
         if self.wandb:
-            with self.guard():
-                self.wandb.log(row)
-
-    def close(self) -> None:
-        if self.wandb:
-            with self.guard():
-                self.wandb.finish()
-
-
-class Speedometer:
-    def __init__(self, elapsed: float, flops_per_token: int, device: Device, ranks: int) -> None:
-        self.since = time.perf_counter()
-        self.origin, self.device = self.since - elapsed, device
-        peak = device.peak_flops()
-        self.peak_rate = peak * ranks / flops_per_token if peak else None  # tokens a second at an MFU of 1
-        self.steps = self.tokens = self.positions = 0
-        self.rate = self.step_seconds = 0.0
+            self.wandb.close(exit_code)
 
     def elapsed(self) -> float:
-        return time.perf_counter() - self.origin
-
-    def count(self, tokens: int, positions: int) -> None:
-        self.steps, self.tokens, self.positions = self.steps + 1, self.tokens + tokens, self.positions + positions
+        return time.perf_counter() - self.started
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -122,18 +129,56 @@ class Speedometer:
             torch.accelerator.synchronize()  # the steps still queued are training's
         start = time.perf_counter()
         yield
-        self.since += time.perf_counter() - start
+        self.last_logged += time.perf_counter() - start
 
-    def read(self) -> dict[str, float]:
-        """The figures since the last reading. Call it once the device has caught up."""
-        seconds, self.since = time.perf_counter() - self.since, time.perf_counter()
-        self.rate, self.step_seconds = self.tokens / seconds, seconds / self.steps
-        row = {"tokens_per_s": self.rate, "pad_fraction": 1 - self.tokens / self.positions, "elapsed": self.elapsed()}
+    def count(self, step: Step) -> None:
+        self.steps += 1
+        self.tokens += step.tokens
+        self.positions += step.positions
+        self.has_loss = step.targets > 0
+        self.bar.advance(1, quiet=True)
+        self.trace_step()
+
+    def log_step(self, row: Mapping[str, Any]) -> None:
+        numbers = {name: float(value.detach() if hasattr(value, "detach") else value) for name, value in row.items()}
+        if not self.has_loss:
+            numbers["loss"] = math.nan
+        seconds = time.perf_counter() - self.last_logged  # the device has caught up by now
+        tokens_per_s = self.tokens / seconds
+        speed = {
+            "tokens_per_s": tokens_per_s,
+            "pad_fraction": 1 - self.tokens / self.positions,
+            "elapsed": self.elapsed(),
+        }
+        status = f"loss {numbers['loss']:.4f}, {tokens_per_s:,.0f} tokens/s"
+        if self.peak_tokens_per_s:
+            speed["mfu"] = tokens_per_s / self.peak_tokens_per_s
+            status += f", MFU {speed['mfu']:.1%}"
+        if taken := sorted(numbers.keys() & {"step", "tokens", "val_loss", "val_bpb", *speed}):
+            raise BadInput(f"metrics.jsonl has a field called {taken[0]} already. Give yours another name.")
+        seconds_left = seconds / self.steps * (self.cfg.max_iters - self.progress.step)
+        self.last_logged += seconds
         self.steps = self.tokens = self.positions = 0
-        return row | ({"mfu": self.rate / self.peak_rate} if self.peak_rate else {})
+        self.write(numbers | speed)
+        self.bar.show(status, seconds_left)
 
-    def __str__(self) -> str:
-        return f"{self.rate:,.0f} tokens/s" + (f", MFU {self.rate / self.peak_rate:.1%}" if self.peak_rate else "")
+    def log_eval(self, usual: Score, final: Score | None) -> None:
+        """A run's last row holds its `final` score, and beside it the one that continues the curve."""
+        score = final or usual
+        scores = {"val_loss": score.loss, "val_bpb": score.bpb}
+        if final:
+            scores |= {"curve_loss": usual.loss, "curve_bpb": usual.bpb}
+        self.write(scores | {"elapsed": self.elapsed()})
+        step = self.progress.step
+        notice(f"step {step}: val_loss {score.loss:.4f}, {score.bpb:.4f} bits a byte, on {score.tokens:,} tokens")
+
+    def write(self, values: dict[str, float]) -> None:
+        row = {"step": self.progress.step, "tokens": self.progress.tokens, **values}
+        if self.path:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(json_line(row) + "\n")
+        if self.wandb:
+            self.wandb.log(row)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Where a run stands, and what has happened to it on the way."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +12,6 @@ class History:
     first_loss: float | None = None  # in validation at step 0, unless the data has changed since
     last_loss: float | None = None  # in the last validation, on the same windows as the best
     validated: int | None = None  # the step of the last validation
-
-
-def changes_in(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Release 0.1's manifests have no history."""
-    return manifest.get("history", {}).get("changes", [])
 
 
 @dataclass
@@ -38,34 +32,35 @@ class Progress:
         self.tokens += tokens
         self.rows += rows
 
-    def improves(self, loss: float) -> bool:
-        """Note a validation loss, and return whether it is the best of any trained step."""
+    def record_eval(self, loss: float) -> None:
+        """The best is chosen among trained steps, so never step 0."""
+        self.history.validated = self.step
         self.history.last_loss = loss if math.isfinite(loss) else None
         if self.step == 0:
             self.history.first_loss = self.history.last_loss
-        return self.step > 0 and self.consider(self.step, loss)
+        elif loss < (math.inf if self.best_loss is None else self.best_loss):
+            self.best_step, self.best_loss = self.step, loss
 
-    def consider(self, step: int, loss: float) -> bool:
-        best = loss < (math.inf if self.best_loss is None else self.best_loss)
-        if best:
-            self.best_step, self.best_loss = step, loss
-        return best
+    @property
+    def is_best(self) -> bool:
+        return self.best_step == self.step
 
-    def choose_best_anew(self) -> None:
+    def retire_best(self) -> None:
+        """Validation has changed, so the next evaluation starts afresh. The former best stays on the disk."""
         if self.best_step is not None and self.best_step not in self.history.former_bests:
             self.history.former_bests.append(self.best_step)
         self.best_step = self.best_loss = None
 
     @property
-    def is_unvalidated(self) -> bool:
-        """Whether this step is known to have no validation. Release 0.1's checkpoints don't say."""
+    def last_eval_was_interrupted(self) -> bool:
+        """Ask this only at a step where an evaluation was due."""
         return self.history.validated not in (None, self.step)
 
     def has_learnt(self, loss: float, vocab_size: int) -> bool:
         """Whether a validation loss is better than guessing, and than the run's first."""
         return loss < 0.99 * math.log(vocab_size) and loss <= (self.history.first_loss or math.inf)
 
-    def trouble(self, vocab_size: int) -> str:
+    def find_problem(self, vocab_size: int) -> str:
         """What is wrong with the last validation loss, if anything."""
         first, last, best = self.history.first_loss, self.history.last_loss, self.best_loss
         if self.history.validated != self.step:

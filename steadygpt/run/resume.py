@@ -1,176 +1,244 @@
-"""Which settings a run takes from the checkpoint or model that it starts from, and which may differ."""
+"""Where a run starts from: random weights, another model's weights or a checkpoint. And what may change on the way."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import copy
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from steadygpt.data.dataset import DataSettings
-from steadygpt.data.token_files import Dataset, is_prepared
+from steadygpt.cli import build, drop_auto, keys_marked, keys_of
+from steadygpt.convert.load import SavedModel, load_saved
+from steadygpt.data.dataset import dataset_folder
 from steadygpt.errors import BadInput, notice
-from steadygpt.optim.schedule import Schedule
-from steadygpt.run.checkpoint import Checkpoint
-from steadygpt.settings import RIVALS, build, fields_of, marked
+from steadygpt.keys import CommandSettings, DataSettings, RunSettings, ScheduleSettings, Settings
+from steadygpt.run.checkpoint import FILES, Checkpoint, find_checkpoint
+from steadygpt.run.code_snapshot import CodeSnapshot
+from steadygpt.run.progress import Progress
+from steadygpt.run.run_dir import RunDir, read_run_json
+from steadygpt.settings import Facts, has_adamw_learning_rate, learning_rate_at, overlay, resolve
+from steadygpt.urls import redact
 
-VALIDATION = {"eval_iters", "block_size", "batching"}  # these move the windows on which the best is chosen
-DATA = "the data's fingerprint"
+MACHINE_KEYS = ("device", "dtype", "compile", "backend")  # resolved afresh at each start
+EVAL_WINDOW_KEYS = {"eval_iters", "block_size", "batching"}  # these move the windows on which the best is chosen
+DATA, PACKAGE = "the data's fingerprint", "the steadygpt package"  # what can change besides keys and files
 Changes = dict[str, tuple[Any, Any]]  # the old value and the new
 
 
-class Rules(NamedTuple):
-    """The keys, by the marks that their fields carry. settings.py and model.py say what each mark means."""
-
-    free: set[str]
-    following: set[str]
-    one_off: dict[str, Any]  # with their defaults
-    fixed: set[str]
-    adjustable: set[str]
-    remembered: set[str]
-
-    @classmethod
-    def of(cls, groups: Sequence[type]) -> "Rules":
-        one_off = {name: key.default for name, key in fields_of(groups).items() if "one-off" in key.notes}
-        adjustable = marked(groups, "adjustable")
-        free, following, fixed = (marked(groups, mark) for mark in ("free", "follows", "fixed"))
-        return cls(free, following, one_off, fixed, adjustable, marked(groups, "remembered"))
-
-    def took_a_whole_config(self, given: Iterable[str]) -> bool:
-        """Release 0.1 counted each line of a run's config.yaml as set by the user."""
-        return self.following <= set(given)
-
-    def shape(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The part of a model's config that trained weights decide. `size` only names defaults."""
-        return {key: value for key, value in config.items() if key not in self.adjustable and key != "size"}
+class Mode(enum.Enum):
+    NEW = "from random weights"
+    FINE_TUNE = "from another model's weights, at step 0"
+    BRANCH = "from another run's whole state"
+    CONTINUE = "the same command again, so nothing may differ"
+    RESUME = "with --init_from=resume, and whatever changes"
 
 
-def inherit(
-    manifest: Mapping[str, Any], given: Mapping[str, Any], remember: bool, rules: Rules
-) -> tuple[dict[str, Any], set[str]]:
-    """The settings to go on with, and which of them the user has set.
+@dataclass
+class Origin:
+    mode: Mode
+    command: dict[str, Any]  # what this command sets
+    asked: dict[str, Any]  # the same, with what the run remembers from earlier commands
+    checkpoint: Checkpoint | None = None  # the whole state to go on from
+    weights: SavedModel | None = None  # or only weights to start from
 
-    `remember` keeps what earlier commands set. Without it, a key that this command no longer sets goes back to
-    its default, and so shows as a change.
+    @property
+    def is_same_run(self) -> bool:
+        return self.mode in (Mode.CONTINUE, Mode.RESUME)
+
+    @property
+    def base_model(self) -> dict[str, Any]:
+        """The config of the weights that are fine-tuned, or nothing."""
+        if self.checkpoint and self.checkpoint.manifest["pretrained"]:
+            return self.checkpoint.manifest["model"]
+        return self.weights.config if self.weights else {}
+
+
+def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]) -> Origin:
+    """It only reads."""
+    asked = drop_auto(command, groups)
+    start, flags = build(RunSettings, asked), build(CommandSettings, asked)
+    mode = choose_mode(start, flags, run_dir)
+    if mode is Mode.NEW:
+        return Origin(mode, command, asked)
+    if mode is Mode.FINE_TUNE:
+        weights = load_saved(start.init_from, start.checkpoint or "best", dataset_folder(asked))
+        return Origin(mode, command, asked, weights=weights)
+    if mode is Mode.BRANCH:
+        checkpoint = find_checkpoint(Path(start.init_from).expanduser(), start.checkpoint, FILES)
+    else:
+        checkpoint = find_checkpoint(run_dir.path, "last", FILES)
+
+    remembered = saved_asked(checkpoint, groups)
+    if mode is Mode.RESUME:  # the run's own init_from and checkpoint still say where it began
+        command = {key: value for key, value in command.items() if key not in ("init_from", "checkpoint")}
+    elif not (flags.eval_only or is_branch(start)):
+        # The same command again stands alone, so a key that it leaves out shows as a change. But forgetting
+        # keep_checkpoints would delete checkpoints.
+        remembered = {key: value for key, value in remembered.items() if key == "keep_checkpoints"}
+    return Origin(mode, command, drop_auto(overlay(remembered, command), groups), checkpoint)
+
+
+def choose_mode(start: RunSettings, flags: CommandSettings, run_dir: RunDir) -> Mode:
+    if start.init_from == "resume":
+        if flags.overwrite or start.checkpoint not in (None, "last"):
+            raise BadInput(
+                "init_from=resume continues from the last checkpoint, so it takes no overwrite or checkpoint. "
+                "To go back, branch: --init_from=RUN --checkpoint=STEP --out_dir=NEW."
+            )
+        return Mode.RESUME
+    if not flags.read_only and run_dir.contains(Path(start.init_from).expanduser()):
+        raise BadInput("init_from names this run's own folder. Use --init_from=resume, or a new --out_dir.")
+    continues = run_dir.held_a_run and not flags.overwrite
+    if flags.eval_only and start.init_from != "scratch":  # score that model, unless the folder's run came from it
+        began = build(RunSettings, read_run_json(run_dir.path).get("settings", {}))
+        continues = continues and (start.init_from, start.checkpoint) == (began.init_from, began.checkpoint)
+    if continues:
+        return Mode.CONTINUE
+    if start.init_from != "scratch":
+        return Mode.BRANCH if is_branch(start) else Mode.FINE_TUNE
+    if flags.eval_only:
+        raise BadInput(f"{run_dir.path} holds no run to evaluate. Check --out_dir, or name a model with --init_from.")
+    return Mode.NEW
+
+
+def is_branch(start: RunSettings) -> bool:
+    return start.init_from != "scratch" and (start.checkpoint or "").isdecimal()
+
+
+def saved_asked(checkpoint: Checkpoint, groups: Sequence[type]) -> dict[str, Any]:
+    """A fork may have dropped some of its keys since."""
+    known = keys_of(*groups)
+    return drop_auto({key: value for key, value in checkpoint.manifest["asked"].items() if key in known}, groups)
+
+
+def find_kept_values(checkpoint: Checkpoint, command: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
+    """What to put under `asked`, so that a run's settings change only where this command's keys change them.
+
+    These are its plan, and the saved values that its saved `asked` no longer resolves to, as when the data has grown or
+    a default has changed. Usually there are none, and every value that follows a new flag is free to follow it.
     """
-    before = manifest["settings"]
-    replaced = {RIVALS[key] for key in given if key in RIVALS}
-    pinned = set(manifest["given"]) - replaced
-    if rules.took_a_whole_config(pinned) and before["lr_decay_iters"] == before["max_iters"]:
-        pinned.remove("lr_decay_iters")
-    dropped = (rules.following - pinned - manifest.get("plan", {}).keys()) | replaced
-    if not remember:
-        dropped, pinned = dropped | (pinned - rules.remembered), pinned & rules.remembered
-    now = dict(given)
-    if now.get("init_from") == "resume":  # these two say where to go on from, and not where the run began
-        now = {key: value for key, value in now.items() if key not in ("init_from", "checkpoint")}
-    if manifest["pretrained"]:  # as at the start, the weights decide the shape
-        now = without_shape(now, manifest["model"], before["init_from"], rules)
-    values = {key: value for key, value in before.items() if key not in dropped} | now
-    if manifest["pretrained"]:
-        values |= rules.shape(manifest["model"])
-        values.setdefault("block_size", before["block_size"])
-    return values, pinned | set(now)
+    manifest, known = checkpoint.manifest, keys_of(*facts.groups)
+    asked = manifest["plan"] | saved_asked(checkpoint, facts.groups)
+    kept = {key: value for key, value in manifest["settings"].items() if key in known}
+    kept = {key: value for key, value in kept.items() if key not in asked and key not in MACHINE_KEYS}
+    saved = resolve(kept | asked, facts)
+    for key in list(kept):
+        others = {other: value for other, value in kept.items() if other != key}
+        with contextlib.suppress(BadInput):  # the others may not fit without it
+            if resolve(others | asked, facts) == saved:
+                kept = others
+    if has_adamw_learning_rate(saved, facts):
+        kept["optimizer"] = saved.optimizer  # so that the run's config.yaml isn't refused
+    replaced = {*command, "max_iters"} if command.get("epochs") else command.keys()
+    return {key: value for key, value in (kept | manifest["plan"]).items() if key not in replaced}
 
 
-def adopt(
-    config: Mapping[str, Any], given: Mapping[str, Any], origin: str, rules: Rules
-) -> tuple[dict[str, Any], set[str]]:
-    """The same for fine-tuning: the shape is the model's own."""
-    block_size = given.get("block_size", min(config["block_size"], 512))
-    if config["arch"] == "gpt2" and block_size > config["block_size"]:
-        raise BadInput(f"{origin} has only {config['block_size']} positions. Lower block_size={block_size} to that.")
-    own = without_shape(given, config, origin, rules)
-    return own | rules.shape(config) | {"block_size": block_size}, set(own)
-
-
-def without_shape(given: Mapping[str, Any], config: Mapping[str, Any], origin: str, rules: Rules) -> dict[str, Any]:
-    shape = rules.shape(config)
-    decided = {*shape, "size", "tokenizer"}
-    for key in given:
-        if key in decided and given[key] != shape.get(key):
-            notice(f"warning: {key} has no effect: it comes from {origin}.")
-    return {key: value for key, value in given.items() if key not in decided}
-
-
-def changed_keys(manifest: Mapping[str, Any], values: Mapping[str, Any], rules: Rules) -> Changes:
-    """What a command sets otherwise or no longer sets, before anything is worked out from it or from the data."""
-    before, ignored = manifest["settings"], rules.free | fields_of([DataSettings]).keys()
-    now = dict.fromkeys(manifest["given"], "not set") | dict(values)
-    return {key: (old, now[key]) for key, old in before.items() if key not in ignored and now.get(key, old) != old}
-
-
-def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any], given: Mapping[str, Any], rules: Rules) -> Changes:
-    """Among the settings that shape the run. An unset dtype may follow the device, and a batch counts by its rows."""
-    keys = [key for key in new if key not in rules.free and (key in given or (key in old and key != "dtype"))]
-    changes = {key: (old.get(key), new[key]) for key in keys if old.get(key) != new[key]}
-    rows = [values.get("batch_size", 0) * values.get("gradient_accumulation_steps", 0) for values in (old, new)]
-    if rows[0] != rows[1]:
-        changes["batch_size × gradient_accumulation_steps"] = rows[0], rows[1]
+def changed_settings(old: Mapping[str, Any], cfg: Settings, command: Mapping[str, Any], facts: Facts) -> Changes:
+    """Among the keys that aren't Free. An unset dtype may follow the device, and a batch counts by its rows."""
+    old, new = redact(dict(old)), redact(cfg.to_dict())
+    free = keys_marked("free", facts.groups)
+    compared = [key for key in new if key not in free and (key in command or (key in old and key != "dtype"))]
+    changes = {key: (old.get(key), new[key]) for key in compared if old.get(key) != new[key]}
+    old_rows = old["batch_size"] * old["gradient_accumulation_steps"]
+    if old_rows != cfg.rows_per_step:
+        changes["batch_size × gradient_accumulation_steps"] = old_rows, cfg.rows_per_step
     return changes
 
 
-def differences(
-    saved: Checkpoint, now: Mapping[str, Any], given: Mapping[str, Any], rules: Rules
-) -> tuple[Changes, Changes]:
-    """Between a checkpoint's run and the one about to start: in the settings, and in the data and the code."""
-    before = saved.manifest
-    settings = changed_settings(before["settings"], now["settings"], given, rules)
-    settings.pop("tokenizer", None)  # Origin.open_data holds a run to its vocabulary, by whatever name
-    others: Changes = {}
-    if before["data"] == now["data"]:  # the same tokens, wherever they lie now
-        settings = {key: pair for key, pair in settings.items() if key not in fields_of([DataSettings])}
+def check_changes(origin: Origin, cfg: Settings, facts: Facts, data: str, code: CodeSnapshot) -> Changes:
+    """What differs from the checkpoint, unless that is refused. `data` is the tokens' fingerprint."""
+    assert origin.checkpoint
+    manifest = origin.checkpoint.manifest
+    changes = changed_settings(manifest["settings"], cfg, origin.command, facts)
+    if manifest["data"] == data:  # the same tokens, wherever they lie now
+        changes = {key: pair for key, pair in changes.items() if key not in keys_of(DataSettings)}
     else:
-        others[DATA] = before["data"][:12], now["data"][:12]
-    for name, digest in now["code"]["hashes"].items():
-        earlier = before["code"]["hashes"].get(name, digest)  # a new file runs only if an old one has changed too
-        if earlier != digest:
-            others[f"the code of {name}"] = earlier, digest
-    return settings, others
+        changes[DATA] = manifest["data"][:12], data[:12]
+    edits = {}
+    for name, digest in manifest["code"]["hashes"].items():
+        if code.hashes.get(name, digest) != digest:
+            edits[f"the code of {name}"] = digest, code.hashes[name]
+
+    if origin.mode is Mode.CONTINUE and not cfg.read_only:
+        refuse_changes(Path(cfg.out_dir), changes | edits, can_resume=True)
+    fixed = keys_marked("fixed", facts.groups) | manifest["model"].keys() - keys_marked("adjustable", facts.groups)
+    if cfg.model.arch == "gpt2":  # it has learnt a table of positions
+        fixed.add("block_size")
+    refuse_fixed({key: pair for key, pair in changes.items() if key in fixed})
+    if changes and not cfg.read_only:
+        refuse_if_no_step_is_left(origin.checkpoint, cfg, changes)
+    if manifest["code"]["package"] != code.package:
+        edits[PACKAGE] = manifest["code"]["package"], code.package
+    return changes | edits
 
 
-def listed(changes: Changes) -> str:
+def list_changes(changes: Changes) -> str:
     return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
 
 
-def refuse(run: Path, changes: Changes, can_resume: bool = True) -> None:
+def refuse_changes(run: Path, changes: Changes, can_resume: bool) -> None:
     if changes:
         or_resume = ", or continue it with these changes by --init_from=resume" if can_resume else ""
         raise BadInput(
-            f"{run} holds a run that differs from this command (its value -> yours):{listed(changes)}\n"
+            f"{run} holds a run that differs from this command (its value -> yours):{list_changes(changes)}\n"
             f"Choose a new --out_dir, or replace it with --overwrite=true{or_resume}."
         )
 
 
-def refuse_fixed(saved: Checkpoint, changes: Changes, rules: Rules) -> None:
-    model = saved.manifest["model"]
-    fixed = rules.fixed | (model.keys() - rules.adjustable)
-    if model.get("arch") == "gpt2":  # it has learnt a table of positions
-        fixed.add("block_size")
-    if frozen := {key: pair for key, pair in changes.items() if key in fixed}:
+def refuse_fixed(changes: Changes) -> None:
+    if changes:
         raise BadInput(
-            f"These can't change inside a run:{listed(frozen)}\n"
+            f"These can't change inside a run:{list_changes(changes)}\n"
             "Start a new run in a new --out_dir, or in place of this one with --overwrite=true."
         )
 
 
-def announce(saved: Checkpoint, new: Mapping[str, Any], changes: Changes) -> None:
-    old, step = saved.manifest["settings"], saved.progress.step
+def refuse_if_no_step_is_left(checkpoint: Checkpoint, cfg: Settings, changes: Changes) -> None:
+    step = checkpoint.progress.step
+    fixes_validation = changes.keys() <= {"eval_iters", "val_dataset", DATA}
+    if checkpoint.finished and checkpoint.progress.last_eval_was_interrupted and fixes_validation:
+        return
+    if step >= min(cfg.max_iters, cfg.stop_at or math.inf):
+        key = "max_iters" if step >= cfg.max_iters else "stop_at"
+        raise BadInput(
+            f"{checkpoint.folder} is at step {step} already, so no step is left to take with this:"
+            f"{list_changes(changes)}\nSet --{key} above {step}."
+        )
+
+
+def check_unsaved_run(run_dir: RunDir, cfg: Settings, asked: Mapping[str, Any], facts: Facts) -> None:
+    """A run that stopped before its first checkpoint starts again, but only if the same keys are asked for."""
+    record = read_run_json(run_dir.path)
+    if record and not cfg.overwrite and b'"loss"' in (run_dir.path / "metrics.jsonl").read_bytes():
+        old = {key: value for key, value in record["settings"].items() if key in asked or key in record["asked"]}
+        refuse_changes(run_dir.path, changed_settings(cfg.to_dict() | old, cfg, asked, facts), can_resume=False)
+    notice(f"{run_dir.path} stopped before its first checkpoint, so it starts again, with new metrics.")
+
+
+def announce_changes(checkpoint: Checkpoint, cfg: Settings, changes: Changes) -> None:
+    step = checkpoint.progress.step
     if changes:
-        notice(f"going on with these changes:{listed(changes)}")
-    if changes.keys() & {"learning_rate", *(field.name for field in dataclasses.fields(Schedule))}:
-        rates = [build(Schedule, values).rate(values["learning_rate"], step) for values in (old, new)]
-        notice(f"the learning rate at step {step} goes from {rates[0]:.3g} to {rates[1]:.3g}")
+        notice(f"going on with these changes:{list_changes(changes)}")
+    if changes.keys() & {"learning_rate", *keys_of(ScheduleSettings)}:
+        old = learning_rate_at(step, build(Settings, checkpoint.manifest["settings"]))
+        notice(f"the learning rate at step {step} goes from {old:.3g} to {learning_rate_at(step, cfg):.3g}")
     if DATA in changes:
         notice("warning: the data has changed, so validation may now hold text that the run has trained on.")
 
 
-def refuse_if_tokens_are_gone(saved: Checkpoint, data: Dataset, data_dir: str, given: Mapping[str, Any]) -> None:
-    """Release 0.1 read and split some data otherwise, and only it can make those tokens again. While they are there,
-    other tokens mean that the text has changed, which a resume announces."""
-    wanted = saved.released_data
-    if wanted in ("", data.fingerprint) or given.keys() & fields_of([DataSettings]) or not is_prepared(data.folder):
-        return
-    if not any(wanted.encode() in path.read_bytes() for path in Path(data_dir).glob("prepared/*/meta.json")):
-        raise BadInput(
-            f"The tokens that this run began on are gone from {data_dir}/prepared, and its text gives others now. "
-            "Restore them, or prepare them with release 0.1. To go on with the new ones, name the --dataset."
-        )
+def carry_over_progress(checkpoint: Checkpoint, changes: Changes, mode: Mode) -> Progress:
+    progress = copy.deepcopy(checkpoint.progress)
+    for key, (old, new) in changes.items():
+        if key not in ("init_from", "checkpoint"):
+            progress.history.changes.append({"step": progress.step, "key": key, "old": old, "new": new})
+    if DATA in changes:
+        progress.history.first_loss = None
+    if changes.keys() & EVAL_WINDOW_KEYS:
+        progress.eval_rows = 0  # to be sized again
+    if mode is Mode.BRANCH:  # its folder has none of the earlier checkpoints
+        progress.history.former_bests, progress.best_step, progress.best_loss = [], None, None
+    elif changes.keys() & {*EVAL_WINDOW_KEYS, DATA}:
+        progress.retire_best()
+    return progress

@@ -1,57 +1,92 @@
-"""The data to score a run on. Its own data, wherever that lies now, is read and split as it was in training."""
+"""Opening data for a run or a trained model: in the ids that its weights know, and split as it was in training."""
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt import old_formats
+from steadygpt.cli import build
+from steadygpt.data.dataset import open_dataset
 from steadygpt.data.sources import anchored, file_name
 from steadygpt.data.token_files import Dataset
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
+from steadygpt.keys import DataSettings
 from steadygpt.run.checkpoint import Checkpoint
-from steadygpt.settings import build
+from steadygpt.run.resume import Mode, Origin, refuse_fixed
+from steadygpt.urls import redact
 
-ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, {"val_fraction", "val_dataset"}]  # one set ousts the rest
-
-
-class Scored(NamedTuple):
-    data: Dataset
-    settings: DataSettings
-    is_the_runs: bool
+ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, {"val_fraction", "val_dataset"}]  # one replaces the others
 
 
-def open_for_scoring(given: Mapping[str, Any], tokenizer: Tokenizer, run: Checkpoint | None, whole: bool) -> Scored:
-    found = run and open_as_trained(given, tokenizer, run, whole)
-    if not found:
-        settings = build(DataSettings, given)
-        found = Scored(open_dataset(settings, tokenizer, whole), settings, is_the_runs=False)
-    if run and not whole:
-        warn_if_seen(run, found.settings, found.data)
-    return found
+def open_training_data(origin: Origin, asked: Mapping[str, Any], scratch: Path | None) -> Dataset:
+    if origin.checkpoint:
+        return reopen_data(origin, origin.checkpoint, scratch)
+    if not origin.weights:
+        return open_dataset(build(DataSettings, asked), scratch=scratch)
+    data = open_dataset(build(DataSettings, {**asked, "tokenizer": None}), origin.weights.tokenizer, scratch=scratch)
+    if origin.weights.checkpoint:
+        warn_if_trained_on(origin.weights.checkpoint, data)
+    return data
 
 
-def open_as_trained(given: Mapping[str, Any], tokenizer: Tokenizer, run: Checkpoint, whole: bool) -> Scored | None:
-    """Nothing, if this is other data."""
-    trained = run.manifest["settings"]
-    ousted = {key for keys in ALTERNATIVES if keys & given.keys() for key in keys}
-    settings = build(DataSettings, {key: value for key, value in trained.items() if key not in ousted} | dict(given))
-    settings.commits = run.commits
-    if anchored(settings.dataset, settings.data_dir) == trained["dataset"]:
-        return Scored(open_dataset(settings, tokenizer, whole, released=run.released_data), settings, is_the_runs=True)
+def reopen_data(origin: Origin, checkpoint: Checkpoint, scratch: Path | None) -> Dataset:
+    """A run keeps its tokenizer, even where its text has changed and would give another vocabulary."""
+    manifest = checkpoint.manifest
+    saved, name = manifest["settings"], manifest["settings"]["tokenizer"]
+    wanted = origin.asked.get("tokenizer", "char" if "tokenizer" in manifest["asked"] else name)
+    if name and wanted != name:
+        refuse_fixed({"tokenizer": (name, wanted)})
+    worked_out = {key: value for key, value in saved.items() if key not in manifest["asked"] | origin.command}
+    settings = build(DataSettings, worked_out | origin.asked | {"tokenizer": name})
+    try:
+        data = open_dataset(settings, checkpoint.tokenizer(), scratch=scratch, run=manifest)
+    except BadInput as error:
+        if origin.mode is Mode.CONTINUE:
+            error.add_note(f"This continues {checkpoint.folder}. For a new run, add --out_dir=NEW or --overwrite=true.")
+        raise
+    data.settings = replace(data.settings, tokenizer=name)
+    data.unused = [*data.unused, (not name and not origin.base_model, "tokenizer", "here: the run keeps its own")]
+    if data.is_guess:  # a dry run's estimate, which can only go by the name
+        data.fingerprint = manifest["data"] if redact(settings.dataset) == redact(saved["dataset"]) else "unknown"
+    old_formats.refuse_if_tokens_are_gone(manifest, data, origin.command)
+    return data
+
+
+def open_eval_data(
+    asked: Mapping[str, Any], tokenizer: Tokenizer, checkpoint: Checkpoint | None, whole: bool
+) -> tuple[Dataset, bool]:
+    """The data, and whether it is the run's own."""
+    own = open_as_trained(asked, tokenizer, checkpoint.manifest, whole) if checkpoint else None
+    data = own or open_dataset(build(DataSettings, asked), tokenizer, whole)
+    if checkpoint and not whole:
+        warn_if_trained_on(checkpoint, data)
+    return data, own is not None
+
+
+def open_as_trained(
+    asked: Mapping[str, Any], tokenizer: Tokenizer, manifest: Mapping[str, Any], whole: bool
+) -> Dataset | None:
+    """The run's own data, wherever it lies now. Nothing, if this is other data."""
+    trained = manifest["settings"]
+    replaced = {key for keys in ALTERNATIVES if keys & asked.keys() for key in keys}
+    settings = build(DataSettings, {key: value for key, value in trained.items() if key not in replaced} | dict(asked))
+    if redact(anchored(settings.dataset, settings.data_dir)) == redact(trained["dataset"]):
+        return open_dataset(settings, tokenizer, whole, run=manifest)
     with contextlib.suppress(BadInput):  # other data needn't suit the run's settings
-        moved = None if whole else open_dataset(settings, tokenizer, released=run.released_data)
-        if moved and moved.fingerprint == run.manifest["data"]:
-            return Scored(moved, settings, is_the_runs=True)
+        moved = None if whole else open_dataset(settings, tokenizer, run=manifest)
+        if moved and moved.fingerprint == manifest["data"]:
+            return moved
     return None
 
 
-def warn_if_seen(run: Checkpoint, settings: DataSettings, data: Dataset) -> None:
-    """Where the data looks like the run's own or a part of it, and isn't the very tokens in the very split."""
-    own = run.manifest["settings"]["dataset"]
-    alike = file_name(settings.dataset) == file_name(own) or Path(settings.dataset).is_relative_to(own)
-    if alike and data.fingerprint != run.manifest["data"]:
+def warn_if_trained_on(checkpoint: Checkpoint, data: Dataset) -> None:
+    """Where the data looks like the run's own or a part of it, but isn't the same tokens in the same split."""
+    own, dataset = checkpoint.manifest["settings"]["dataset"], data.settings.dataset
+    is_alike = file_name(dataset) == file_name(own) or Path(dataset).is_relative_to(own)
+    if is_alike and data.fingerprint != checkpoint.manifest["data"]:
         notice(
             f"warning: the data or its split has changed since training on {own}, "
             "so the model may have seen the validation text."

@@ -1,43 +1,99 @@
-"""A run's folder on the disk: its lock, and making it agree with the step that training starts from."""
+"""A run's folder: its name, its lock, its config.yaml and run.json, and the runs that --overwrite has replaced."""
 
+import contextlib
+import itertools
+import json
+import math
 import shutil
+from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
-from steadygpt.atomic import MARKER, own_folder
-from steadygpt.data.dataset import DataSettings, is_read_as_data
+from steadygpt import old_formats
+from steadygpt.atomic import MARKER, REPLACED, own_folder, write_text
+from steadygpt.data import sources
+from steadygpt.data.dataset import is_read_as_data
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
-from steadygpt.run import replacing
-from steadygpt.run.checkpoint import Checkpoint, checkpoint_folders
+from steadygpt.keys import DataSettings
+from steadygpt.run.checkpoint import Checkpoint, Damaged, checkpoint_folders, latest_run
 from steadygpt.run.metrics import keep_rows_until
-from steadygpt.run.naming import recorded_settings
-from steadygpt.run.origin import Mode, Origin
-from steadygpt.run.resume import changed_settings, refuse
-from steadygpt.run.saver import SAVED, clear_leftovers, leftovers, set_aside
+from steadygpt.run.saver import SAVED, clear_leftovers, delete_checkpoint, leftovers, move_checkpoint, set_aside
+from steadygpt.urls import redact
+
+RECORDS = ("metrics.jsonl", "config.yaml", "run.json")
 
 
-class RunFolder:
+def choose_folder(asked: Mapping[str, Any]) -> Path:
+    """Without an out_dir, it is out/my for my.txt. If that holds a run on my.csv, it is out/my.txt."""
+    resumes = asked.get("init_from") == "resume"
+    if asked.get("out_dir"):
+        return Path(asked["out_dir"]).expanduser()
+    if resumes and "dataset" not in asked:
+        return latest_run()
+    if not resumes and asked.get("checkpoint", "").isdecimal():
+        raise BadInput("A branch needs a folder of its own. Add --out_dir=NEW.")
+    dataset = redact(sources.anchored(asked.get("dataset", ""), asked.get("data_dir", DataSettings.data_dir)))
+    folder, by_whole_name = Path("out", sources.short_name(dataset)), Path("out", sources.file_name(dataset)[:100])
+    if (by_whole_name / MARKER).exists():
+        folder = by_whole_name
+    other = read_run_json(folder).get("settings", {}).get("dataset", dataset)
+    if other == dataset or resumes or not dataset:
+        return folder
+    if folder != by_whole_name and sources.file_name(other) != sources.file_name(dataset):
+        notice(f"{folder} holds a run on {other}, so this one is {by_whole_name}")
+        return by_whole_name
+    if asked.get("overwrite") and not asked.get("dry_run") and sources.matches(other):
+        raise BadInput(
+            f"{folder} holds a run on other data, {other}. To replace it all the same, add --out_dir={folder}; "
+            "or choose a new --out_dir."
+        )
+    return folder
+
+
+def read_run_json(run: Path) -> dict[str, Any]:
+    """Nothing, if it is missing or damaged: a resume writes it again from the checkpoint."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        return old_formats.upgrade_run_json(run, json.loads((run / "run.json").read_bytes()))
+    return {}
+
+
+def config_text(manifest: Mapping[str, Any]) -> str:
+    """The keys that repeat the run, and then all the others as comments."""
+    needed = manifest["asked"].keys() | manifest["plan"].keys() | manifest["kept"].keys()
+    if "max_iters" in needed:
+        needed -= {"epochs"}
+    own = {key: value for key, value in manifest["settings"].items() if key in needed}
+    others = {key: value for key, value in manifest["settings"].items() if key not in needed}
+
+    def dump(values: dict[str, Any]) -> str:
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=math.inf)
+
+    comments = "".join(f"# {line}\n" for line in dump(others).splitlines())
+    return f"# train.py repeats this run from this file.\n{dump(own)}\n# These were left to their defaults:\n{comments}"
+
+
+class RunDir:
     """Nothing in it changes until rewind()."""
 
     def __init__(self, path: Path, world: World, read_only: bool) -> None:
         self.path, self.world = path, world
         self.writes = world.rank == 0 and not read_only
         self.lock = FileLock(path / ".lock")
-        if not read_only and replacing.is_replaced(path):
-            raise BadInput(f"{path} is a replaced run, which is deleted in time. Move it elsewhere to train it.")
+        parent = path.resolve().parent
+        if not read_only and parent.name == REPLACED and (parent.parent / MARKER).exists():
+            raise BadInput(f"{path} is a replaced run, which will be deleted. Move it elsewhere to train it.")
         if (path / MARKER).exists():
             self.take_lock()
-        elif not checkpoint_folders(path):  # else a copy of a run that left the hidden files behind
-            for name in ("config.yaml", "metrics.jsonl", "run.json"):
+        elif not checkpoint_folders(path):  # else it is a copy of a run that left the hidden files behind
+            for name in RECORDS:
                 if (path / name).exists():
                     raise BadInput(f"{path} holds a {name} that isn't steadygpt's. Choose another --out_dir.")
         self.held_a_run = bool(checkpoint_folders(path)) or (path / SAVED).exists()
-
-    def close(self) -> None:
-        self.lock.release(force=True)
 
     def take_lock(self) -> None:
         """The operating system holds it, so it ends with the process, however that ends."""
@@ -47,27 +103,22 @@ class RunFolder:
             except Timeout:
                 raise BadInput(f"Another trainer is using {self.path}. Stop it, or choose another --out_dir.") from None
 
-    def guard_data(self, settings: DataSettings) -> None:
+    def close(self) -> None:
+        self.lock.release(force=True)
+
+    def contains(self, path: Path) -> bool:
+        """Whether the path is this run, or one of its checkpoints."""
+        is_a_checkpoint = path.resolve().is_relative_to((self.path / "checkpoints").resolve())
+        return path.exists() and (path.resolve() == self.path.resolve() or is_a_checkpoint)
+
+    def refuse_to_hide_data(self, settings: DataSettings) -> None:
         """A run's folder is never read as data, so it must not be one that holds some."""
         holds_the_users_files = self.path.is_dir() and any(self.path.iterdir()) and not (self.path / MARKER).exists()
         if self.writes and holds_the_users_files and is_read_as_data(self.path, settings):
             raise BadInput(f"{self.path} is part of the dataset, and a run would hide it. Choose a new --out_dir.")
 
-    def guard_unsaved_run(self, origin: Origin, settings: dict[str, Any]) -> None:
-        """A run that stopped before its first checkpoint starts again, but only as the same run."""
-        metrics = self.path / "metrics.jsonl"
-        if self.held_a_run or origin.asked.read_only or not metrics.exists():
-            return
-        if not (origin.checkpoint or origin.asked.overwrite) and b'"loss"' in metrics.read_bytes():
-            before = {key: value for key, value in recorded_settings(self.path).items() if value is not None}
-            if origin.asked.minutes:  # its plan is made anew, so only what is set can be the same
-                before = settings | {key: before.get(key) for key in origin.given}
-            changes = changed_settings(before, settings, origin.given, origin.rules)
-            refuse(self.path, changes, can_resume=False)
-        notice(f"{self.path} stopped before its first checkpoint, so it starts again, with new metrics.")
-
-    def rewind(self, mode: Mode, start: Checkpoint | None) -> None:
-        """Drop what lies beyond the starting step. Every rank calls this, once it has read what it needs."""
+    def rewind(self, start: Checkpoint | None, is_same_run: bool) -> None:
+        """Make the folder agree with the step that training starts from. Every rank calls this, after restoring."""
         step = start.progress.step if start else 0
         latest, earliest = self.world.max(step, -step)
         if latest != -earliest:
@@ -82,15 +133,70 @@ class RunFolder:
             notice(f"removing {leftover}, which an interrupted save left")
         clear_leftovers(self.path)
         metrics = self.path / "metrics.jsonl"
-        if start and mode.goes_on:
-            replacing.take_back(self.path, start.manifest["id"])
+        if start and is_same_run:
+            self.undo_partial_move(start.manifest["id"])
             for saved_step, folder in checkpoint_folders(self.path).items():
                 if saved_step > step:
                     notice(f"the damaged {folder} is now {set_aside(folder).name}")
         else:
             if self.held_a_run:
-                replacing.move_aside(self.path)
+                self.move_to_replaced()
             metrics.unlink(missing_ok=True)
-            if start and (history := start.folder.parent.parent / metrics.name).exists():
-                shutil.copyfile(history, metrics)
+            if start and (earlier_rows := start.folder.parent.parent / metrics.name).exists():
+                shutil.copyfile(earlier_rows, metrics)
         keep_rows_until(metrics, step)
+
+    def write_records(self, manifest: Mapping[str, Any], machine: Mapping[str, Any]) -> None:
+        """Make config.yaml and run.json describe this checkpoint, unless they already do."""
+        record = {key: manifest[key] for key in ("id", "asked", "settings", "data", "code")}
+        record["changes"] = manifest["history"].get("changes", [])
+        before = read_run_json(self.path)
+        if all(before.get(key) == value for key, value in record.items()):
+            return
+        copied = ("plan", "free", "commits", "parameters", "flops_per_token")
+        record |= {key: manifest[key] for key in copied if key in manifest}
+        record["version"] = old_formats.CHECKPOINT_VERSION
+        record["started"] = before["started"] if before.get("id") == record["id"] else datetime.now(UTC).isoformat()
+        write_text(self.path / "config.yaml", config_text(manifest))
+        write_text(self.path / "run.json", json.dumps(record | dict(machine), indent=1))
+
+    def replaced_runs(self) -> list[Path]:
+        return sorted(marker.parent for marker in (self.path / REPLACED).glob(f"*/{MARKER}"))
+
+    def move_to_replaced(self) -> None:
+        places = (self.path / REPLACED / str(number) for number in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        notice(f"moving the run that was in {self.path} to {place}. It is deleted once a run here has finished well.")
+        (own_folder(place, "out_dir") / "checkpoints").mkdir()
+        if (self.path / "code").exists():  # copied, since this very process may be running from it
+            shutil.copytree(self.path / "code", place / "code")
+        for folder in reversed(checkpoint_folders(self.path).values()):  # until the newest has moved, it can resume
+            move_checkpoint(folder, place / "checkpoints" / folder.name)
+        for name in (SAVED, *RECORDS):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.move(self.path / name, place)
+
+    def undo_partial_move(self, run_id: str) -> None:
+        """If move_to_replaced was cut short, and that run goes on after all, it gets its checkpoints back."""
+        for place in self.replaced_runs():
+            for folder in checkpoint_folders(place).values():
+                home = self.path / "checkpoints" / folder.name
+                with contextlib.suppress(Damaged):
+                    if Checkpoint(folder).manifest["id"] == run_id and not home.exists():
+                        notice(f"moving {folder} back to {home}")
+                        move_checkpoint(folder, home)
+
+    def delete_replaced_runs(self) -> None:
+        for place in self.replaced_runs():
+            notice(f"deleting {place}, which this run has replaced")
+            for folder in checkpoint_folders(place).values():
+                delete_checkpoint(folder)
+            clear_leftovers(place)
+            if checkpoint_folders(place) or leftovers(place):  # it is in use, so it waits for the next run here
+                continue
+            shutil.rmtree(place / "code", ignore_errors=True)
+            for name in (SAVED, *RECORDS, MARKER):
+                (place / name).unlink(missing_ok=True)
+            for folder in (place / "checkpoints", place, place.parent):
+                with contextlib.suppress(OSError):  # it holds something of the user's
+                    folder.rmdir()

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +19,10 @@ from torch import Tensor
 from steadygpt.atomic import commit, fingerprint, retry_on_windows, sha256, sync, sync_all
 from steadygpt.distributed import whole
 from steadygpt.errors import Diverged, RunFailed, notice, notice_once
+from steadygpt.keys import AUTO, Settings
+from steadygpt.old_formats import CHECKPOINT_VERSION
 from steadygpt.run.checkpoint import (
     FILES,
-    FORMAT,
-    FORMAT_VERSION,
     FROZEN,
     MANIFEST,
     MODEL,
@@ -35,22 +35,10 @@ from steadygpt.run.checkpoint import (
 )
 from steadygpt.run.progress import Progress
 from steadygpt.run.state import State, read_state, take_apart
-from steadygpt.settings import AUTO, Count, Follows, Free, Natural, NonNegative, Remembered
 
 SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting afresh would lose work
 ROUTINE_SHARE = 0.03  # of a run's time, for the saves that nobody asked for
 SLOW_DISK = 2e8  # bytes a second: what a save is taken to cost until one has been timed
-
-
-@dataclass
-class SaveSettings:
-    """Checkpoints"""
-
-    checkpoint_interval: Free[Follows[Natural]] = AUTO  # steps between checkpoints; 0, for none by step
-    checkpoint_minutes: Free[NonNegative] = 15.0  # longest time between checkpoints; 0 for none by time
-    always_save_checkpoint: Free[Follows[bool]] = AUTO  # at every evaluation, or only a best; at those it can afford
-    keep_checkpoints: Remembered[Count] = 3  # the newest ones kept, besides the best; a run remembers it
-    keep_every: Free[Natural] = 0  # steps between milestones, which are never pruned; 0 for none
 
 
 class Snapshot(NamedTuple):
@@ -68,15 +56,15 @@ class Saver:
     def __init__(
         self,
         run: Path,
-        settings: SaveSettings,
+        cfg: Settings,
         state: State,  # read at each save
         tokenizer_json: str,
-        about: dict[str, Any],  # the manifest's fixed part
+        describe_run: Callable[[], dict[str, Any]],  # for the manifest
+        after_writing: Callable[[dict[str, Any]], None],  # is given the manifest
         writes: bool,  # false on all ranks but the first
-        after_writing: Callable[[dict[str, Any]], None] = lambda manifest: None,
     ) -> None:
-        self.run, self.settings, self.state, self.writes = run, settings, state, writes
-        self.tokenizer_json, self.about, self.after_writing = tokenizer_json, about, after_writing
+        self.run, self.cfg, self.state, self.writes = run, cfg, state, writes
+        self.tokenizer_json, self.describe_run, self.after_writing = tokenizer_json, describe_run, after_writing
         self.last_saved: tuple[int, int | None] | None = None  # its step, and the step last validated
         self.copies: dict[str, Snapshot] = {}  # by file
         self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
@@ -86,26 +74,24 @@ class Saver:
         files = [take_apart(read_state(holder))[0] for holder in by_file(state).values()]
         self.seconds = sum(tensor.nbytes for file in files for tensor in file.values()) / SLOW_DISK  # of one save
 
-    def is_due(self, step: int, validated: bool, best: bool) -> bool:
-        """The clock has a say, so the ranks may differ on this."""
-        if self.overdue() or self.on_schedule(step):
+    def is_due(self, progress: Progress) -> bool:
+        """It depends on the clock, so the ranks may differ on this."""
+        cfg = self.cfg
+        if self.pending and self.pending.done():
+            self.wait()  # a failed write ends the run now, and not at the next save
+        if 0 < cfg.checkpoint_minutes * 60 <= time.monotonic() - self.last_time:
             return True
-        if self.settings.always_save_checkpoint is AUTO:
-            return validated and self.is_affordable()
-        return best or (validated and self.settings.always_save_checkpoint)
+        if any(every and progress.step % every == 0 for every in (cfg.checkpoint_interval, cfg.keep_every)):
+            return True
+        was_evaluated = progress.history.validated == progress.step
+        if cfg.always_save_checkpoint is AUTO:
+            return was_evaluated and self.is_affordable()
+        return progress.is_best or (was_evaluated and cfg.always_save_checkpoint)
 
     def is_affordable(self) -> bool:
         """Writing counts in full: it takes a core, and the next copy may have to wait for it."""
         is_idle = self.writes and not self.pending
         return is_idle and self.seconds <= ROUTINE_SHARE * (time.monotonic() - self.last_time)
-
-    def overdue(self) -> bool:
-        if self.pending and self.pending.done():
-            self.wait()  # a failed write ends the run now, and not at the next save
-        return 0 < self.settings.checkpoint_minutes * 60 <= time.monotonic() - self.last_time
-
-    def on_schedule(self, step: int) -> bool:
-        return any(n and step % n == 0 for n in (self.settings.checkpoint_interval, self.settings.keep_every))
 
     def save(self, progress: Progress) -> None:
         """Every rank calls this: under FSDP the tensors are gathered, one at a time."""
@@ -137,7 +123,7 @@ class Saver:
                 copies[name] = host_buffer(value, earlier.get(name)).copy_(value)
         learnt = [name for name in copies if file == OPTIMIZER or isinstance(tensors[name], torch.nn.Parameter)]
         frozen = [name for name in learnt if file == MODEL and not tensors[name].requires_grad]
-        return Snapshot(copies, metadata, learnt, frozen if self.about["settings"].get("lora_rank") else [])
+        return Snapshot(copies, metadata, learnt, frozen if self.cfg.lora_rank else [])
 
     def wait(self) -> None:
         pending, self.pending = self.pending, None
@@ -168,9 +154,13 @@ class Saver:
             files = {path.name: sha256(path) for path in sorted(temporary.iterdir())}
             if FROZEN in files:
                 link_to_earlier(temporary / FROZEN, files[FROZEN], self.run)
-            history = progress.pop("history")  # apart, because release 0.1 takes no more fields in `progress`
-            manifest = {"format": FORMAT, "version": FORMAT_VERSION, "progress": progress, "history": history}
-            manifest |= self.about | {"files": files}
+            manifest = {"format": "steadygpt checkpoint", "version": CHECKPOINT_VERSION}
+            manifest |= {
+                "history": progress.pop("history"),
+                "progress": progress,
+                **self.describe_run(),
+                "files": files,
+            }
             (temporary / MANIFEST).write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}, indent=1))
             if (self.run / "metrics.jsonl").exists():
                 sync(self.run / "metrics.jsonl")  # a checkpoint never runs ahead of its rows
@@ -185,7 +175,7 @@ class Saver:
         self.held = None
         try:
             self.after_writing(manifest)
-            prune(self.run, self.settings.keep_checkpoints, self.settings.keep_every)
+            prune(self.run, self.cfg.keep_checkpoints, self.cfg.keep_every)
         except PermissionError as error:  # the next save does both again
             notice_once(f"warning: {self.run} isn't tidied up yet, since another program has a file open ({error}).")
         self.seconds = time.monotonic() - start

@@ -19,7 +19,7 @@ def stop_signals() -> list[int]:
 
 class StopRequest:
     def __init__(self) -> None:
-        self.signal = 0
+        self.received = 0  # the number of the first signal
         self.previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -28,9 +28,9 @@ class StopRequest:
         return self
 
     def handle(self, number: int, frame: object) -> None:
-        if number == signal.SIGINT and self.signal:
+        if number == signal.SIGINT and self.received:
             os._exit(128 + number)  # saves are atomic, so this harms none
-        self.signal = self.signal or int(number)
+        self.received = self.received or int(number)
         with contextlib.suppress(OSError):  # os.write, because print isn't safe in a handler
             os.write(2, b"\nfinishing this step and saving; another Ctrl-C exits at once\n")
 

@@ -1,117 +1,178 @@
-"""From the keys that were set to a whole Run, in one order. The run's folder doesn't change yet."""
+"""From a command to a whole Run: its folder, its origin, the facts, its settings and its model. Nothing is written."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import functools
+import hashlib
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steadygpt.data import dry_mode
+import torch
+
+from steadygpt.cli import build, drop_auto, keys_marked, keys_of, warn_unused
+from steadygpt.data import dry_mode, sources
+from steadygpt.data.loader import Rows, check_data_fits
+from steadygpt.data.packing import fitting_block_size
 from steadygpt.data.token_files import Dataset
+from steadygpt.device import Device
 from steadygpt.distributed import World
-from steadygpt.errors import BadInput, command_start
-from steadygpt.plan.dry_run import flops_per_token
-from steadygpt.plan.time_budget import Budget
+from steadygpt.errors import command_start, notice
+from steadygpt.fast.compile import flops_worth_compiling
+from steadygpt.keys import CommandSettings, DataSettings, Settings, setting_groups
+from steadygpt.optim.lora import add_adapters
+from steadygpt.plan import dry_run
+from steadygpt.plan.time_budget import TimeBudget
 from steadygpt.plan.timing import Stepper, WarmUpRun
-from steadygpt.run import planning
-from steadygpt.run.code_snapshot import Code
-from steadygpt.run.origin import Origin, RunSettings, choose_folder
-from steadygpt.run.planning import Settings
-from steadygpt.run.records import Records
-from steadygpt.run.run import Run
-from steadygpt.run.run_dir import RunFolder
-from steadygpt.settings import build
+from steadygpt.run import resume
+from steadygpt.run.code_snapshot import CodeSnapshot, describe_machine
+from steadygpt.run.progress import Progress
+from steadygpt.run.resume import Origin
+from steadygpt.run.run import Recipe, Run
+from steadygpt.run.run_data import open_training_data
+from steadygpt.run.run_dir import RunDir, choose_folder
+from steadygpt.settings import Facts, check_learning_rate, check_settings, resolve, warn_about_settings
+from steadygpt.urls import redact
 
 if TYPE_CHECKING:
     from model import GPT
 
 
-def make_record(
-    origin: Origin, settings: dict[str, Any], model: dict[str, Any], data: Dataset, code: Code
-) -> dict[str, Any]:
-    record = {
-        "id": origin.id,
-        "settings": settings | origin.rules.one_off,
-        "given": sorted(origin.pinned - origin.rules.one_off.keys()),
-        "free": sorted(origin.rules.free),
-        "model": model,
-        "pretrained": origin.pretrained,
-        "data": data.fingerprint,
-        "data_format": data.version,
-        "code": code.describe(),
-    }
-    if origin.plan:
-        record["plan"] = origin.plan
-    if data.commits:
-        record["commits"] = data.commits
-    return json.loads(json.dumps(record))  # as it will be read back, so that the two compare: a tuple as a list
-
-
 @contextlib.contextmanager
 def open_run(
-    given: dict[str, Any], groups: Sequence[type], model_class: type[GPT], scripts: Path, stepper: Stepper
-) -> Iterator[tuple[Run[Any], GPT]]:
-    """The run that these settings ask for, and its model on the CPU. Holds the folder's lock until the end."""
-    started = command_start()
-    world, asked = World.from_environment(), build(RunSettings, given)
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(contextlib.closing(RunFolder(choose_folder(given), world, asked.read_only)))
-        scratch = stack.enter_context(dry_mode.running()) if asked.dry_run else None
-        origin = Origin(given, groups, folder.path, folder.held_a_run, world.restarted)
+    command: dict[str, Any],
+    model_class: type[GPT],
+    model_config: type,
+    recipe: type[Recipe],
+    scripts: Path,
+    stepper: Stepper,
+) -> Iterator[tuple[Run[Recipe], GPT]]:
+    """The run that a command asks for, and its model on the CPU. It holds the folder's lock until the end."""
+    started, world, groups = command_start(), World.from_environment(), setting_groups(model_config, recipe)
+    if world.restarted or command.get("eval_only"):  # a launcher's restart must not replace the run a second time
+        command = command | {"overwrite": False}
+    flags = build(CommandSettings, drop_auto(command, groups))
+    run_dir = RunDir(choose_folder(drop_auto(command, groups)), world, flags.read_only)
+    with contextlib.closing(run_dir), dry_mode.running() if flags.dry_run else contextlib.nullcontext() as scratch:
+        origin = resume.find_origin(with_whole_paths(command, run_dir.path), run_dir, groups)
+        asked, checkpoint = origin.asked, origin.checkpoint
 
+        # 1. The facts. --minutes chooses the tokenizer before the data is opened.
+        device = build(Device, asked).resolved(world.local_rank if world.size > 1 else None)
         budget = None
-        if asked.minutes and not (origin.checkpoint or asked.eval_only):  # a run is planned once
-            budget = Budget(origin, groups, world, started)
-        with origin.blaming_changes():
-            s = budget.settings() if budget else Settings.build(groups, origin.values)
-            if s.train.lora_rank and not origin.pretrained:
-                raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
-        s.device.resolve(world.local_rank if world.size > 1 else None)
-        folder.guard_data(s.data)
-        data = origin.open_data(s.data, scratch)
-        rows = planning.resolve(s, data, origin, world, budget.batch_tokens if budget else 0)
-        rehearsal = WarmUpRun(model_class, stepper, origin, data, rows, world)
+        if asked.get("minutes") and not (checkpoint or flags.eval_only):  # a run is planned once
+            budget = TimeBudget(asked, groups, device, world, started, chooses_model=not origin.base_model)
+        plan = budget.plan if budget else {}
+        run_dir.refuse_to_hide_data(build(DataSettings, asked))
+        data = open_training_data(origin, plan | asked, scratch)
+        facts = gather_facts(model_config, recipe, device, world, data, origin.base_model)
+
+        # 2. The settings.
+        kept = resume.find_kept_values(checkpoint, origin.command, facts) if checkpoint else {}
+        cfg: Any = budget.draft(facts) if budget else resolve(kept | asked, facts)
+        code, changes = CodeSnapshot(scripts), {}
+        if checkpoint:
+            changes = resume.check_changes(origin, cfg, facts, data.fingerprint, code)
+        else:
+            check_learning_rate(cfg, asked, facts)
+        check_settings(cfg, facts)
+        check_data_fits(data, cfg.batching, cfg.model.block_size)
+        new_model = functools.partial(make_model, model_class, origin)
+        warm_up = WarmUpRun(new_model, stepper, data, device, world, pretrained=bool(origin.base_model))
         if budget:
-            s = budget.settle(s, rehearsal)
-            origin.plan = budget.plan(s)
-        planning.warn_of_idle_keys(s, origin, data, world)
-        planning.warn_of_an_adamw_rate(s, origin)
-        model = planning.make_model(model_class, s, origin)
-        size = planning.size_up(model, s, rows, world)
-        if data.is_guess:
-            size["estimated_tokens"] = data.train.length
-        if origin.plan:
-            size["plan"] = origin.plan
+            cfg = budget.choose_length(facts, warm_up)
+        warn_about_settings(cfg, drop_auto(origin.command, groups), facts)
+        warn_unused(drop_auto(origin.command, groups), groups, data.unused)
+        if not (run_dir.held_a_run or flags.read_only) and (run_dir.path / "metrics.jsonl").exists():
+            resume.check_unsaved_run(run_dir, cfg, asked, facts)
+
+        # 3. The model, and where the run stands.
+        model = new_model(cfg)
+        progress = resume.carry_over_progress(checkpoint, changes, origin.mode) if checkpoint else Progress()
+        progress.eval_rows = progress.eval_rows or cfg.eval_iters * cfg.batch_size
+        record = make_record(origin, cfg, facts, model, data)
+        record |= redact({"plan": checkpoint.manifest["plan"] if checkpoint else plan, "kept": kept})
+        size = dry_run.measure_size(model, cfg, data, facts) | ({"plan": record["plan"]} if record["plan"] else {})
         if budget:
             size["estimated_seconds"] = round(budget.expected, 1)
-        elif asked.dry_run:
-            spent, left = time.perf_counter() - started, s.schedule.max_iters - origin.step
-            size["estimated_seconds"] = round(spent + rehearsal.estimate(s, size).total(s, max(0, left)), 1)
-
-        code = Code(scripts)
-        record = make_record(origin, s.flat(), asdict(model.config), data, code)
-        record |= {"parameters": size["parameters"], "flops_per_token": flops_per_token(model, s.model.block_size)}
-        folder.guard_unsaved_run(origin, record["settings"])
-        progress = origin.progress(record)
-        progress.eval_rows = progress.eval_rows or s.report.eval_iters * s.batch.batch_size
+        elif flags.dry_run:
+            spent, steps_left = time.perf_counter() - started, max(0, cfg.max_iters - progress.step)
+            size["estimated_seconds"] = round(spent + warm_up.estimate(cfg, size).total(cfg, steps_left), 1)
+        machine = describe_machine(device.name(), world.size)
+        machine["vocabulary"] = hashlib.sha256(b"\0".join(data.tokenizer.pieces)).hexdigest()
         run = Run(
-            origin.mode,
-            s,
-            world,
-            folder,
-            Records(folder, groups, data.tokenizer, s.device.name()),
-            data,
-            rows,
-            origin.pretrained,
-            origin.checkpoint,
-            progress,
-            size,
-            code,
-            record,
+            cfg, device, world, run_dir, data, checkpoint, origin.is_same_run, progress, size, code, record, machine
         )
-        del origin, budget, rehearsal  # and with them any weights that were read, of which the model has its own copy
+        if flags.eval_only:
+            notice(f"evaluating {checkpoint.folder if checkpoint else cfg.init_from}")
+        elif checkpoint and not run.should_stop:
+            resume.announce_changes(checkpoint, cfg, changes)
+        origin.weights = None  # the model has its own copy
         yield run, model
+
+
+def with_whole_paths(command: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The run remembers these, and may be resumed from another directory."""
+    data_dir = command.get("data_dir") or DataSettings.data_dir
+    datasets = {key: sources.anchored(command[key], data_dir) for key in ("dataset", "val_dataset") if command.get(key)}
+    return command | datasets | {"out_dir": command.get("out_dir") or str(folder)}
+
+
+def gather_facts(
+    model_config: type, recipe: type[Settings], device: Device, world: World, data: Dataset, base_model: dict[str, Any]
+) -> Facts:
+    @functools.cache
+    def training_rows(batching: str, block_size: int) -> Rows:
+        return Rows(data.train, batching, block_size, data.tokenizer.vocab_size)
+
+    return Facts(
+        model_config=model_config,
+        recipe=recipe,
+        device=device,
+        processes=world.size,
+        flops_worth_compiling=flops_worth_compiling(device.where),
+        data=data.settings,
+        vocab_size=data.tokenizer.vocab_size,
+        has_documents=data.has_documents,
+        chat_length=fitting_block_size(data),
+        rows_per_epoch=lambda batching, block_size, rows: training_rows(batching, block_size).per_epoch(rows),
+        base_model=base_model,
+    )
+
+
+def make_model(model_class: type[GPT], origin: Origin, cfg: Settings) -> GPT:
+    torch.manual_seed(cfg.seed)
+    # Training on shorter rows doesn't take away the context that the weights came with.
+    config = replace(cfg.model, block_size=max(cfg.model.block_size, origin.base_model.get("block_size", 0)))
+    if cfg.dry_run:
+        with torch.device("meta"):  # shapes without memory
+            model = model_class(config)
+    elif origin.weights and origin.weights.weights:  # a dry run downloads none, and times a random model
+        model = origin.weights.build(model_class, **asdict(config)).train()
+    else:
+        model = model_class(config)
+    if cfg.lora_rank:
+        add_adapters(model, cfg.lora_rank)
+    return model
+
+
+def make_record(origin: Origin, cfg: Settings, facts: Facts, model: GPT, data: Dataset) -> dict[str, Any]:
+    """What every checkpoint's manifest says of the run. docs/reliability.md describes it."""
+    record = {
+        "id": origin.checkpoint.manifest["id"] if origin.checkpoint and origin.is_same_run else uuid.uuid4().hex[:12],
+        "asked": {key: value for key, value in origin.asked.items() if key not in keys_of(CommandSettings)},
+        "settings": cfg.to_dict(),
+        "free": sorted(keys_marked("free", facts.groups)),
+        "model": asdict(model.config),
+        "pretrained": bool(facts.base_model),
+        "parameters": sum(p.numel() for p in model.parameters()),
+        "flops_per_token": dry_run.flops_per_token(model, cfg.model.block_size),
+        "data": data.fingerprint,
+        "data_format": data.version,
+        "commits": data.commits,
+    }
+    return redact(record)

@@ -7,20 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadygpt.atomic import fingerprint, read_json
-from steadygpt.data.dataset import DataSettings
+from steadygpt.atomic import fingerprint
+from steadygpt.cli import build, drop_auto, keys_marked
 from steadygpt.data.sources import anchored
-from steadygpt.run.configs import read_command
-from steadygpt.run.naming import recorded_settings
-from steadygpt.settings import build, marked
-from steadygpt.studies.results import FREE_BUT_TELLING, is_run
+from steadygpt.data.tokenizer import check_name
+from steadygpt.keys import DataSettings
+from steadygpt.run.run_dir import read_run_json
+from steadygpt.settings import read_command
+from steadygpt.studies.results import FREE_KEYS_THAT_MATTER
 from steadygpt.studies.values import in_order, name_of, place_of
+from steadygpt.urls import redact
 
 
 @dataclass
 class Cell:
     values: dict[str, Any]  # of the keys that vary, and the seed
-    given: dict[str, Any]  # all that its configs and flags set
+    asked: dict[str, Any]  # all that its configs and flags set
     arguments: list[str]  # train.py's, less the folder
     folder: Path
 
@@ -38,7 +40,7 @@ def split_values(text: str) -> list[str]:
 
 
 def folder_name(texts: Mapping[str, str]) -> str:
-    name = ",".join(f"{key}={texts[key]}" for key in in_order(texts)) or "run"
+    name = ",".join(f"{key}={redact(texts[key])}" for key in in_order(texts)) or "run"
     safe = re.sub(r"[^\w=,.+-]", "_", name)
     return name if safe == name and len(name) < 120 else f"{safe[:100]}-{fingerprint(name)[:8]}"
 
@@ -50,49 +52,49 @@ def make_cells(configs: list[str], grid: Mapping[str, list[str]], root: Path, gr
     for combination in itertools.product(*grid.values()):
         texts = dict(zip(grid, combination, strict=True))
         arguments = [*configs, *(f"--{key}={text}" for key, text in texts.items())]
-        given = read_command(arguments, groups, None)
+        asked = drop_auto(read_command(arguments, groups, None), groups)
         for group in groups:
-            build(group, given)
-        values = {key: given.get(key, "auto") for key in varied}
-        cell = Cell(values, given, arguments, root / folder_name({key: texts[key] for key in varied}))
+            build(group, asked)
+        check_name(asked.get("tokenizer", "char"))
+        values = {key: asked.get(key, "auto") for key in varied}
+        cell = Cell(values, asked, arguments, root / folder_name({key: texts[key] for key in varied}))
         by_name.setdefault(cell.name, cell)
     cells = sorted(by_name.values(), key=lambda cell: place_of(cell.values))
-    adopt_earlier_runs(cells, root, idle=marked(groups, "free") - FREE_BUT_TELLING - set(varied))
+    adopt_earlier_runs(cells, root, ignored=keys_marked("free", groups) - FREE_KEYS_THAT_MATTER - set(varied))
     return cells
 
 
 def holds(recorded: Mapping[str, Any], values: Mapping[str, Any], data_dir: str) -> bool:
     for key, value in values.items():
         wanted = anchored(value, data_dir) if key in ("dataset", "val_dataset") else value
-        if key not in recorded or recorded[key] != wanted:
+        if key not in recorded or redact(recorded[key]) != redact(wanted):
             return False
     return True
 
 
-def is_run_of(cell: Cell, folder: Path, recorded: Mapping[str, Any], idle: set[str]) -> bool:
-    """It has all that the cell sets, was given nothing else, and had it so from its start. `idle` keys don't count.
+def is_run_of(cell: Cell, record: Mapping[str, Any], ignored: set[str]) -> bool:
+    """It has all that the cell sets, was asked for nothing else, and was so from its start, but for `ignored` keys.
     A cell that resumes means to change its run, and so knows it by the values that vary."""
-    data_dir = cell.given.get("data_dir", DataSettings.data_dir)
-    if cell.given.get("init_from") == "resume":
-        return holds(recorded, {key: cell.given[key] for key in cell.values if key in cell.given}, data_dir)
-    record = read_json(folder / "run.json")
-    given_besides = set(record["given"]) - idle - cell.given.keys()
-    telling = {key: value for key, value in cell.given.items() if key not in idle}
-    return not (given_besides or record.get("changes")) and holds(recorded, telling, data_dir)
+    data_dir = cell.asked.get("data_dir", DataSettings.data_dir)
+    if cell.asked.get("init_from") == "resume":
+        return holds(record["settings"], {key: cell.asked[key] for key in cell.values if key in cell.asked}, data_dir)
+    asked_besides = record["asked"].keys() - ignored - cell.asked.keys()
+    compared = {key: value for key, value in cell.asked.items() if key not in ignored}
+    return not (asked_besides or record["changes"]) and holds(record["settings"], compared, data_dir)
 
 
-def adopt_earlier_runs(cells: list[Cell], root: Path, idle: set[str]) -> None:
+def adopt_earlier_runs(cells: list[Cell], root: Path, ignored: set[str]) -> None:
     """A folder's name holds only the keys that varied at the time, so a run is known by its settings."""
-    unclaimed = {folder: recorded_settings(folder) for folder in sorted(root.glob("*")) if is_run(folder)}
+    unclaimed = {folder: record for folder in sorted(root.glob("*")) if (record := read_run_json(folder))}
     homeless = []
     for cell in cells:
-        if cell.folder in unclaimed and is_run_of(cell, cell.folder, unclaimed[cell.folder], idle):
+        if cell.folder in unclaimed and is_run_of(cell, unclaimed[cell.folder], ignored):
             del unclaimed[cell.folder]
         else:
             homeless.append(cell)
     for cell in homeless:
-        fitting = [folder for folder, recorded in unclaimed.items() if is_run_of(cell, folder, recorded, idle)]
-        is_ambiguous = len(fitting) > 1 and cell.given.get("init_from") == "resume"
+        fitting = [folder for folder, record in unclaimed.items() if is_run_of(cell, record, ignored)]
+        is_ambiguous = len(fitting) > 1 and cell.asked.get("init_from") == "resume"
         if fitting and not is_ambiguous:
             cell.folder = fitting[0]
             del unclaimed[cell.folder]

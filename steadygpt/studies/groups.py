@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data.dataset import DataSettings
-from steadygpt.settings import fields_of
+from steadygpt.cli import keys_of
+from steadygpt.keys import DataSettings
 from steadygpt.studies.results import Result
 from steadygpt.studies.values import name_of, place_of
 
@@ -57,11 +57,11 @@ def varying_keys(groups: list[list[Result]]) -> list[str]:
     identities = [runs[0].identity for runs in groups]
     keys = dict.fromkeys(key for identity in identities for key in identity)
     differing = [key for key in keys if count_distinct(identities, [key]) > 1]
-    given = {key for runs in groups for run in runs for key in run.given}
+    asked = {key for runs in groups for run in runs for key in run.asked}
     # A file that some runs lack counts only through the files that import it.
     edited = {key for key in keys if key.endswith(".py") and len({i[key] for i in identities if key in i}) > 1}
-    chosen = [key for key in differing if key in given or key in edited or key == "changed"]
-    data_keys = [key for key in chosen if key in fields_of([DataSettings])]
+    chosen = [key for key in differing if key in asked or key in edited or key == "changed"]
+    data_keys = [key for key in chosen if key in keys_of(DataSettings)]
     if not follows("data", data_keys, identities):  # the text itself has changed
         chosen.append("data")
     return chosen if count_distinct(identities, chosen) == len(groups) else differing

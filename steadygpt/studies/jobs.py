@@ -41,7 +41,7 @@ class Job:
         self.cell = cell
         self.process = subprocess.Popen(
             [sys.executable, script, *cell.command],
-            env=os.environ | share_of(slot, jobs, cell.given.get("device", "")),
+            env=os.environ | share_of(slot, jobs, cell.asked.get("device", "")),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE if jobs > 1 else None,
             text=True,

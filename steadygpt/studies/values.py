@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from steadygpt.urls import redact
+
 
 def as_text(value: Any) -> str:
     """As a flag would give it."""
@@ -12,7 +14,7 @@ def as_text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, list):
         return ",".join(map(as_text, value))
-    return str(value).removeprefix(os.getcwd() + os.sep)
+    return redact(str(value)).removeprefix(os.getcwd() + os.sep)
 
 
 def in_order(values: Mapping[str, Any]) -> list[str]:

@@ -39,7 +39,7 @@ def test_hub_models_match_transformers(name):
     # A head that is simply rounded puts GPT-2 at a KL divergence of 0.015 or more.
     exact = expected.logits[0].log_softmax(-1)
     for settings in ({"dtype": "bfloat16"}, {"quantize": "int8"}):
-        log_p = InferenceSettings("cpu", **settings).prepare(ours)(ids)[0].log_softmax(-1)
+        log_p = InferenceSettings("cpu", **settings).prepare(ours)[0](ids)[0].log_softmax(-1)
         assert not torch.allclose(log_p, exact, atol=1e-3)  # the layers didn't fall back
         divergence = (exact.exp() * (exact - log_p)).sum(-1)
         assert divergence.mean() < 0.003 if "gpt2" in name else divergence.median() < 0.01

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from steadygpt.convert.hf_tokenizer import folder_tokenizer
 from steadygpt.convert.load import HUB_FILES, load_saved
 from steadygpt.data.chat_template import BREAK, KEEP
-from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt.data.dataset import open_dataset
 from steadygpt.data.hub import hub_folder
+from steadygpt.keys import DataSettings
 
 PARTS = ["the", " king", "é", "'s", " ", "  ", "\n", "\n\n", "42", ".", "<", "|>", "{{ 1 }}", "user", "{}", '"']
 WORDS = st.lists(st.sampled_from(PARTS), min_size=1, max_size=6).map("".join).filter(str.strip)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from helpers import ROOT, TINY, finish, ok, prose, refused, rows, serving, shard, start, wait_for
 
-from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt.data.dataset import open_dataset
+from steadygpt.keys import DataSettings
 
 
 def text_of(data, side):

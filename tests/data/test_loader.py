@@ -12,11 +12,12 @@ from helpers import TINY, needs_posix, ok, prose
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadygpt.data.dataset import DataSettings, open_dataset
-from steadygpt.data.loader import IGNORE, BatchSettings, Rows, prefetched, shuffled
+from steadygpt.data.dataset import open_dataset
+from steadygpt.data.loader import IGNORE, Rows, prefetched, shuffled
 from steadygpt.data.packing import pack
 from steadygpt.data.token_files import DiskArray, Split
 from steadygpt.distributed import World
+from steadygpt.keys import BatchSettings, DataSettings
 
 MODES = ["stream", "packed", "bucketed", "padded"]
 

@@ -12,10 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadygpt.convert.load import load_saved
-from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt.data.dataset import open_dataset
 from steadygpt.data.loader import Rows
 from steadygpt.data.splits import find_splits
 from steadygpt.data.token_files import open_prepared
+from steadygpt.keys import DataSettings
 
 CASES = ROOT / "tests/fixtures/cases"
 ASKED, TOLD = "Where did the otter go on day 0?", "The otter went to the mill."

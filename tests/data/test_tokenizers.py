@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from steadygpt.convert.hf_tokenizer import folder_tokenizer, tokenizer_file
 from steadygpt.convert.load import HUB_FILES
-from steadygpt.data.dataset import DataSettings, open_dataset
+from steadygpt.data.dataset import open_dataset
 from steadygpt.data.hub import hub_folder
 from steadygpt.data.prepare import recut
 from steadygpt.data.readers import Span
 from steadygpt.data.tokenizer import char_tokenizer, load_tokenizer, named_tokenizer, train_bpe
+from steadygpt.keys import DataSettings
 
 PARTS = [
     "the",

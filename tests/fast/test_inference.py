@@ -22,7 +22,7 @@ def test_a_model_prepared_for_decoding_gives_the_plain_logits(arch, settings, to
     monkeypatch.setattr("steadygpt.fast.inference.SMALL", 0)
     plain, tokens = random_model(arch=arch), torch.randint(70, (rows, 24), generator=torch.Generator().manual_seed(0))
     device = InferenceSettings("cpu", **settings)
-    fast = device.prepare(plain, one_row=rows == 1)
+    fast, device = device.prepare(plain, one_row=rows == 1)
     if is_x86() and not device.quantize:
         assert type(fast.blocks[0].mlp.up) is (Columns if rows == 1 else Prepacked)
     assert not any(type(module) is nn.Linear for module in fast.modules())
@@ -61,7 +61,8 @@ def test_the_layers_step_aside_for_an_edit_that_they_would_lose(edit, capsys):
     edit(model)
     if edit is hooks_a_layer:
         nn.init.zeros_(model.head.weight)  # which would hide it
-    assert_close(device.prepare(model)(tokens), model(tokens))
+    prepared, device = device.prepare(model)
+    assert_close(prepared(tokens), model(tokens))
     assert capsys.readouterr().err.count("falls back") == 1 and device.dtype == "float32"
 
 
@@ -100,6 +101,7 @@ def test_the_cache_steps_aside_for_an_edit_that_it_would_lose(edit, capsys):
     for _ in range(12):
         tokens.append(model(torch.tensor([tokens]))[0, -1].argmax().item())
     options = {"temperature": 0, "num_samples": 1, "max_new_tokens": 12}
-    assert generated(device.prepare(model, decodes=True), tokens[:3], device, **options) == [tokens[3:]]
+    prepared, device = device.prepare(model, decodes=True)
+    assert generated(prepared, tokens[:3], device, **options) == [tokens[3:]]
     assert capsys.readouterr().err.count("the KV cache falls back") == 1
     assert generated(model, tokens[:3], **options) != [tokens[3:]]  # the cache would have been wrong

@@ -5,29 +5,30 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import random_model, step_on, update_for
+from helpers import CPU, random_model, step_on, update_for
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
+from bench.training import resolve_without_data
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput
 from steadygpt.optim.muon import Muon
-from steadygpt.optim.schedule import Schedule
 from steadygpt.run.state import put_together, take_apart
+from steadygpt.settings import learning_rate_at
 
 
 def test_the_cosine_schedule_is_torchs():
-    s = Schedule(max_iters=110, schedule="cosine", warmup_iters=10, min_lr=0.1)
-    s.resolve(1.0, 1, False, True)
+    asked = {"max_iters": 110, "schedule": "cosine", "warmup_iters": 10, "learning_rate": 1.0, "vocab_size": 9}
+    cfg = resolve_without_data(asked, CPU)
     sgd = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     theirs = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 100, 0.1)
     for step in range(10, 111):
-        assert s.rate(1.0, step) == pytest.approx(theirs.get_last_lr()[0])
+        assert learning_rate_at(step, cfg) == pytest.approx(theirs.get_last_lr()[0])
         sgd.step()
         theirs.step()
-    assert [s.rate(1.0, step) for step in (0, 9)] == [1 / 11, 10 / 11]
+    assert [learning_rate_at(step, cfg) for step in (0, 9)] == [1 / 11, 10 / 11]
 
 
 @pytest.mark.parametrize(("name", "fused"), [("adamw", True), ("adamw", False), ("muon", True)])

@@ -10,10 +10,10 @@ from helpers import TINY, ok, prose
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
-import train
+from bench.training import resolve_without_data
 from model import GPT
+from steadygpt.device import Device
 from steadygpt.plan.dry_run import memory_per_device
-from steadygpt.run.planning import Settings
 
 
 @pytest.mark.parametrize("flag", ["dtype=float16", "plain_path=true"])
@@ -22,16 +22,17 @@ def test_the_memory_estimate_counts_all_the_logits_where_the_loss_isnt_chunked(f
     values = {"size": "gpt2", "n_layer": 1, "vocab_size": 50257, "batch_size": 32, "optimizer": "muon"}
     values |= {"device": "cuda", "dtype": "bfloat16", "batching": "stream"}
     values |= {"dtype": "float16"} if "dtype" in flag else {"plain_path": True}
-    s, tracker = Settings.build(train.GROUPS, values), MemTracker()
+    device = Device("cuda", values["dtype"])
+    cfg, tracker = resolve_without_data(values, device), MemTracker()
     with FakeTensorMode():
-        model, tokens = GPT(s.model), torch.zeros(32, 1024, dtype=torch.int64)
+        model, tokens = GPT(cfg.model), torch.zeros(32, 1024, dtype=torch.int64)
         tracker.track_external(model)
         with tracker:
-            with torch.autocast("cpu", s.device.floats):
+            with torch.autocast("cpu", device.floats):
                 loss = model(tokens, tokens)
             loss.backward()
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    assert 20e9 < peak < memory_per_device(model, s.flat(), ranks=1) < 1.15 * peak
+    assert 20e9 < peak < memory_per_device(model, cfg, ranks=1) < 1.15 * peak
 
 
 @pytest.mark.parametrize("name", ["my.txt", "my.txt.gz"])

@@ -12,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from model import GPTConfig
-from steadygpt.data.loader import MAX_BATCH_TOKENS, BatchSettings
 from steadygpt.data.tokenizer import check_name
 from steadygpt.device import Device
 from steadygpt.distributed import World
+from steadygpt.keys import BatchSettings
 from steadygpt.plan import scaling, timing
+from steadygpt.plan.scaling import MAX_BATCH_TOKENS
 from steadygpt.plan.timing import Costs, WarmUpRun
 
 CPU = ["--device=cpu", "--dtype=float32"]
@@ -87,7 +88,8 @@ def test_a_set_length_wins_with_a_warning(machine):
 def test_with_a_size_or_a_model_only_the_length_is_chosen(machine, trained):
     for flag in ("--size=tiny", f"--init_from={trained}"):
         found = planned("--minutes=25.9", flag, "--batch_size=2")
-        assert found["plan"].keys() == {"max_iters", "eval_interval", "compile"} and found["steps"] == 25
+        assert found["plan"].keys() == {"max_iters", "eval_interval", "eval_iters", "final_eval_tokens", "compile"}
+        assert found["steps"] == 25
 
 
 def test_a_resume_keeps_the_plan_and_is_exact(machine):
@@ -115,7 +117,7 @@ def test_a_run_with_no_checkpoint_is_planned_again(machine):
     assert recorded(RUN)["max_iters"] == 49
 
 
-def test_the_rehearsal_leaves_no_trace_in_the_run(text):
+def test_the_warm_up_run_leaves_no_trace_in_the_run(text):
     ok("train", text, *CPU, "--minutes=0.01", "--out_dir=planned")
     plan = json.loads(Path("planned/run.json").read_text())["plan"]
     ok("train", text, *CPU, *(f"--{key}={value}" for key, value in plan.items()), "--out_dir=by_hand")
@@ -154,10 +156,9 @@ def test_the_rules_give_a_valid_model_that_grows_with_time(flops, text_bytes, ke
 
 @given(st.integers(512, 1 << 20), st.sampled_from([64, 200, 1024]), st.integers(1, 16), st.sampled_from([0, 1, 3]))
 def test_the_ranks_can_share_a_planned_batch(tokens, block_size, ranks, accumulation):
-    batch = BatchSettings(gradient_accumulation_steps=accumulation or 1)
-    batch.hold(tokens, block_size, ranks, accumulation_is_set=accumulation > 0)
-    assert batch.rows % ranks == 0
-    assert abs(batch.rows * block_size - tokens) <= block_size * batch.gradient_accumulation_steps * ranks
+    batch = BatchSettings(**scaling.batch(tokens, block_size, ranks, accumulation))
+    assert batch.rows_per_step % ranks == 0
+    assert abs(batch.rows_per_step * block_size - tokens) <= block_size * batch.gradient_accumulation_steps * ranks
     assert accumulation or batch.batch_size * block_size <= MAX_BATCH_TOKENS + block_size
 
 

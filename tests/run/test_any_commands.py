@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import yaml
 from helpers import TINY, merged, ok, prose, recorded
 
 import model
@@ -145,14 +147,13 @@ def check_the_record(run, ended_well):
             assert hashlib.sha256(content).hexdigest() == digest
     if not saved:
         return
-    last, summary, config = saved[-1], json.loads(Path(run, "run.json").read_bytes()), recorded(run)
+    last, summary, config = saved[-1], json.loads(Path(run, "run.json").read_bytes()), read_config(run)
     # A mishap may come between a save and its records, and another may then leave the run half moved aside.
     moved = [m for place in Path(run).glob("replaced/*") for m in manifests(place) if m["id"] == last["id"]]
     described = saved[-1:] if ended_well else saved + moved
     assert any(shaping(config) == shaping(manifest["settings"]) for manifest in described)
     assert any(
-        (summary["id"], summary["data"], summary["steps"]) == (m["id"], m["data"], m["settings"]["max_iters"])
-        for m in described
+        (summary["id"], summary["data"], summary["settings"]) == (m["id"], m["data"], m["settings"]) for m in described
     )
     trained = [row for row in rows_of(run) if "loss" in row]
     assert [row["step"] for row in trained] == list(range(1, len(trained) + 1))
@@ -161,6 +162,11 @@ def check_the_record(run, ended_well):
     assert trained[step_of(last) - 1]["lr"] == pytest.approx(rate * min(1, (length - step_of(last) + 1) / length / 0.7))
     if ended_well and is_final(last):
         assert [row["step"] for row in rows_of(run) if "val_loss" in row].count(step_of(last)) == 1
+
+
+def read_config(run):
+    """With the values that stand in it as comments."""
+    return yaml.safe_load(re.sub(r"(?m)^# (?=\w+: )", "", Path(run, "config.yaml").read_text()))
 
 
 def shaping(values):

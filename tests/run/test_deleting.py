@@ -20,8 +20,7 @@ from helpers import (
     weights_under,
 )
 
-from steadygpt.run import saver as pruning
-from steadygpt.run.records import Records
+from steadygpt.run import run_dir
 
 RUN = Path("out/my")
 
@@ -41,7 +40,7 @@ def test_an_overwritten_run_stays_until_its_successor_has_finished_well(text, ra
     assert not (RUN / "replaced").exists() and not weights & weights_under(RUN)
 
 
-def move_one(source, to, move=pruning.move_checkpoint):
+def move_one(source, to, move=run_dir.move_checkpoint):
     if list(RUN.glob("replaced/1/checkpoints/*")):
         raise OSError("No space left on device")
     move(source, to)
@@ -49,18 +48,18 @@ def move_one(source, to, move=pruning.move_checkpoint):
 
 def test_a_run_that_was_half_moved_aside_goes_on_whole(text):
     ok("train", *TINY, text, "--stop_at=8")
-    with mock.patch.object(pruning, "move_checkpoint", move_one):
+    with mock.patch.object(run_dir, "move_checkpoint", move_one):
         assert call("train", *TINY, text, "--overwrite=true").status == 1
     assert saved_steps(RUN) == [8]
     ok("train", *TINY, text)
     assert saved_steps(RUN) == [4, 8, 12]
 
 
-def test_records_left_behind_are_mended_after_a_half_move_too(text):
+def test_records_left_behind_are_repaired_after_a_half_move_too(text):
     ok("train", *TINY, text, "--stop_at=4")
-    with mock.patch.object(Records, "write", side_effect=OSError("No space left on device")):
+    with mock.patch.object(run_dir, "write_text", side_effect=OSError("No space left on device")):
         assert call("train", "--init_from=resume", "--max_iters=8").status == 1
-    with mock.patch.object(pruning, "move_checkpoint", move_one):
+    with mock.patch.object(run_dir, "move_checkpoint", move_one):
         assert call("train", *TINY, text, "--overwrite=true").status == 1
     assert saved_steps(RUN) == [8] and recorded(RUN)["max_iters"] == 12
     ok("train", "--init_from=resume")
@@ -110,15 +109,15 @@ def test_the_advice_on_a_full_disk_goes_on_and_doesnt_overwrite(text):
 
 
 @pytest.mark.parametrize("change", ["eval_iters", "data"])
-def test_a_former_best_is_kept_and_competes_on_the_new_windows(text, change):
+def test_a_former_best_stays_on_the_disk_and_the_best_is_chosen_among_later_steps(text, change):
     Path("val.txt").write_text("éê" * 200, encoding="utf-8")  # training only makes this worse
     ok("train", *TINY, text, "--val_dataset=val.txt", "--max_iters=60", "--stop_at=20")
     best = state(RUN)[1]["best_step"]
     if change == "data":
         Path("my.txt").write_text(prose() + "the king.\n", encoding="utf-8")
     ok("train", "--init_from=resume", *(["--eval_iters=1"] if change == "eval_iters" else []))
-    assert best < 20 and best in saved_steps(RUN)
-    assert f"step_{best}\n" in ok("sample", "--max_new_tokens=1").err
+    assert best < 20 and best in saved_steps(RUN) and state(RUN)[1]["best_step"] > 20
+    assert f"step_{best}\n" in ok("sample", f"--checkpoint={best}", "--max_new_tokens=1").err
 
 
 def test_a_former_best_and_a_finished_result_outlast_better_ones(text):

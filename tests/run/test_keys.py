@@ -7,14 +7,13 @@ from unittest import mock
 
 import pytest
 import yaml
-from helpers import ROOT, TINY, call, ok, prose, recorded, refused, rows, saved_steps, state
+from helpers import TINY, call, ok, prose, recorded, refused, rows, saved_steps, state
 
 import train
+from steadygpt.cli import keys_of
 from steadygpt.optim import adamw as adamw_module
-from steadygpt.settings import fields_of
 
 RUN = Path("out/my")
-RELEASED = ROOT / "tests/fixtures/1478ab1"
 
 
 def table(text):
@@ -70,7 +69,7 @@ def copy_here(runs):
 
 
 def test_every_key_is_tried():
-    assert CHANGES.keys() | ELSEWHERE == fields_of(train.GROUPS).keys()
+    assert CHANGES.keys() | ELSEWHERE == keys_of(*train.GROUPS).keys()
 
 
 def assert_it_counted(key, result, folder):
@@ -128,41 +127,24 @@ def test_a_pretrained_models_shape_and_tokenizer_stand_and_the_record_says_so(te
     assert (recorded(RUN)["tokenizer"], recorded(RUN)["n_layer"]) == (None, 2)
 
 
-@pytest.mark.parametrize("config", ["ours", "edited", "released", "released, alone"])
-def test_a_longer_run_from_a_config_follows_its_own_length(config):
-    shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
-    path, flags = Path("out/modern/config.yaml"), ["--max_iters=20"]
-    if not config.startswith("released"):
-        ok("train", "tiny.yaml", "--documents=line", "--out_dir=out/modern", "--overwrite=true")
-    if config == "edited":
-        path.write_text(
-            path.read_text().replace("max_iters: 12", "max_iters: 20").replace("12  #", "'12' #"),
-            "utf-16",
-            newline="\r\n",
-        )
-        flags = []
-    if config == "released, alone":
-        path = shutil.copy(path, "alone.yaml")
-    assert "warning" not in ok("train", path, *flags, "--out_dir=longer").err
-    ok("train", "tiny.yaml", "--documents=line", "--max_iters=20", "--out_dir=direct")
+@pytest.mark.parametrize("by", ["a flag", "an edit"])
+def test_a_longer_run_from_a_config_follows_its_own_length(text, by):
+    ok("train", *TINY, text)
+    path = RUN / "config.yaml"
+    if by == "an edit":
+        path.write_text(path.read_text().replace("max_iters: 12", "max_iters: 20"), "utf-16", newline="\r\n")
+    assert "warning" not in ok("train", path, *["--max_iters=20"] * (by == "a flag"), "--out_dir=longer").err
+    ok("train", *TINY, text, "--max_iters=20", "--out_dir=direct")
     assert rows("longer")[-1]["lr"] > 0 and state("longer") == state("direct")
     larger = ["--size=small", "--batch_size=1", "--dry_run=true"]
     plan = ok("train", path, *larger, "--out_dir=larger").json
-    assert plan["parameters"] == ok("train", "--dataset=prose", "--documents=line", *larger).json["parameters"]
-
-
-@pytest.mark.parametrize("name", ["modern", "gpt2", "lora"])
-def test_a_released_config_repeats_its_run(name):
-    shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
-    ok("train", f"out/{name}/config.yaml", "--out_dir=again", "--stop_at=1")
-    newer = {"special_tokens": False, "minutes": None, "final_eval_from": "spread"}
-    assert recorded("again") == recorded(f"out/{name}") | newer | {"out_dir": "again"}
+    assert plan["parameters"] == ok("train", text, *larger, "--out_dir=larger").json["parameters"]
 
 
 def test_a_value_that_was_set_or_edited_stays_and_a_dead_schedule_is_named(text):
     ok("train", *TINY, text, "--lr_decay_iters=12")
     config = RUN / "config.yaml"
-    config.write_text(config.read_text().replace("weight_decay: 0.1", "weight_decay: 0.5"))
+    config.write_text(config.read_text().replace("# weight_decay: 0.1", "weight_decay: 0.5"))
     assert "nothing is learnt after step 12" in ok("train", config, "--max_iters=14", "--out_dir=new").err
     assert recorded("new")["weight_decay"] == 0.5
 

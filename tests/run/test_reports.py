@@ -15,8 +15,8 @@ import eval as evaluation
 import sample
 import train
 from model import GPT
+from steadygpt.cli import keys_of
 from steadygpt.convert.load import load_saved
-from steadygpt.settings import fields_of
 
 RUN = Path("out/my")
 
@@ -92,13 +92,10 @@ def test_a_run_that_ends_far_above_its_best_says_so_and_a_good_one_doesnt(text):
     assert "far above its best" in ok("train", *TINY, text, "--max_iters=60", "--val_fraction=0.5").err
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_compare_keeps_a_changed_run_apart(text, released):
+def test_compare_keeps_a_changed_run_apart(text):
     ok("train", *TINY, text, "--learning_rate=0.01", "--seed=1", "--out_dir=out/plain")
     ok("train", *TINY, text, "--seed=2", "--stop_at=6", "--out_dir=out/changed")
     ok("train", "--init_from=resume", "--learning_rate=0.01", "--out_dir=out/changed")
-    for path in Path("out").glob("*/run.json") if released else []:
-        path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "changes"}))
     shown = ok("compare", "out").out
     assert "changed=no" in shown and re.search(r"changed=\(.*step 6", shown)
 
@@ -148,7 +145,7 @@ def test_an_export_to_a_full_disk(text, to):
 
 
 def huge(script):
-    keys = [key for key in fields_of(script.GROUPS).values() if key.kind in (int, float)]
+    keys = [key for key in keys_of(*script.GROUPS).values() if key.kind in (int, float)]
     return [f"--{key.name}={2**63 - 1 if key.kind is int else 1e308}" for key in keys]
 
 

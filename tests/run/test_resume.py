@@ -90,8 +90,8 @@ def test_a_change_that_clashes_with_the_runs_other_settings_is_named_as_the_chan
     shape = ["--n_head=3", "--n_embd=48"]  # which the run's n_kv_head, 3, was worked out from
     ok(*command, *shape)
     before = state(RUN)
-    assert "n_head: 3 -> 4\nChoose a new --out_dir" in refused(*command, "--n_head=4", "--n_embd=48")
-    assert "n_head: 3 -> not set" in refused(*command)
+    assert "n_head: 3 -> 4\n" in refused(*command, "--n_head=4", "--n_embd=48")
+    assert "n_head: 3 -> 4\n  n_embd: 48 -> 128" in refused(*command)
     assert "lora_rank: 0 -> 4" in refused(*command, *shape, "--lora_rank=4")
     assert "can't change inside a run:\n  n_head: 3 -> 4" in refused(*command, "--init_from=resume", "--n_head=4")
     assert "learning_rate must be a number > 0" in refused(*command, *shape, "--learning_rate=-1")
@@ -187,8 +187,8 @@ def test_with_no_whole_checkpoint_it_never_starts_afresh(text):
 def test_a_newer_format_is_refused(text):
     ok("train", *TINY, text, "--stop_at=6")
     path = RUN / "checkpoints/step_6/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
-    assert "Upgrade steadygpt" in refused("train", *TINY, text) and "format 3" in refused("sample")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 4}))
+    assert "Upgrade steadygpt" in refused("train", *TINY, text) and "format 4" in refused("sample")
 
 
 def test_a_checkpoint_is_enough_on_its_own(trained):

@@ -17,10 +17,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import train
 from steadygpt import atomic
+from steadygpt.keys import Settings
 from steadygpt.run import saver as saving
 from steadygpt.run.checkpoint import FILES, MODEL, OPTIMIZER, find_checkpoint
 from steadygpt.run.progress import Progress
-from steadygpt.run.saver import Saver, SaveSettings
+from steadygpt.run.saver import Saver
 
 RUN = Path("out/my")
 ROUTINE = [*TINY, "--always_save_checkpoint=auto", "--keep_checkpoints=99"]
@@ -29,7 +30,9 @@ ROUTINE = [*TINY, "--always_save_checkpoint=auto", "--keep_checkpoints=99"]
 def saver_of(weight, run=RUN, **options):
     about = {"settings": {"keep_every": 0, "keep_checkpoints": 3, "max_iters": 10**9}}
     holders = {MODEL: {"weight": weight}, OPTIMIZER: {}}
-    return Saver(run, SaveSettings(checkpoint_interval=0, **options), holders, "{}", about, writes=True)
+    return Saver(
+        run, Settings(checkpoint_interval=0, **options), holders, "{}", lambda: about, lambda _: None, writes=True
+    )
 
 
 def loop(saver, weight, losses, between=lambda: None):
@@ -40,10 +43,10 @@ def loop(saver, weight, losses, between=lambda: None):
             progress.advance(1, 1)
             weight.fill_(progress.step)
             between()
-            best = progress.improves(loss)
-            if saver.is_due(progress.step, True, best):
+            progress.record_eval(loss)
+            if saver.is_due(progress):
                 saver.save(progress)
-            elif best:
+            elif progress.is_best:
                 saver.hold(progress)
     return progress
 

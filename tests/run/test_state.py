@@ -16,7 +16,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | s
 KEYS = st.sampled_from(["a", "tensor", "dict", 1, 2.5, (1, 2)])
 NESTS = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner))
 STATE = "    state = {MODEL: result, OPTIMIZER: update}"
-COUNTED = "            monitor.count(step)\n"
+COUNTED = "            run.count(step)\n"
 
 
 @given(NESTS)
@@ -33,7 +33,7 @@ def test_what_cant_be_saved_is_named():
 
 
 def test_a_snapshot_that_starts_as_a_view_of_the_weights_leaves_them_alone(text):
-    snapshot = """            if progress.step % 3 == 0:
+    snapshot = """            if run.progress.step % 3 == 0:
                 state["snapshot"] = {name: value.clone() for name, value in model.state_dict().items()}
 """
     edits = [(STATE, STATE.replace("}", ', "snapshot": model.state_dict()}')), (COUNTED, COUNTED + snapshot)]

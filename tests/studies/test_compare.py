@@ -2,7 +2,6 @@ import csv
 import json
 import random
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,6 @@ from steadygpt.studies import plots
 from steadygpt.studies.groups import arrange
 from steadygpt.studies.lines import lines_along
 from steadygpt.studies.results import Result, read_groups
-from steadygpt.studies.sizes import Size
 from steadygpt.studies.tables import csv_cell, ranking, table
 
 
@@ -33,7 +31,8 @@ def made_up(finals, **settings):
         ]
         curve[-1] |= {"val_loss": final, "curve_loss": final - 0.5}
         runs.append(Result(Path(str(settings), str(seed)), seed, settings, set(settings), curve))
-        runs[-1].size = Size(settings.get("n_embd", 1) ** 2, 6 * settings.get("n_embd", 1) ** 2)
+        runs[-1].parameters = settings.get("n_embd", 1) ** 2
+        runs[-1].flops_per_token = 6 * runs[-1].parameters
     return runs
 
 
@@ -182,18 +181,6 @@ def test_one_runs_plot_has_its_training_loss_and_a_curve_on_one_text(study):
     assert list(training.get_ydata()) == pytest.approx([row["loss"] for row in rows(run)])
     best_loss = json.loads((run / "checkpoints/step_12/manifest.json").read_bytes())["progress"]["best_loss"]
     assert validation.get_ydata()[-1] == best_loss != rows(run, "val_loss")[-1]["val_loss"]
-
-
-def test_a_run_with_no_recorded_size_and_no_checkpoint_has_empty_cells(study):
-    shutil.copytree(study / "0.03-1", "old", ignore=shutil.ignore_patterns("code"))
-    ok("compare", "old", "--csv=recorded.csv")
-    record = json.loads(Path("old/run.json").read_bytes())
-    Path("old/run.json").write_text(json.dumps({key: record[key] for key in record.keys() - {"parameters"}}))
-    ok("compare", "old", "--csv=worked_out.csv")
-    assert read_csv("worked_out.csv") == read_csv("recorded.csv")
-    shutil.rmtree("old/checkpoints")
-    assert "didn't record" in ok("compare", "old", "--csv=a.csv").err and read_csv("a.csv")[0]["flops"] == ""
-    assert "can't be worked out" in refused("compare", "old", "--x=flops")
 
 
 @pytest.mark.parametrize(

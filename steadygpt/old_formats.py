@@ -1,0 +1,166 @@
+"""Upgrading what earlier releases wrote, as it is loaded. No other file knows that there were earlier formats.
+
+Checkpoint 1 and prepared data 1 are release 0.1's. Checkpoint 2 and prepared data 2 are release 0.2's. Nothing on the
+disk is rewritten.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from steadygpt.atomic import fingerprint, read_json, sha256
+from steadygpt.cli import build, keys_marked, keys_of
+from steadygpt.errors import BadInput, notice
+from steadygpt.keys import CommandSettings, DataSettings, Settings
+from steadygpt.settings import learning_rate_at
+
+if TYPE_CHECKING:
+    from steadygpt.data.dataset import Text
+    from steadygpt.data.token_files import Dataset
+    from steadygpt.data.tokenizer import Tokenizer
+
+CHECKPOINT_VERSION, DATA_VERSION = 3, 2  # what is written today
+
+
+def refuse_newer(folder: Path, kind: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise BadInput(
+            f"{folder} has {kind} format {version}, and this steadygpt reads up to {newest}. Upgrade steadygpt."
+        )
+
+
+def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    if manifest["version"] == CHECKPOINT_VERSION:
+        return manifest
+    missing = {"history": {}, "data_format": 1, "plan": {}, "commits": {}, "kept": {}}
+    return missing | manifest | upgrade_settings_and_code(manifest, manifest["settings"])
+
+
+def upgrade_settings_and_code(record: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 list only the names of the keys that were set, and have a hash for each file of the package."""
+    settings = {key: value for key, value in settings.items() if key not in keys_of(CommandSettings)}
+    asked = {key: settings[key] for key in record["given"] if key in settings}
+    repeated_a_config = asked.keys() >= {"device", "backend", "compile", "lr_decay_iters"}
+    if repeated_a_config and settings["lr_decay_iters"] == settings["max_iters"]:
+        del asked["lr_decay_iters"]  # release 0.1's config.yaml set every key, and this one must follow a new length
+    hashes = record["code"]["hashes"]
+    own = {name: digest for name, digest in hashes.items() if not name.startswith("steadygpt/")}
+    package = fingerprint([digest for name, digest in hashes.items() if name not in own])[:12]
+    return {"settings": settings, "asked": asked, "code": record["code"] | {"hashes": own, "package": package}}
+
+
+def upgrade_run_json(run: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3 the settings were in config.yaml. Release 0.1 recorded neither sizes nor changes."""
+    if "version" in record:
+        return record
+    settings = yaml.safe_load((run / "config.yaml").read_bytes()) | {"max_iters": record["steps"]}
+    record = {"free": keys_marked("free", [Settings])} | record | upgrade_settings_and_code(record, settings)
+    if "changes" not in record:
+        record["changes"] = find_learning_rate_change(run, build(Settings, settings))
+    if "parameters" not in record:
+        record |= count_parameters_and_flops(run, settings)
+    return record
+
+
+def find_learning_rate_change(run: Path, cfg: Settings) -> list[dict[str, Any]]:
+    """The last logged learning rate that the run's final settings don't give."""
+    from steadygpt.run.metrics import read_rows
+
+    for row in reversed(read_rows(run / "metrics.jsonl")):
+        if "lr" in row and not math.isclose(row["lr"], now := learning_rate_at(row["step"] - 1, cfg)):
+            return [{"step": row["step"], "key": "lr", "old": row["lr"], "new": now}]
+    return []
+
+
+def count_parameters_and_flops(run: Path, settings: Mapping[str, Any]) -> dict[str, int | None]:
+    """From the shapes in a checkpoint. This reads no weights, and needs no model.py."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(max(run.glob("checkpoints/step_*[0-9]/model.safetensors")), "pt") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    except (ValueError, OSError, SafetensorError):
+        notice(f"warning: {run} didn't record its parameters and FLOPs, and has no checkpoint to work them out from.")
+        return {"parameters": None, "flops_per_token": None}
+    matrices = [shape for name, shape in shapes.items() if name.startswith("blocks.") and len(shape) >= 2]
+    head = shapes.get("head.weight") or shapes["embed.weight"]  # a tied weight is stored once
+    attention = 12 * settings["n_layer"] * settings["n_head"] * settings["head_dim"] * settings["block_size"]
+    return {
+        "parameters": sum(map(math.prod, shapes.values())),
+        "flops_per_token": 6 * sum(map(math.prod, [*matrices, head])) + attention,
+    }
+
+
+def upgrade_data_meta(folder: Path, meta: dict[str, Any], max_hashed_bytes: int) -> dict[str, Any]:
+    """Prepared data 1 may have no checksums. Then a small folder is checked whole against its fingerprint.
+
+    Raises ValueError if that fails. In the result, `checked` is false if the tokens can only be sampled for damage.
+    """
+    meta = {"counts": {}, "checked": True, **meta}
+    if "train.bin.crc" in meta["sizes"]:
+        return meta
+    if sum(meta["sizes"].values()) > max_hashed_bytes:
+        notice(f"note: {folder} has no checksums, so only samples of it are checked. Prepare it again to get them.")
+        return meta | {"checked": False}
+    if meta["fingerprint"] != fingerprint([sha256(folder / name) for name in sorted(meta["sizes"])]):
+        raise ValueError("the files don't match their fingerprint")
+    return meta
+
+
+def find_old_tokens(
+    run: Mapping[str, Any], describe_text: Callable[[], Text], settings: DataSettings, tokenizer: Tokenizer | str
+) -> Path | None:
+    """Release 0.1 read and split some data in other ways, so its runs go on with what it made of the same text."""
+    if run.get("data_format") != 1:
+        return None
+    text = describe_text()
+
+    def identify(path: Path) -> tuple[str, Any]:
+        size, time, digest = text.stamps[path]
+        return Path(path.name.lower().removesuffix(".gz")).suffix, digest or (str(path), size, time)
+
+    sources = [[identify(path) for path in group] for group in (text.files, text.val_files)]
+    for vocabulary in (settings.tokenizer, getattr(tokenizer, "spec", None)):
+        digest = fingerprint([1, sources, text.options, text.fraction, vocabulary])[:12]
+        for meta in Path(settings.data_dir, "prepared").glob(f"*-{digest}/meta.json"):
+            if read_json(meta)["fingerprint"] == run["data"]:
+                return meta.parent
+    return None
+
+
+def keep_old_batches(run: Mapping[str, Any], data: Dataset) -> None:
+    """If a run's tokens had to be prepared again, they are batched as before: with no chat marked to stay whole."""
+    if run.get("data_format") == 1 and data.fingerprint == run["data"]:
+        data.version, data.train.whole, data.val.whole = 1, None, None
+
+
+def refuse_if_tokens_are_gone(run: Mapping[str, Any], data: Dataset, command: Mapping[str, Any]) -> None:
+    """Only release 0.1 can make such tokens again. While they exist, other tokens mean that the text has changed."""
+    if run["data_format"] != 1 or data.fingerprint == run["data"] or command.keys() & keys_of(DataSettings):
+        return
+    cache = Path(data.settings.data_dir) / "prepared"
+    was_prepared_here = data.folder.parent == cache
+    if was_prepared_here and not any(json.dumps(run["data"]) in meta.read_text() for meta in cache.glob("*/meta.json")):
+        raise BadInput(
+            f"The tokens that this run began on are gone from {cache}, and its text gives others now. "
+            "Restore them, or prepare them with release 0.1. To go on with the new ones, name the --dataset."
+        )
+
+
+def warn_if_chats_are_split(data: Dataset, block_size: int) -> None:
+    """Prepared data 1 doesn't mark the chats that must stay whole."""
+    from steadygpt.data.packing import document_windows
+
+    if data.version == 1 and data.train.ends is not None and data.train.scored is not None:
+        windows = document_windows(data.train.ends, None)
+        if longer := sum(int((bounds[1:] - bounds[:-1] > block_size).sum()) for bounds, _ in windows):
+            notice(
+                f"warning: {longer:,} records are longer than block_size={block_size}. In tokens that release 0.1 "
+                "prepared they are split, even between a prompt and its response. Prepare the text again to avoid that."
+            )

@@ -1,0 +1,34 @@
+"""Keeping a URL's password and its query, which may hold a token, out of all that is printed or saved."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+URL = re.compile(r"""https?://(?:[^?\n]*\?)?\S*[^\s"']""")  # a path may hold spaces, and a quotation mark ends it
+LOGIN = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+[/?])\S*|[^/?\s]*)@")  # user:password@ or token@, and not host:port/@
+MARK = "?redacted-"
+
+
+def redact(value: Any) -> Any:
+    """A text, or a nest of dicts and lists, with every URL in it redacted."""
+    if isinstance(value, dict):
+        return {key: redact(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact(item) for item in value]
+    return URL.sub(lambda match: redact_url(match[0]), value) if isinstance(value, str) else value
+
+
+def redact_url(url: str) -> str:
+    """A short hash replaces the secrets. It tells such URLs apart, and lets a resume find the downloaded file."""
+    public = LOGIN.sub("", url).partition("?")[0]
+    if url == public or url.startswith(public + MARK):
+        return url
+    return public + MARK + download_id(url)
+
+
+def download_id(url: str, checksum: str = "") -> str:
+    """It is the same for a URL and for its redacted form."""
+    if MARK in url:
+        return re.sub(r"\W", "", url.partition(MARK)[2])
+    return hashlib.sha256(json.dumps([url, checksum]).encode()).hexdigest()[:12]

@@ -159,7 +159,7 @@ class SaveSettings:
 
     checkpoint_interval: Free[Natural] = AUTO  # steps between checkpoints. Default: 0, which saves none by step
     checkpoint_minutes: Free[NonNegative] = 15.0  # longest time between checkpoints; 0 saves none by time
-    always_save_checkpoint: Free[bool] = AUTO  # true: at each evaluation. false: at a new best. Default: for 3% of time
+    always_save_checkpoint: Free[bool] = AUTO  # true: save at every evaluation. false: only at a new best. Default: at evaluations, for up to 3% of the run's time
     keep_checkpoints: Free[Count] = 3  # how many of the newest to keep, besides the best; a run remembers it
     keep_every: Free[Natural] = 0  # steps between checkpoints that are never pruned; 0 for none
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import yaml
 
 from steadygpt.atomic import fingerprint, read_json, sha256
@@ -19,6 +20,7 @@ from steadygpt.cli import build, keys_marked, keys_of
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import CommandSettings, DataSettings, Settings
 from steadygpt.settings import learning_rate_at
+from steadygpt.urls import redact
 
 if TYPE_CHECKING:
     from steadygpt.data.dataset import Text
@@ -39,7 +41,7 @@ def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     if manifest["version"] == CHECKPOINT_VERSION:
         return manifest
     missing = {"history": {}, "data_format": 1, "plan": {}, "commits": {}, "kept": {}}
-    return missing | manifest | upgrade_settings_and_code(manifest, manifest["settings"])
+    return redact(missing | manifest | upgrade_settings_and_code(manifest, manifest["settings"]))
 
 
 def upgrade_settings_and_code(record: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,14 +67,13 @@ def upgrade_run_json(run: Path, record: dict[str, Any]) -> dict[str, Any]:
         record["changes"] = find_learning_rate_change(run, build(Settings, settings))
     if "parameters" not in record:
         record |= count_parameters_and_flops(run, settings)
-    return record
+    return redact(record)
 
 
 def find_learning_rate_change(run: Path, cfg: Settings) -> list[dict[str, Any]]:
     """The last logged learning rate that the run's final settings don't give."""
-    from steadygpt.run.metrics import read_rows
-
-    for row in reversed(read_rows(run / "metrics.jsonl")):
+    *lines, _torn = (run / "metrics.jsonl").read_text(encoding="utf-8").split("\n")
+    for row in map(json.loads, reversed(lines)):
         if "lr" in row and not math.isclose(row["lr"], now := learning_rate_at(row["step"] - 1, cfg)):
             return [{"step": row["step"], "key": "lr", "old": row["lr"], "new": now}]
     return []
@@ -155,12 +156,11 @@ def refuse_if_tokens_are_gone(run: Mapping[str, Any], data: Dataset, command: Ma
 
 def warn_if_chats_are_split(data: Dataset, block_size: int) -> None:
     """Prepared data 1 doesn't mark the chats that must stay whole."""
-    from steadygpt.data.packing import document_windows
-
-    if data.version == 1 and data.train.ends is not None and data.train.scored is not None:
-        windows = document_windows(data.train.ends, None)
-        if longer := sum(int((bounds[1:] - bounds[:-1] > block_size).sum()) for bounds, _ in windows):
-            notice(
-                f"warning: {longer:,} records are longer than block_size={block_size}. In tokens that release 0.1 "
-                "prepared they are split, even between a prompt and its response. Prepare the text again to avoid that."
-            )
+    if data.version > 1 or data.train.ends is None or data.train.scored is None:
+        return
+    lengths = np.diff(data.train.ends.read(0, len(data.train.ends)), prepend=0)
+    if longer := (lengths > block_size).sum():
+        notice(
+            f"warning: {longer:,} records are longer than block_size={block_size}. In tokens that release 0.1 "
+            "prepared they are split, even between a prompt and its response. A new run on the text won't do that."
+        )

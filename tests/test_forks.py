@@ -272,7 +272,13 @@ def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
     )
     edits["train"].append(("AdamW(others, betas, fused)", "torch.optim.RMSprop(others, alpha=0.5)"))  # beside Muon
     script = fork(**edits) / "train.py"
-    flags = [*TOGETHER, "--learning_rate=0.003", "--batch_size=2", "--gradient_accumulation_steps=2"]
+    flags = [
+        *TOGETHER,
+        "--optimizer=muon",
+        "--learning_rate=0.003",
+        "--batch_size=2",
+        "--gradient_accumulation_steps=2",
+    ]
     launcher = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--standalone", "--nproc_per_node=2"]
     launcher += ["--run-path", "--start-method=fork"]  # so that the workers needn't import torch
     for more in (["--stop_at=2"], ["--stop_at=5", "--parallel=fsdp"]):
@@ -287,7 +293,7 @@ def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
 def test_a_new_optimizer_never_falls_through_to_another(text):
     named, _ = documented_edit("Another optimizer")["train"]
     with scripts_of(fork(train=[named])):
-        assert "no default rate" in refused("train", *TINY, text, "--optimizer=rmsprop")
+        assert "no default learning rate" in refused("train", *TINY, text, "--optimizer=rmsprop")
         assert "is never built" in refused("train", *TINY, text, "--optimizer=rmsprop", "--learning_rate=1e-3")
     assert not Path("out").exists()
 

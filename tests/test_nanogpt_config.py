@@ -100,13 +100,14 @@ gradient_accumulation_steps = tokens // (
         ("n_layer = 1 / 0", "division by zero"),
         ("n_layer = 7 / 2", "n_layer must be a whole number"),
         ("n_layers = 2", "Did you mean n_layer?"),
+        ("seed = 2", "takes only nanoGPT's keys"),
         ("n_layer = = 2", "not valid Python"),
         ("n_layer = " + "1+" * 5000 + "1", "config.py"),
     ],
     ids=lambda text: text[:20],
 )
 def test_nothing_is_run_and_nothing_that_counts_is_skipped(line, said):
-    Path("config.py").write_text(f"seed = 1\n{line}\n")
+    Path("config.py").write_text(f"dropout = 0\n{line}\n")
     assert said in refused("train", "config.py") and not Path("ran").exists()
 
 
@@ -137,3 +138,29 @@ def test_fine_tuning_warns_of_no_key_that_the_file_lacks(text):
     Path("config.py").write_text("init_from = 'stock'\ndecay_lr = False\n" + SMALL.split("\n", 2)[2])
     assert "has no effect" not in ok("train", "config.py", text).err
     assert (recorded("out/my")["bias"], rows("out/my")[-1]["lr"]) == (True, 6e-4)
+
+
+def test_a_variable_with_the_name_of_one_of_our_keys_is_only_a_variable(capsys):
+    found = read("minutes = 2\nmax_iters = minutes * 10")
+    assert found["max_iters"] == 20 and "minutes" not in found and "other lines: minutes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("a = 10**99\n" + "a = a * a\n" * 40 + "max_iters = a", "line 2: a number in a config may be up to 1e+100"),
+        ("a = 'xxxxxxxx'\n" + "a = a + a\n" * 40 + "out_dir = a", "up to 4,096 characters"),
+        ("a = 'xxxxxxxx'\n" + "a = f'{a}{a}'\n" * 40 + "out_dir = a", "up to 4,096 characters"),
+        ("a = [1]\n" + "a = [a, a]\n" * 60 + "out_dir = str(a)", "needs running"),
+        ("max_iters = round(1, -1000000000)", "99 digits"),
+        ("out_dir = f'{1:9999999999}'", "99 digits"),
+        ("out_dir = f'{1:.{9 * 10**8}f}'", "99 digits"),
+        ("max_iters = 0x" + "f" * 9000, "up to 1e+100"),
+        ("max_iters = int('9' * 10**9)", "needs running"),
+        ("n_layer = 1\n" * 9000, "limit of 65,536 bytes"),
+    ],
+    ids=lambda text: text[-20:],
+)
+def test_no_line_can_take_long_or_fill_the_memory(text, said):
+    Path("config.py").write_text(text)
+    assert said in refused("train", "config.py")

@@ -1,16 +1,20 @@
-from dataclasses import dataclass, field
+from dataclasses import FrozenInstanceError, dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Literal
 
 import pytest
 import yaml
-from helpers import ROOT, TINY, fork, ok, refused, scripts_of
+from helpers import CPU, ROOT, TINY, fork, ok, recorded, refused, scripts_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+import eval as evaluation
+import export
 import sample
 import train
-from steadygpt.cli import build, keys_of, parse
+from bench.training import resolve_without_data
+from steadygpt.cli import build, describe, keys_of, parse
 from steadygpt.errors import BadInput
 from steadygpt.settings import read_command
 
@@ -134,3 +138,70 @@ def test_bundled_configs_are_valid_and_found_by_name(path):
     assert found.keys() == yaml.safe_load(path.read_bytes()).keys()
     for group in train.GROUPS:
         build(group, found)
+
+
+def test_an_adamw_learning_rate_is_refused_unless_the_optimizer_is_named(text):
+    said = refused("train", *TINY, text, "--learning_rate=3e-4")
+    assert "--optimizer=adamw" in said and "--learning_rate=auto, which is 0.03" in said and not Path("out").exists()
+    flags = [*TINY, text, "--stop_at=1"]
+    assert "suits AdamW" not in ok("train", *flags, "--learning_rate=3e-4", "--optimizer=adamw", "--out_dir=a").err
+    assert "suits AdamW" in ok("train", *flags, "--learning_rate=3e-4", "--optimizer=muon", "--out_dir=b").err
+    assert "suits AdamW" not in ok("train", *flags, "--learning_rate=0.01").err
+    assert "--optimizer=adamw" in refused("train", "out/my/config.yaml", "--learning_rate=3e-4", "--out_dir=c")
+    ok("train", "--init_from=resume", "--out_dir=out/my", "--learning_rate=3e-4")  # where it is deliberate
+    ok("train", "out/my/config.yaml", "--out_dir=d", "--stop_at=1")
+
+
+@pytest.mark.parametrize("script", [train, sample, evaluation, export])
+def test_every_key_takes_the_default_that_help_shows(script):
+    for _, keys in describe(script.GROUPS):
+        for name, shown, _ in keys:
+            if name not in ("start", "stop"):  # text, whose default is to have none
+                default = keys_of(*script.GROUPS)[name].default
+                assert parsed(f"--{name}={shown}", script=script).get(name) == default
+
+
+def test_auto_undoes_a_config_and_a_runs_earlier_command(text):
+    Path("c.yaml").write_text("device: cuda:7\ntokenizer: byte\nout_dir: elsewhere")
+    flags = [flag for flag in TINY if "device" not in flag]
+    ok("train", "c.yaml", *flags, text, "--device=auto", "--tokenizer=auto", "--out_dir=auto", "--stop_at=4")
+    assert recorded("out/my")["tokenizer"] == "char" and not Path("auto").exists()
+    ok("train", "--init_from=resume", "--eval_interval=auto")
+    assert recorded("out/my")["eval_interval"] == 10
+
+
+LAUGHS = "[&a0 [x,x], " + ", ".join(f"&a{i + 1} [{f'*a{i},' * 9}]" for i in range(12)) + "]"
+
+
+def test_no_comment_in_a_config_has_any_effect():
+    Path("c.yaml").write_text(f"max_iters: 5  # auto: 5\nseed: 1  # auto: {LAUGHS}\n# n_layer: 3")
+    assert read_command(["c.yaml"], train.GROUPS, None) == {"max_iters": 5, "seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        (f"encoding: {LAUGHS}", "settings are flat"),
+        (f"bytes: {LAUGHS}", "settings are flat"),
+        ("encoding: " + "[" * 5000, "not valid YAML"),
+        ("val_fraction: " + "9" * 9000, "must be a number"),
+        ("encoding: a\nencoding: b", "set twice"),
+        ("# " + "x" * 70_000, "limit of 65,536 bytes"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_config_and_a_dataset_yaml_have_the_same_limits(line, said):
+    Path("data/mine").mkdir(parents=True)
+    Path("data/mine/dataset.yaml").write_text(f"source: my.txt\n{line}")
+    Path("c.yaml").write_text(line)
+    for message in (refused("train", "--dataset=mine"), refused("train", "c.yaml")):
+        assert said in message and len(message) < 300
+
+
+def test_settings_are_frozen_and_resolve_changes_nothing():
+    asked = {"max_iters": 100, "schedule": "cosine", "optimizer": "adamw", "vocab_size": 9}
+    cfg = resolve_without_data(dict(asked), CPU)
+    assert (cfg.warmup_iters, cfg.lr_decay_iters, cfg.min_lr, cfg.model.n_embd) == (5, 100, 2e-4, 128)
+    assert resolve_without_data(MappingProxyType(asked), CPU) == cfg
+    with pytest.raises(FrozenInstanceError):
+        cfg.max_iters = 1

@@ -4,9 +4,11 @@ import math
 import os
 import re
 import shutil
+import signal
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from helpers import (
     TINY,
     NoReads,
     NoValueDependentOps,
+    call,
     ok,
     prose,
     random_model,
@@ -30,6 +33,7 @@ from helpers import (
 from torch import nn
 from torch.testing import assert_close
 
+import train
 from model import MLP
 from steadygpt.device import Device
 from steadygpt.fast.training import speed_up
@@ -209,3 +213,23 @@ def test_a_wandb_failure_never_stops_training(text, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "wandb failed" in ok("train", *TINY, text, "--wandb_log=true").err
     assert saved_steps("out/my")[-1] == 12
+
+
+@pytest.mark.parametrize(("ending", "exit_code"), [("finished", 0), ("an error", 1), ("a signal", 128 + signal.SIGINT)])
+def test_wandb_is_closed_after_the_last_save_with_a_time_limit_and_the_exit_code(text, monkeypatch, ending, exit_code):
+    wandb, closed = mock.Mock(), []
+    wandb.init().finish = lambda exit_code: closed.append((exit_code, saved_steps("out/my")))
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    count = train.Run.count
+
+    def end_at_step_3(run, step):
+        count(run, step)
+        if run.progress.step == 3 and ending == "an error":
+            raise MemoryError
+        if run.progress.step == 3 and ending == "a signal":
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(train.Run, "count", end_at_step_3)
+    assert call("train", *TINY, text, "--wandb_log=true").status == exit_code
+    assert closed == [(exit_code, [3] if exit_code else [4, 8, 12])]
+    assert wandb.Settings.call_args.kwargs["finish_timeout"] == 30

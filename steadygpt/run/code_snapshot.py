@@ -1,7 +1,6 @@
 """What made a run: its code, its packages and its hardware."""
 
 import contextlib
-import os
 import platform
 import shutil
 import subprocess
@@ -77,12 +76,12 @@ class CodeSnapshot:
 
 def find_own_modules(scripts: Path) -> set[str]:
     """The files of model.py, train.py, and the user's modules that Python has imported from their folder."""
-    found, prefix = {"model.py", "train.py"}, os.path.join(scripts.absolute(), "")
+    found, beside = {"model.py", "train.py"}, {path.stem for path in scripts.iterdir()} - {"steadygpt"}
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__") or ""
-        relative = file.removeprefix(prefix).replace(os.sep, "/")
-        if relative in (f"{name.replace('.', '/')}.py", f"{name.replace('.', '/')}/__init__.py"):
-            found.add(relative)
+        if name.partition(".")[0] in beside and getattr(module, "__file__", None):
+            for relative in (f"{name.replace('.', '/')}.py", f"{name.replace('.', '/')}/__init__.py"):
+                if (scripts / relative).resolve() == Path(str(module.__file__)).resolve():
+                    found.add(relative)
     return {name for name in found if not name.startswith(NOT_THE_USERS)}
 
 

@@ -11,14 +11,15 @@ from typing import Any
 
 from steadygpt.cli import build, drop_auto, keys_marked, keys_of
 from steadygpt.convert.load import SavedModel, load_saved
-from steadygpt.data.dataset import dataset_folder
+from steadygpt.data.dataset import complete_settings, dataset_folder
+from steadygpt.data.sources import anchored
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import CommandSettings, DataSettings, RunSettings, ScheduleSettings, Settings
 from steadygpt.run.checkpoint import FILES, Checkpoint, find_checkpoint
 from steadygpt.run.code_snapshot import CodeSnapshot
 from steadygpt.run.progress import Progress
 from steadygpt.run.run_dir import RunDir, read_run_json
-from steadygpt.settings import Facts, has_adamw_learning_rate, learning_rate_at, overlay, resolve
+from steadygpt.settings import Facts, learning_rate_at, overlay, resolve
 from steadygpt.urls import redact
 
 MACHINE_KEYS = ("device", "dtype", "compile", "backend")  # resolved afresh at each start
@@ -57,7 +58,7 @@ class Origin:
 
 def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]) -> Origin:
     """It only reads."""
-    asked = drop_auto(command, groups)
+    asked = with_absolute_paths(drop_auto(command, groups))
     start, flags = build(RunSettings, asked), build(CommandSettings, asked)
     mode = choose_mode(start, flags, run_dir)
     if mode is Mode.NEW:
@@ -77,7 +78,14 @@ def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]
         # The same command again stands alone, so a key that it leaves out shows as a change. But forgetting
         # keep_checkpoints would delete checkpoints.
         remembered = {key: value for key, value in remembered.items() if key == "keep_checkpoints"}
-    return Origin(mode, command, drop_auto(overlay(remembered, command), groups), checkpoint)
+    asked = with_absolute_paths(drop_auto(overlay(remembered, command), groups))
+    return Origin(mode, command, asked, checkpoint)
+
+
+def with_absolute_paths(asked: dict[str, Any]) -> dict[str, Any]:
+    """So that the run can be resumed from another directory."""
+    data_dir = asked.get("data_dir", DataSettings.data_dir)
+    return asked | {key: anchored(asked[key], data_dir) for key in ("dataset", "val_dataset") if key in asked}
 
 
 def choose_mode(start: RunSettings, flags: CommandSettings, run_dir: RunDir) -> Mode:
@@ -113,31 +121,35 @@ def saved_asked(checkpoint: Checkpoint, groups: Sequence[type]) -> dict[str, Any
     return drop_auto({key: value for key, value in checkpoint.manifest["asked"].items() if key in known}, groups)
 
 
-def find_kept_values(checkpoint: Checkpoint, command: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
-    """What to put under `asked`, so that a run's settings change only where this command's keys change them.
+def find_kept_values(origin: Origin, facts: Facts) -> dict[str, Any]:
+    """What to put under `asked`, so that the saved settings change only where this command's keys change them.
 
-    These are its plan, and the saved values that its saved `asked` no longer resolves to, as when the data has grown or
-    a default has changed. Usually there are none, and every value that follows a new flag is free to follow it.
+    It resolves the saved `asked` without the new keys. A saved value that doesn't come out again is kept, as when the
+    data has grown or a default has changed. Usually there is none, so whatever follows a new key is free to follow it.
     """
-    manifest, known = checkpoint.manifest, keys_of(*facts.groups)
-    asked = manifest["plan"] | saved_asked(checkpoint, facts.groups)
-    kept = {key: value for key, value in manifest["settings"].items() if key in known}
-    kept = {key: value for key, value in kept.items() if key not in asked and key not in MACHINE_KEYS}
+    assert origin.checkpoint
+    manifest, known = origin.checkpoint.manifest, keys_of(*facts.groups)
+    asked = manifest["plan"] | saved_asked(origin.checkpoint, facts.groups)
+    worked_out = known.keys() - asked.keys() - set(MACHINE_KEYS)
+    kept = {key: value for key, value in manifest["settings"].items() if key in worked_out}
     saved = resolve(kept | asked, facts)
     for key in list(kept):
         others = {other: value for other, value in kept.items() if other != key}
         with contextlib.suppress(BadInput):  # the others may not fit without it
             if resolve(others | asked, facts) == saved:
                 kept = others
-    if has_adamw_learning_rate(saved, facts):
-        kept["optimizer"] = saved.optimizer  # so that the run's config.yaml isn't refused
-    replaced = {*command, "max_iters"} if command.get("epochs") else command.keys()
-    return {key: value for key, value in (kept | manifest["plan"]).items() if key not in replaced}
+    kept |= manifest["plan"]
+
+    # The data's keys are facts to resolve(), and the run's config.yaml needs these to repeat it.
+    fresh = complete_settings(build(DataSettings, origin.asked), has_model=bool(facts.base_model))
+    kept |= {key: value for key, value in vars(facts.data).items() if value != getattr(fresh, key)}
+    replaced = {*origin.command, "max_iters"} if origin.command.get("epochs") else origin.command.keys()
+    return {key: value for key, value in kept.items() if key not in replaced}
 
 
 def changed_settings(old: Mapping[str, Any], cfg: Settings, command: Mapping[str, Any], facts: Facts) -> Changes:
     """Among the keys that aren't Free. An unset dtype may follow the device, and a batch counts by its rows."""
-    old, new = redact(dict(old)), redact(cfg.to_dict())
+    old, new = redact(dict(old)), redact(cfg.to_dict())  # as a manifest holds them
     free = keys_marked("free", facts.groups)
     compared = [key for key in new if key not in free and (key in command or (key in old and key != "dtype"))]
     changes = {key: (old.get(key), new[key]) for key in compared if old.get(key) != new[key]}

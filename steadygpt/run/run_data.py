@@ -50,7 +50,7 @@ def reopen_data(origin: Origin, checkpoint: Checkpoint, scratch: Path | None) ->
     data.settings = replace(data.settings, tokenizer=name)
     data.unused = [*data.unused, (not name and not origin.base_model, "tokenizer", "here: the run keeps its own")]
     if data.is_guess:  # a dry run's estimate, which can only go by the name
-        data.fingerprint = manifest["data"] if redact(settings.dataset) == redact(saved["dataset"]) else "unknown"
+        data.fingerprint = manifest["data"] if redact(settings.dataset) == saved["dataset"] else "unknown"
     old_formats.refuse_if_tokens_are_gone(manifest, data, origin.command)
     return data
 
@@ -73,7 +73,7 @@ def open_as_trained(
     trained = manifest["settings"]
     replaced = {key for keys in ALTERNATIVES if keys & asked.keys() for key in keys}
     settings = build(DataSettings, {key: value for key, value in trained.items() if key not in replaced} | dict(asked))
-    if redact(anchored(settings.dataset, settings.data_dir)) == redact(trained["dataset"]):
+    if redact(anchored(settings.dataset, settings.data_dir)) == trained["dataset"]:
         return open_dataset(settings, tokenizer, whole, run=manifest)
     with contextlib.suppress(BadInput):  # other data needn't suit the run's settings
         moved = None if whole else open_dataset(settings, tokenizer, run=manifest)

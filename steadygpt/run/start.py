@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from steadygpt.cli import build, drop_auto, keys_marked, keys_of, warn_unused
-from steadygpt.data import dry_mode, sources
+from steadygpt.data import dry_mode
 from steadygpt.data.loader import Rows, check_data_fits
 from steadygpt.data.packing import fitting_block_size
 from steadygpt.data.token_files import Dataset
@@ -35,7 +35,14 @@ from steadygpt.run.resume import Origin
 from steadygpt.run.run import Recipe, Run
 from steadygpt.run.run_data import open_training_data
 from steadygpt.run.run_dir import RunDir, choose_folder
-from steadygpt.settings import Facts, check_learning_rate, check_settings, resolve, warn_about_settings
+from steadygpt.settings import (
+    Facts,
+    check_learning_rate,
+    check_settings,
+    has_adamw_learning_rate,
+    resolve,
+    warn_about_settings,
+)
 from steadygpt.urls import redact
 
 if TYPE_CHECKING:
@@ -57,8 +64,9 @@ def open_run(
         command = command | {"overwrite": False}
     flags = build(CommandSettings, drop_auto(command, groups))
     run_dir = RunDir(choose_folder(drop_auto(command, groups)), world, flags.read_only)
+    command = command | {"out_dir": command.get("out_dir") or str(run_dir.path)}
     with contextlib.closing(run_dir), dry_mode.running() if flags.dry_run else contextlib.nullcontext() as scratch:
-        origin = resume.find_origin(with_whole_paths(command, run_dir.path), run_dir, groups)
+        origin = resume.find_origin(command, run_dir, groups)
         asked, checkpoint = origin.asked, origin.checkpoint
 
         # 1. The facts. --minutes chooses the tokenizer before the data is opened.
@@ -72,11 +80,13 @@ def open_run(
         facts = gather_facts(model_config, recipe, device, world, data, origin.base_model)
 
         # 2. The settings.
-        kept = resume.find_kept_values(checkpoint, origin.command, facts) if checkpoint else {}
+        kept = resume.find_kept_values(origin, facts) if checkpoint else {}
         cfg: Any = budget.draft(facts) if budget else resolve(kept | asked, facts)
         code, changes = CodeSnapshot(scripts), {}
         if checkpoint:
             changes = resume.check_changes(origin, cfg, facts, data.fingerprint, code)
+            if has_adamw_learning_rate(cfg, facts):  # deliberate by now, so its config.yaml must not be refused
+                kept["optimizer"] = cfg.optimizer
         else:
             check_learning_rate(cfg, asked, facts)
         check_settings(cfg, facts)
@@ -87,7 +97,7 @@ def open_run(
             cfg = budget.choose_length(facts, warm_up)
         warn_about_settings(cfg, drop_auto(origin.command, groups), facts)
         warn_unused(drop_auto(origin.command, groups), groups, data.unused)
-        if not (run_dir.held_a_run or flags.read_only) and (run_dir.path / "metrics.jsonl").exists():
+        if not (run_dir.held_a_run or flags.read_only or checkpoint) and (run_dir.path / "metrics.jsonl").exists():
             resume.check_unsaved_run(run_dir, cfg, asked, facts)
 
         # 3. The model, and where the run stands.
@@ -113,13 +123,6 @@ def open_run(
             resume.announce_changes(checkpoint, cfg, changes)
         origin.weights = None  # the model has its own copy
         yield run, model
-
-
-def with_whole_paths(command: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The run remembers these, and may be resumed from another directory."""
-    data_dir = command.get("data_dir") or DataSettings.data_dir
-    datasets = {key: sources.anchored(command[key], data_dir) for key in ("dataset", "val_dataset") if command.get(key)}
-    return command | datasets | {"out_dir": command.get("out_dir") or str(folder)}
 
 
 def gather_facts(

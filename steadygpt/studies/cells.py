@@ -67,7 +67,7 @@ def make_cells(configs: list[str], grid: Mapping[str, list[str]], root: Path, gr
 def holds(recorded: Mapping[str, Any], values: Mapping[str, Any], data_dir: str) -> bool:
     for key, value in values.items():
         wanted = anchored(value, data_dir) if key in ("dataset", "val_dataset") else value
-        if key not in recorded or redact(recorded[key]) != redact(wanted):
+        if key not in recorded or recorded[key] != redact(wanted):
             return False
     return True
 

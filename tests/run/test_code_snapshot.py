@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import yaml
-from helpers import ROOT, TINY, fork, ok, refused, rows, run
+from helpers import ROOT, TINY, fork, ok, prose, refused, rows, run
 
 
 def test_a_new_setting_metric_and_parameter_are_a_line_each(text):
@@ -29,26 +29,44 @@ def test_a_new_setting_metric_and_parameter_are_a_line_each(text):
     assert run(copy / "sample.py", "--out_dir=out/b", "--max_new_tokens=5").status == 0
 
 
-def test_an_edit_to_any_code_that_shapes_training_makes_another_run(text):
+def test_the_users_modules_stop_the_same_command_and_a_changed_package_gets_a_notice(text):
     def edit(name, old, new):
         (clone / name).write_text((clone / name).read_text("utf-8").replace(old, new), "utf-8")
 
-    def train(name):
-        return run(clone / "train.py", *TINY, text, f"--out_dir=out/{name}")
+    def train(name, *flags):
+        return run("fork/../fork/train.py", *TINY, text, f"--out_dir=out/{name}", *flags)
 
-    clone = fork(model=[("import math\n", "import math\n\nfrom my_layers import GAIN\n")])
-    (clone / "my_layers.py").write_text("GAIN = 1\n")
-    assert train("a").status == 0
+    late = ("        return self.norm(x)", "        import late\n\n        return self.norm(x)")
+    clone = fork(model=[("import math\n", "import math\n\nfrom layers.gain import GAIN\n"), late])
+    (clone / "layers").mkdir()
+    for name in ("layers/gain.py", "late.py", "scratch.py"):
+        (clone / name).write_text("GAIN = 1\n")
+    assert train("a").status == train("paused", "--stop_at=4").status == 0
     edit("sample.py", '"-" * 15', '"=" * 15')
-    assert "already finished" in train("a").out
+    edit("scratch.py", "1", "22")
+    assert "changes" not in train("paused", "--stop_at=6").err
     edit("steadygpt/optim/muon.py", "momentum: float = 0.9", "momentum: float = 0.50")
-    assert train("b").status == 0
-    edit("my_layers.py", "1", "22")
-    assert "the code of my_layers.py" in train("b").err and train("c").status == 0
-    result = ok("compare", "out")
+    resumed = train("paused", "--stop_at=8")
+    assert resumed.status == 0 and "the steadygpt package: " in resumed.err and train("b").status == 0
+    edit("layers/gain.py", "1", "22")
+    edit("late.py", "1", "22")
+    said = train("paused").err
+    assert "the code of layers/gain.py" in said and "the code of late.py" in said and train("c").status == 0
+    result = ok("compare", "out/a", "out/b", "out/c")
     assert "repeats" not in result.err
-    a, b, c = re.findall(r"^my_layers.py=(\w+) steadygpt/optim/muon.py=(\w+)", result.out, re.MULTILINE)
+    a, b, c = re.findall(r"layers/gain.py=(\w+) steadygpt/\*.py=(\w+)", result.out)[:3]
     assert a[0] == b[0] != c[0] and a[1] != b[1] == c[1]
+
+
+def test_a_dataset_folder_with_a_scripts_name_is_not_code():
+    clone = fork()
+    (clone / "train").mkdir()
+    for name in ("a.py", "b.py"):
+        (clone / "train" / name).write_text(prose(seed=name), encoding="utf-8")
+    assert run(clone / "train.py", *TINY, "--dataset=fork/train", "--stop_at=1").status == 0
+    (code,) = Path("out/train/code").iterdir()
+    assert (code / "train.py").exists() and not (code / "train").exists()
+    assert json.loads(Path("out/train/run.json").read_text())["code"]["hashes"].keys() == {"model.py", "train.py"}
 
 
 def test_a_runs_code_needs_no_later_release(text):

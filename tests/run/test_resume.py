@@ -14,14 +14,18 @@ from helpers import (
     needs_posix,
     ok,
     prose,
+    recorded,
     refused,
     rows,
     run,
     saved_steps,
+    scripts_of,
     start,
     state,
     wait_for,
 )
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from bench import soak
@@ -103,6 +107,64 @@ def test_a_run_is_extended_on_request(text):
     said = ok("train", "--init_from=resume", f"--out_dir={RUN}", "--max_iters=40").err
     assert "max_iters: 12 -> 40" in said and "the learning rate at step 12 goes from 0 to 0.03" in said
     assert [row["step"] for row in rows(RUN)] == list(range(1, 41))
+
+
+def test_a_finished_run_on_changed_data_is_refused_until_it_is_made_longer(text):
+    ok("train", *TINY, text)
+    Path("my.txt").write_text(prose(seed=1), encoding="utf-8")
+    said = refused("train", "--init_from=resume")
+    assert "the data's fingerprint" in said and "Set --max_iters above 12" in said and "going on" not in said
+    ok("train", "--init_from=resume", "--max_iters=13")
+
+
+@pytest.mark.parametrize("length", ["--max_iters=auto", "--epochs=15"])
+def test_more_data_leaves_the_length_alone_and_a_new_length_takes_its_schedule_along(text, length):
+    ok("train", *[flag for flag in TINY if "max_iters" not in flag], text, length, "--batch_size=64", "--stop_at=1")
+    first = recorded(RUN)
+    Path("my.txt").write_text(prose(800), encoding="utf-8")
+    longer = ok("train", "out/my/config.yaml", "--out_dir=none", "--dry_run").json["steps"]
+    ok("train", "--init_from=resume", "--stop_at=2")
+    assert recorded(RUN) == first and longer > first["max_iters"]
+    assert ok("train", "out/my/config.yaml", "--out_dir=none", "--dry_run").json["steps"] == first["max_iters"]
+    ok("train", "--init_from=resume", "--stop_at=3", length if "epochs" in length else f"--max_iters={longer}")
+    assert recorded(RUN)["max_iters"] == recorded(RUN)["lr_decay_iters"] == longer
+
+
+def test_a_default_that_has_changed_since_doesnt_change_the_run(text):
+    ok("train", *TINY, text, "--out_dir=whole")
+    ok("train", *TINY, text, "--stop_at=4")
+    with scripts_of(fork(train=[("    optimizer: Fixed", "    beta2: float = 0.5\n    optimizer: Fixed")])):
+        ok("train", "--init_from=resume", f"--out_dir={RUN}")
+        ok("train", RUN / "config.yaml", "--out_dir=again")
+    assert state(RUN) == state("again") == state("whole")
+
+
+def test_a_named_datasets_keys_stay_with_the_run_when_its_text_moves(text):
+    Path("data/mine").mkdir(parents=True)
+    Path("data/mine/dataset.yaml").write_text("source: ../../my.txt\ntokenizer: byte\nval_fraction: 0.3")
+    ok("train", *TINY, "--dataset=mine", "--stop_at=4")
+    ok("train", "--init_from=resume", text, "--out_dir=out/mine")
+    ok("train", "out/mine/config.yaml", "--out_dir=again")
+    assert state("again") == state("out/mine")
+
+
+FLAGS = {"max_iters": [20, 40], "learning_rate": [0.01, 0.02], "schedule": ["cosine"], "block_size": [16]}
+FLAGS |= {"warmup_iters": [2], "min_lr": [0.001], "batch_size": [2], "decay_fraction": [0.5], "epochs": [1, 2]}
+SOME_FLAGS = st.fixed_dictionaries({}, optional={key: st.sampled_from(values) for key, values in FLAGS.items()})
+
+
+@settings(max_examples=10)
+@given(SOME_FLAGS, SOME_FLAGS)
+def test_a_resume_has_the_settings_of_a_new_run_with_both_commands(text, first, second):
+    assume(not any({"epochs", "max_iters"} <= flags.keys() for flags in (first, second)))
+    shutil.rmtree("out", ignore_errors=True)
+    base = {"n_layer": 1, "n_embd": 16, "block_size": 32, "batch_size": 4, "eval_iters": 1, "dataset": "my.txt"}
+    Path("first.yaml").write_text(json.dumps(base | first))
+    Path("second.yaml").write_text(json.dumps(second))
+    ok("train", "first.yaml", "--stop_at=1")
+    ok("train", "second.yaml", "--init_from=resume", "--stop_at=2")
+    ok("train", "first.yaml", "second.yaml", "--stop_at=1", "--out_dir=out/new")
+    assert recorded(RUN) == recorded("out/new") | {"out_dir": str(RUN)}
 
 
 def test_another_runs_weights_start_at_step_0(text, trained):

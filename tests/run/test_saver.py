@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -66,7 +67,7 @@ def test_routine_saves_take_3_percent_of_the_time(write, between, saves, monkeyp
         saver.wait()
         clock.now += between
 
-    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.now, time_ns=time.time_ns))
     monkeypatch.setattr(saving, "write_snapshot", slowly)
     monkeypatch.setattr(saving, "SLOW_DISK", weight.nbytes / write)
     saver = saver_of(weight)

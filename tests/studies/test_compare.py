@@ -138,6 +138,7 @@ def study(tmp_path_factory):
                 "train",
                 *TINY,
                 "--dataset=my.txt",
+                "--optimizer=muon",
                 f"--learning_rate={rate}",
                 f"--seed={seed}",
                 f"--out_dir=out/{rate}-{seed}",

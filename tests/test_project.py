@@ -21,7 +21,7 @@ from bench.training import save_stall
 from steadygpt.cli import describe
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 FOLDERS = ["studies", "run", "plan", "convert", "fast", "optim", "data"]

@@ -41,11 +41,11 @@ class Key(NamedTuple):
     kind: Any  # the type of its value, or of each of its items
     container: type | None = None  # list or tuple, if it has items
     optional: bool = False  # None is one of its values
-    notes: tuple[Any, ...] = ()  # its bounds and marks
+    annotations: tuple[Any, ...] = ()  # its bounds and marks
 
     @property
     def is_auto(self) -> bool:
-        return self.default is None and not self.optional and "verbatim" not in self.notes
+        return self.default is None and not self.optional and "verbatim" not in self.annotations
 
 
 def keys_of(*groups: type) -> dict[str, Key]:
@@ -68,7 +68,7 @@ def unwrap(key: Key) -> Key:
     origin, arguments = typing.get_origin(key.kind), typing.get_args(key.kind)
     inner = {argument for argument in arguments if argument not in (type(None), ...)}
     if origin is Annotated:
-        return unwrap(key._replace(kind=arguments[0], notes=key.notes + arguments[1:]))
+        return unwrap(key._replace(kind=arguments[0], annotations=key.annotations + arguments[1:]))
     if origin in (typing.Union, types.UnionType) and len(inner) == 1:
         return unwrap(key._replace(kind=inner.pop(), optional=True))
     if origin in (list, tuple) and len(inner) == 1 and not key.container:
@@ -77,7 +77,7 @@ def unwrap(key: Key) -> Key:
 
 
 def keys_marked(mark: str, groups: Sequence[type]) -> set[str]:
-    return {name for name, key in keys_of(*groups).items() if mark in key.notes}
+    return {name for name, key in keys_of(*groups).items() if mark in key.annotations}
 
 
 def parse(argv: Sequence[str] | None, groups: Sequence[type], usage: str | None) -> dict[str, Any]:
@@ -247,7 +247,7 @@ def convert_number(key: Key, text: str) -> int | float:
     except (ValueError, OverflowError):
         is_valid = False
     wanted = "a whole number" if key.kind is int else "a number"
-    for sign, limit in (note.split() for note in key.notes if str(note).startswith(tuple(BOUNDS))):
+    for sign, limit in (note.split() for note in key.annotations if str(note).startswith(tuple(BOUNDS))):
         if not (is_valid and BOUNDS[sign](value, float(limit))):
             raise BadInput(f"{key.name} must be {wanted} {sign} {limit}, not {text[:80]!r}.")
     if not is_valid:

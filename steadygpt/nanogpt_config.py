@@ -75,8 +75,11 @@ def read_config(name: str, earlier: Mapping[str, Any], groups: Sequence[type]) -
                 values.pop(skipped, None)
         except (ArithmeticError, TypeError, ValueError, RecursionError) as error:
             raise BadInput(f"{path}, line {statement.lineno}: {error}. Write the value itself.") from None
-    if helpers := [key for key in values if key in variables]:
-        notice(f"note: in {path}, these are not nanoGPT's keys, and only serve its other lines: {', '.join(helpers)}.")
+    if helpers := ", ".join(key for key in values if key in variables):
+        notice(
+            f"warning: in {path}, these are not nanoGPT's keys. "
+            f"They set nothing, and only serve other lines: {helpers}."
+        )
     values = {key: value for key, value in values.items() if key not in variables and not key.startswith("_")}
     if ours := [key for key in values if key in keys_of(*groups) and key not in KEYS]:
         raise BadInput(
@@ -98,7 +101,9 @@ def skip_line(path: Path, statement: ast.stmt, variables: set[str]) -> set[str]:
             names = KEYS
     line = f"{path}, line {statement.lineno}"
     if not names <= {"wandb_run_name", *variables}:
-        raise BadInput(f"{line} needs running, and a config is only read. Write the value itself.") from None
+        raise BadInput(
+            f"{line} would have to be executed, and a config is only read. Write the value itself."
+        ) from None
     notice(f"note: {line} is skipped, since a config is never run.")
     return names
 

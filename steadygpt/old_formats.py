@@ -40,13 +40,16 @@ def refuse_newer(folder: Path, kind: str, version: int, newest: int) -> None:
 def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     if manifest["version"] == CHECKPOINT_VERSION:
         return manifest
-    missing = {"history": {}, "data_format": 1, "plan": {}, "commits": {}, "kept": {}}
+    missing = {"history": {}, "data_format": 1, "plan": {}, "commits": {}}
+    in_epochs = {"max_iters"} if manifest["settings"].get("epochs") else set()
+    missing["pinned"] = {key: value for key, value in manifest.get("plan", {}).items() if key not in in_epochs}
     return redact(missing | manifest | upgrade_settings_and_code(manifest, manifest["settings"]))
 
 
 def upgrade_settings_and_code(record: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Formats 1 and 2 list only the names of the keys that were set, and have a hash for each file of the package."""
     settings = {key: value for key, value in settings.items() if key not in keys_of(CommandSettings)}
+    settings.setdefault("final_eval_from", "spread")  # as it was before there was a choice
     asked = {key: settings[key] for key in record["given"] if key in settings}
     repeated_a_config = asked.keys() >= {"device", "backend", "compile", "lr_decay_iters"}
     if repeated_a_config and settings["lr_decay_iters"] == settings["max_iters"]:

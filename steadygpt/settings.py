@@ -259,7 +259,7 @@ def warn_about_settings(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -
         (model.arch == "gpt2", "n_kv_head head_dim qk_norm embed_norm rope_theta", "with arch=gpt2"),
         (model.arch == "modern", "exact_gelu", "with arch=modern"),
         (model.tie_embeddings, "embedding_lr_scale", "on a tied embedding, which follows head_lr_scale"),
-        (asked.get("batching") != cfg.batching, "batching", "on chats, which stream would cut. They are packed"),
+        (asked.get("batching") != cfg.batching, "batching", "here: stream would split chats, so packed is used"),
         (cfg.lora_rank, "embedding_lr_scale head_lr_scale", "with lora_rank"),
         (not cfg.decay_lr, "schedule warmup_iters lr_decay_iters decay_fraction min_lr", "with decay_lr=false"),
         (not cfg.wandb_log, "wandb_project wandb_run_name", "without wandb_log"),

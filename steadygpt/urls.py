@@ -5,8 +5,11 @@ import json
 import re
 from typing import Any
 
-URL = re.compile(r"""https?://(?:[^?\n]*\?)?\S*[^\s"']""")  # a path may hold spaces, and a quotation mark ends it
-LOGIN = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+[/?])\S*|[^/?\s]*)@")  # user:password@ or token@, and not host:port/@
+# Any scheme but the hub's, whose ? and @ mean other things. A Path has lost one of the slashes, and a path may hold
+# spaces. A quotation mark or a question mark at the end belongs to the text around the URL.
+URL = re.compile(r"""\b(?!hf:)[a-zA-Z][a-zA-Z\d]{1,9}:/(?:[^?\n]*\?)?\S*[^\s"'?]""")
+# user:password@ or token@, but not host:port/@name
+LOGIN = re.compile(r"(?:(?<=://)|(?<=:/)(?!/))(?:[^/:\s]*:(?!\d+[/?])\S*|[^/?\s]*)@")
 MARK = "?redacted-"
 
 
@@ -21,7 +24,7 @@ def redact(value: Any) -> Any:
 
 def redact_url(url: str) -> str:
     """A short hash replaces the secrets. It tells such URLs apart, and lets a resume find the downloaded file."""
-    public = LOGIN.sub("", url).partition("?")[0]
+    public = re.split("[?#]", LOGIN.sub("", url))[0]
     if url == public or url.startswith(public + MARK):
         return url
     return public + MARK + download_id(url)

@@ -98,6 +98,7 @@ def test_an_old_run_json_is_compared_with_its_size(release, name):
     if name == "lora" and release == "1478ab1":  # whose checkpoints hold all the weights in one file
         shutil.rmtree(folder / "checkpoints/step_12")
     row = compared(folder)[0][folder.as_posix()]
+    assert "final_eval_from" not in row
     assert int(row["parameters"]) == size["parameters"] and row.get("changed", "no") == "no"
     assert int(row["flops"]) / int(row["tokens"]) == size["total_flops"] / size["steps"] / size["tokens_per_step"]
 

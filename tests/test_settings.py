@@ -88,7 +88,7 @@ def test_later_sources_win():
         (["twice.yaml"], "seed is set twice in twice.yaml"),
         (["nested.yaml"], "line 1: settings are flat"),
         (["none.yaml"], "quickstart"),
-        (["config.py"], "config.py, line 1 needs running"),
+        (["config.py"], "config.py, line 1 would have to be executed"),
         (["--n_layer=two"], "n_layer must be a whole number >= 1, not 'two'"),
         (["--n_layer=2.5"], "whole number"),
         (["--dropout=1"], "< 1"),

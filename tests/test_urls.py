@@ -68,7 +68,10 @@ def test_mistakes_and_sweeps_leak_nothing(host):
         [f"--dataset=http://me:{SECRET}/{SECRET}@{host}/my.txt"],
         [f"--dataset=http://{host}/a b.txt?t={SECRET}x"],
     ]
+    mistakes += [[f"--dataset={scheme}://me:{SECRET}@{host}/x"] for scheme in ("ftp", "HTTP")]
+    mistakes.append([f"--dataset=http://{host}/x#token={SECRET}"])
     results = [call("train", *flags) for flags in mistakes]
+    results += [call("eval", "--task=lambada", f"--task_file={file}") for file in (url, other)]
     assert {result.status for result in results} == {2}
     assert_no_leak(*results, ok("sweep", *TINY, f"--dataset={url},{other}", "--max_iters=1", "--out_dir=grid"))
 
@@ -91,7 +94,8 @@ def test_any_secret_is_hidden_and_the_download_is_still_found(text, form, host):
 
 
 @pytest.mark.parametrize(
-    "text", ["https://a.org:80/@me/a b.txt", "hf://datasets/a/b@main/?.bin", "See https://a.org. Why?"]
+    "text",
+    ["https://a.org:80/@me/a b.txt", "hf://datasets/a/b@main/?.bin", "Did you mean https://a.org/x?", "C:/notes/?.txt"],
 )
 def test_text_without_a_secret_is_left_alone(text):
     assert redact(text) == text

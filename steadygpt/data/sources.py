@@ -142,7 +142,10 @@ def url_name(url: str) -> str:
 @contextlib.contextmanager
 def fetching(url: str, method: str) -> Iterator[http.client.HTTPResponse]:
     if urls.MARK in url:
-        raise BadInput(f"{url} was saved without its secrets, and its download is gone. Pass the whole URL again.")
+        raise BadInput(
+            f"{url} was saved without its query or password, and its download isn't here. "
+            "Pass the whole URL again, as --dataset or --val_dataset."
+        )
     try:
         address = urllib.parse.quote(urls.LOGIN.sub("", url, count=1), safe="%/:=&?~#+!$,;'@()*[]")
         request = urllib.request.Request(address, method=method)

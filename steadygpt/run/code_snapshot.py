@@ -42,11 +42,12 @@ class CodeSnapshot:
         configs = sorted([*HOME.glob("configs/*.yaml"), *HOME.glob("data/*/dataset.yaml")])
         paths |= {path.relative_to(HOME).as_posix(): path for path in configs}
         self.files = {name: read_code(path) for name, path in paths.items() if path.is_file()}
-        for name, content in self.files.items():
-            if name not in own and not name.startswith(NOT_THE_USERS):  # it may be a config, with a dataset's URL
-                self.files[name] = redact(content.decode("latin-1")).encode("latin-1")
         self.hashes = {name: code_hash(content) for name, content in self.files.items()}
-        self.name = fingerprint(self.hashes)[:12]
+        for name in self.files.keys() - own:
+            text = self.files[name].decode(errors="replace")
+            if not name.startswith(NOT_THE_USERS) and redact(text) != text:  # a config, say, with a token in a URL
+                del self.files[name]
+        self.name = fingerprint({name: self.hashes[name] for name in self.files})[:12]
         self.package = fingerprint([digest for name, digest in self.hashes.items() if name.startswith("steadygpt/")])[
             :12
         ]

@@ -60,7 +60,7 @@ class Progress:
         """Whether a validation loss is better than guessing, and than the run's first."""
         return loss < 0.99 * math.log(vocab_size) and loss <= (self.history.first_loss or math.inf)
 
-    def find_problem(self, vocab_size: int) -> str:
+    def loss_warning(self, vocab_size: int) -> str:
         """What is wrong with the last validation loss, if anything."""
         first, last, best = self.history.first_loss, self.history.last_loss, self.best_loss
         if self.history.validated != self.step:

@@ -32,7 +32,7 @@ class Mode(enum.Enum):
     NEW = "from random weights"
     FINE_TUNE = "from another model's weights, at step 0"
     BRANCH = "from another run's whole state"
-    CONTINUE = "the same command again, so nothing may differ"
+    SAME_COMMAND = "the same command again, so nothing may differ"
     RESUME = "with --init_from=resume, and whatever changes"
 
 
@@ -46,7 +46,7 @@ class Origin:
 
     @property
     def is_same_run(self) -> bool:
-        return self.mode in (Mode.CONTINUE, Mode.RESUME)
+        return self.mode in (Mode.SAME_COMMAND, Mode.RESUME)
 
     @property
     def base_model(self) -> dict[str, Any]:
@@ -98,12 +98,12 @@ def choose_mode(start: RunSettings, flags: CommandSettings, run_dir: RunDir) -> 
         return Mode.RESUME
     if not flags.read_only and run_dir.contains(Path(start.init_from).expanduser()):
         raise BadInput("init_from names this run's own folder. Use --init_from=resume, or a new --out_dir.")
-    continues = run_dir.held_a_run and not flags.overwrite
+    continues = run_dir.had_checkpoints and not flags.overwrite
     if flags.eval_only and start.init_from != "scratch":  # score that model, unless the folder's run came from it
         began = build(RunSettings, read_run_json(run_dir.path).get("settings", {}))
         continues = continues and (start.init_from, start.checkpoint) == (began.init_from, began.checkpoint)
     if continues:
-        return Mode.CONTINUE
+        return Mode.SAME_COMMAND
     if start.init_from != "scratch":
         return Mode.BRANCH if is_branch(start) else Mode.FINE_TUNE
     if flags.eval_only:
@@ -121,30 +121,31 @@ def saved_asked(checkpoint: Checkpoint, groups: Sequence[type]) -> dict[str, Any
     return drop_auto({key: value for key, value in checkpoint.manifest["asked"].items() if key in known}, groups)
 
 
-def find_kept_values(origin: Origin, facts: Facts) -> dict[str, Any]:
-    """What to put under `asked`, so that the saved settings change only where this command's keys change them.
+def find_pinned_values(origin: Origin, facts: Facts) -> dict[str, Any]:
+    """The saved values to put under `asked`, so that the settings change only where this command changes them.
 
-    It resolves the saved `asked` without the new keys. A saved value that doesn't come out again is kept, as when the
-    data has grown or a default has changed. Usually there is none, so whatever follows a new key is free to follow it.
+    It resolves the saved `asked` without the new keys. A saved value that doesn't come out again is pinned, as when a
+    default has changed. Usually there is none, and whatever follows a new key is free to follow it.
     """
     assert origin.checkpoint
-    manifest, known = origin.checkpoint.manifest, keys_of(*facts.groups)
-    asked = manifest["plan"] | saved_asked(origin.checkpoint, facts.groups)
-    worked_out = known.keys() - asked.keys() - set(MACHINE_KEYS)
-    kept = {key: value for key, value in manifest["settings"].items() if key in worked_out}
-    saved = resolve(kept | asked, facts)
-    for key in list(kept):
-        others = {other: value for other, value in kept.items() if other != key}
+    manifest, settings = origin.checkpoint.manifest, origin.checkpoint.manifest["settings"]
+    asked = saved_asked(origin.checkpoint, facts.groups)
+    worked_out = keys_of(*facts.groups).keys() - asked.keys() - set(MACHINE_KEYS)
+    pinned = {key: value for key, value in settings.items() if key in worked_out}
+    saved = resolve(pinned | asked, facts)
+    for key in list(pinned):
+        others = {other: value for other, value in pinned.items() if other != key}
         with contextlib.suppress(BadInput):  # the others may not fit without it
             if resolve(others | asked, facts) == saved:
-                kept = others
-    kept |= manifest["plan"]
+                pinned = others
+    pinned |= {key: settings[key] for key in manifest["plan"]}  # --minutes plans a run only once
 
-    # The data's keys are facts to resolve(), and the run's config.yaml needs these to repeat it.
+    # A run keeps the keys that its first dataset.yaml gave it, so its config.yaml must name them if the data has moved.
     fresh = complete_settings(build(DataSettings, origin.asked), has_model=bool(facts.base_model))
-    kept |= {key: value for key, value in vars(facts.data).items() if value != getattr(fresh, key)}
-    replaced = {*origin.command, "max_iters"} if origin.command.get("epochs") else origin.command.keys()
-    return {key: value for key, value in kept.items() if key not in replaced}
+    pinned |= {key: value for key, value in vars(facts.data).items() if value != getattr(fresh, key)}
+
+    follow_the_data = {"batching", "max_iters"} if "epochs" in origin.asked else {"batching"}
+    return {key: value for key, value in pinned.items() if key not in origin.command.keys() | follow_the_data}
 
 
 def changed_settings(old: Mapping[str, Any], cfg: Settings, command: Mapping[str, Any], facts: Facts) -> Changes:
@@ -161,7 +162,8 @@ def changed_settings(old: Mapping[str, Any], cfg: Settings, command: Mapping[str
 
 def check_changes(origin: Origin, cfg: Settings, facts: Facts, data: str, code: CodeSnapshot) -> Changes:
     """What differs from the checkpoint, unless that is refused. `data` is the tokens' fingerprint."""
-    assert origin.checkpoint
+    if not origin.checkpoint:
+        return {}
     manifest = origin.checkpoint.manifest
     changes = changed_settings(manifest["settings"], cfg, origin.command, facts)
     if manifest["data"] == data:  # the same tokens, wherever they lie now
@@ -173,7 +175,7 @@ def check_changes(origin: Origin, cfg: Settings, facts: Facts, data: str, code: 
         if code.hashes.get(name, digest) != digest:
             edits[f"the code of {name}"] = digest, code.hashes[name]
 
-    if origin.mode is Mode.CONTINUE and not cfg.read_only:
+    if origin.mode is Mode.SAME_COMMAND and not cfg.read_only:
         refuse_changes(Path(cfg.out_dir), changes | edits, can_resume=True)
     fixed = keys_marked("fixed", facts.groups) | manifest["model"].keys() - keys_marked("adjustable", facts.groups)
     if cfg.model.arch == "gpt2":  # it has learnt a table of positions
@@ -220,10 +222,13 @@ def refuse_if_no_step_is_left(checkpoint: Checkpoint, cfg: Settings, changes: Ch
         )
 
 
-def check_unsaved_run(run_dir: RunDir, cfg: Settings, asked: Mapping[str, Any], facts: Facts) -> None:
+def check_unsaved_run(run_dir: RunDir, origin: Origin, cfg: Settings, facts: Facts) -> None:
     """A run that stopped before its first checkpoint starts again, but only if the same keys are asked for."""
+    metrics, asked = run_dir.path / "metrics.jsonl", origin.asked
+    if run_dir.had_checkpoints or cfg.read_only or not metrics.exists():
+        return
     record = read_run_json(run_dir.path)
-    if record and not cfg.overwrite and b'"loss"' in (run_dir.path / "metrics.jsonl").read_bytes():
+    if record and not (cfg.overwrite or origin.checkpoint) and b'"loss"' in metrics.read_bytes():
         old = {key: value for key, value in record["settings"].items() if key in asked or key in record["asked"]}
         refuse_changes(run_dir.path, changed_settings(cfg.to_dict() | old, cfg, asked, facts), can_resume=False)
     notice(f"{run_dir.path} stopped before its first checkpoint, so it starts again, with new metrics.")

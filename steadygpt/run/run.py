@@ -32,7 +32,7 @@ from steadygpt.run.state import State
 if TYPE_CHECKING:
     from model import GPT
 
-Recipe = TypeVar("Recipe", bound=Settings)
+Recipe = TypeVar("Recipe", bound=Settings)  # the class of that name in train.py
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Run(Generic[Recipe]):
                 self.write_records,
                 self.dir.writes,
             )
-            self.dir.rewind(self.checkpoint, self.is_same_run)
+            self.dir.prepare_for_training(self.checkpoint, self.is_same_run)
             self.monitor = Monitor(self.dir.path, self.cfg, self.record, self.progress, self.device, self.world)
             exit_code = 1
             try:
@@ -116,11 +116,11 @@ class Run(Generic[Recipe]):
                     yield
                 exit_code = self.exit_code
             except BaseException as error:
-                error.add_note(self.advise(diverged=isinstance(error, Diverged)))
+                error.add_note(self.recovery_advice(diverged=isinstance(error, Diverged)))
                 raise
             finally:
                 self.monitor.close(exit_code)
-        if self.finished and self.dir.writes and not self.find_problem():
+        if self.finished and self.dir.writes and not self.loss_warning():
             self.dir.delete_replaced_runs()
 
     @property
@@ -234,7 +234,7 @@ class Run(Generic[Recipe]):
             raise
         save()
 
-    def advise(self, diverged: bool) -> str:
+    def recovery_advice(self, diverged: bool) -> str:
         """How to go on after an error, from what the folder holds by then."""
         path, progress = self.dir.path, self.progress
         steps = sorted(checkpoint_folders(path))
@@ -245,23 +245,23 @@ class Run(Generic[Recipe]):
             advice = f"Branch from one of the steps {steps}, with a lower learning rate: "
             advice += f"--init_from={path} --checkpoint=STEP --out_dir=NEW --learning_rate=..."
         elif diverged:
-            advice = "It has no sound checkpoint. Start it again with a lower --learning_rate and --overwrite=true."
+            advice = "It has no usable checkpoint. Start it again with a lower --learning_rate and --overwrite=true."
         elif steps:
             advice = f"The run is saved up to step {steps[-1]}. To go on: --init_from=resume --out_dir={path}"
         else:
             advice = "The run has no checkpoint yet, so the same command starts it again."
         if replaced := self.dir.replaced_runs():
-            advice += f"\nWhat this run was to replace is whole, in {', '.join(map(str, replaced))}."
+            advice += f"\nThe previous run is intact in {', '.join(map(str, replaced))}."
         return advice
 
-    def find_problem(self) -> str:
-        return self.progress.find_problem(self.cfg.model.vocab_size)
+    def loss_warning(self) -> str:
+        return self.progress.loss_warning(self.cfg.model.vocab_size)
 
     def summarize(self, trained: bool) -> str:
         """`trained` is false if this command had no step to take."""
         path, progress = self.dir.path, self.progress
-        if self.finished and (problem := self.find_problem()):
-            notice(f"warning: {path} has finished, but {problem}")
+        if self.finished and (warning := self.loss_warning()):
+            notice(f"warning: {path} has finished, but {warning}")
         state = ("" if trained else "has already ") + ("finished" if self.finished else "stopped")
         summary = f"{path} {state} at step {progress.step}, after {progress.tokens:,} tokens."
         if progress.best_step is not None:

@@ -36,7 +36,8 @@ def reopen_data(origin: Origin, checkpoint: Checkpoint, scratch: Path | None) ->
     """A run keeps its tokenizer, even where its text has changed and would give another vocabulary."""
     manifest = checkpoint.manifest
     saved, name = manifest["settings"], manifest["settings"]["tokenizer"]
-    wanted = origin.asked.get("tokenizer", "char" if "tokenizer" in manifest["asked"] else name)
+    was_asked = "tokenizer" in manifest["asked"].keys() - manifest["plan"].keys()
+    wanted = origin.asked.get("tokenizer", "char" if was_asked else name)
     if name and wanted != name:
         refuse_fixed({"tokenizer": (name, wanted)})
     worked_out = {key: value for key, value in saved.items() if key not in manifest["asked"] | origin.command}
@@ -44,7 +45,7 @@ def reopen_data(origin: Origin, checkpoint: Checkpoint, scratch: Path | None) ->
     try:
         data = open_dataset(settings, checkpoint.tokenizer(), scratch=scratch, run=manifest)
     except BadInput as error:
-        if origin.mode is Mode.CONTINUE:
+        if origin.mode is Mode.SAME_COMMAND:
             error.add_note(f"This continues {checkpoint.folder}. For a new run, add --out_dir=NEW or --overwrite=true.")
         raise
     data.settings = replace(data.settings, tokenizer=name)

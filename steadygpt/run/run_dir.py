@@ -64,9 +64,7 @@ def read_run_json(run: Path) -> dict[str, Any]:
 
 def config_text(manifest: Mapping[str, Any]) -> str:
     """The keys that repeat the run, and then all the others as comments."""
-    needed = manifest["asked"].keys() | manifest["plan"].keys() | manifest["kept"].keys()
-    if "max_iters" in needed:
-        needed -= {"epochs"}
+    needed = manifest["asked"].keys() | manifest["pinned"].keys()
     own = {key: value for key, value in manifest["settings"].items() if key in needed}
     others = {key: value for key, value in manifest["settings"].items() if key not in needed}
 
@@ -78,7 +76,7 @@ def config_text(manifest: Mapping[str, Any]) -> str:
 
 
 class RunDir:
-    """Nothing in it changes until rewind()."""
+    """Nothing in it changes until prepare_for_training()."""
 
     def __init__(self, path: Path, world: World, read_only: bool) -> None:
         self.path, self.world = path, world
@@ -93,7 +91,7 @@ class RunDir:
             for name in RECORDS:
                 if (path / name).exists():
                     raise BadInput(f"{path} holds a {name} that isn't steadygpt's. Choose another --out_dir.")
-        self.held_a_run = bool(checkpoint_folders(path)) or (path / SAVED).exists()
+        self.had_checkpoints = bool(checkpoint_folders(path)) or (path / SAVED).exists()
 
     def take_lock(self) -> None:
         """The operating system holds it, so it ends with the process, however that ends."""
@@ -111,13 +109,13 @@ class RunDir:
         is_a_checkpoint = path.resolve().is_relative_to((self.path / "checkpoints").resolve())
         return path.exists() and (path.resolve() == self.path.resolve() or is_a_checkpoint)
 
-    def refuse_to_hide_data(self, settings: DataSettings) -> None:
+    def refuse_if_part_of_dataset(self, settings: DataSettings) -> None:
         """A run's folder is never read as data, so it must not be one that holds some."""
         holds_the_users_files = self.path.is_dir() and any(self.path.iterdir()) and not (self.path / MARKER).exists()
         if self.writes and holds_the_users_files and is_read_as_data(self.path, settings):
             raise BadInput(f"{self.path} is part of the dataset, and a run would hide it. Choose a new --out_dir.")
 
-    def rewind(self, start: Checkpoint | None, is_same_run: bool) -> None:
+    def prepare_for_training(self, start: Checkpoint | None, is_same_run: bool) -> None:
         """Make the folder agree with the step that training starts from. Every rank calls this, after restoring."""
         step = start.progress.step if start else 0
         latest, earliest = self.world.max(step, -step)
@@ -127,7 +125,7 @@ class RunDir:
             return
         own_folder(self.path, "out_dir")
         self.take_lock()
-        if checkpoint_folders(self.path) and not self.held_a_run:
+        if checkpoint_folders(self.path) and not self.had_checkpoints:
             raise BadInput(f"Another trainer has just written to {self.path}. Choose another --out_dir.")
         for leftover in leftovers(self.path):
             notice(f"removing {leftover}, which an interrupted save left")
@@ -139,7 +137,7 @@ class RunDir:
                 if saved_step > step:
                     notice(f"the damaged {folder} is now {set_aside(folder).name}")
         else:
-            if self.held_a_run:
+            if self.had_checkpoints:
                 self.move_to_replaced()
             metrics.unlink(missing_ok=True)
             if start and (earlier_rows := start.folder.parent.parent / metrics.name).exists():

@@ -74,38 +74,32 @@ def open_run(
         budget = None
         if asked.get("minutes") and not (checkpoint or flags.eval_only):  # a run is planned once
             budget = TimeBudget(asked, groups, device, world, started, chooses_model=not origin.base_model)
-        plan = budget.plan if budget else {}
-        run_dir.refuse_to_hide_data(build(DataSettings, asked))
-        data = open_training_data(origin, plan | asked, scratch)
+        run_dir.refuse_if_part_of_dataset(build(DataSettings, asked))
+        data = open_training_data(origin, budget.plan | asked if budget else asked, scratch)
         facts = gather_facts(model_config, recipe, device, world, data, origin.base_model)
 
-        # 2. The settings.
-        kept = resume.find_kept_values(origin, facts) if checkpoint else {}
-        cfg: Any = budget.draft(facts) if budget else resolve(kept | asked, facts)
-        code, changes = CodeSnapshot(scripts), {}
-        if checkpoint:
-            changes = resume.check_changes(origin, cfg, facts, data.fingerprint, code)
-            if has_adamw_learning_rate(cfg, facts):  # deliberate by now, so its config.yaml must not be refused
-                kept["optimizer"] = cfg.optimizer
-        else:
+        # 2. The settings. A resume and --minutes each put values under those that were asked.
+        pinned = resume.find_pinned_values(origin, facts) if checkpoint else {}
+        cfg: Any = budget.draft(facts) if budget else resolve(pinned | asked, facts)
+        code = CodeSnapshot(scripts)
+        changes = resume.check_changes(origin, cfg, facts, data.fingerprint, code)
+        if not checkpoint:
             check_learning_rate(cfg, asked, facts)
         check_settings(cfg, facts)
         check_data_fits(data, cfg.batching, cfg.model.block_size)
         new_model = functools.partial(make_model, model_class, origin)
         warm_up = WarmUpRun(new_model, stepper, data, device, world, pretrained=bool(origin.base_model))
         if budget:
-            cfg = budget.choose_length(facts, warm_up)
+            cfg, pinned = budget.choose_length(facts, warm_up), budget.plan
         warn_about_settings(cfg, drop_auto(origin.command, groups), facts)
         warn_unused(drop_auto(origin.command, groups), groups, data.unused)
-        if not (run_dir.held_a_run or flags.read_only or checkpoint) and (run_dir.path / "metrics.jsonl").exists():
-            resume.check_unsaved_run(run_dir, cfg, asked, facts)
+        resume.check_unsaved_run(run_dir, origin, cfg, facts)
 
         # 3. The model, and where the run stands.
         model = new_model(cfg)
         progress = resume.carry_over_progress(checkpoint, changes, origin.mode) if checkpoint else Progress()
         progress.eval_rows = progress.eval_rows or cfg.eval_iters * cfg.batch_size
-        record = make_record(origin, cfg, facts, model, data)
-        record |= redact({"plan": checkpoint.manifest["plan"] if checkpoint else plan, "kept": kept})
+        record = make_record(origin, pinned, cfg, facts, model, data)
         size = dry_run.measure_size(model, cfg, data, facts) | ({"plan": record["plan"]} if record["plan"] else {})
         if budget:
             size["estimated_seconds"] = round(budget.expected, 1)
@@ -119,7 +113,7 @@ def open_run(
         )
         if flags.eval_only:
             notice(f"evaluating {checkpoint.folder if checkpoint else cfg.init_from}")
-        elif checkpoint and not run.should_stop:
+        if checkpoint and (flags.eval_only or not run.should_stop):
             resume.announce_changes(checkpoint, cfg, changes)
         origin.weights = None  # the model has its own copy
         yield run, model
@@ -163,11 +157,17 @@ def make_model(model_class: type[GPT], origin: Origin, cfg: Settings) -> GPT:
     return model
 
 
-def make_record(origin: Origin, cfg: Settings, facts: Facts, model: GPT, data: Dataset) -> dict[str, Any]:
+def make_record(
+    origin: Origin, pinned: dict[str, Any], cfg: Settings, facts: Facts, model: GPT, data: Dataset
+) -> dict[str, Any]:
     """What every checkpoint's manifest says of the run. docs/reliability.md describes it."""
+    # With the optimizer named in it, the run's config.yaml passes check_learning_rate.
+    optimizer = {"optimizer": cfg.optimizer} if has_adamw_learning_rate(cfg, facts) else {}
     record = {
         "id": origin.checkpoint.manifest["id"] if origin.checkpoint and origin.is_same_run else uuid.uuid4().hex[:12],
         "asked": {key: value for key, value in origin.asked.items() if key not in keys_of(CommandSettings)},
+        "plan": origin.checkpoint.manifest["plan"] if origin.checkpoint else pinned,
+        "pinned": pinned | optimizer,
         "settings": cfg.to_dict(),
         "free": sorted(keys_marked("free", facts.groups)),
         "model": asdict(model.config),

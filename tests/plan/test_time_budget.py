@@ -107,6 +107,22 @@ def test_a_resume_keeps_the_plan_and_is_exact(machine):
     assert "minutes: 24.9 -> 50" in refused("train", "--init_from=resume", f"--out_dir={RUN}", "--minutes=50")
 
 
+@pytest.mark.parametrize("flag", ["--epochs=2", "--max_iters=auto", "--max_iters=40"])
+def test_a_length_that_replaced_the_plans_stays(machine, flag):
+    ok("train", "--dataset=my.txt", *CPU, "--minutes=24.9", "--stop_at=1")
+    ok("train", "--init_from=resume", flag, "--stop_at=2")
+    changed = recorded(RUN)
+    ok("train", "--init_from=resume", "--stop_at=3")
+    assert recorded(RUN) == changed and changed["max_iters"] == changed["lr_decay_iters"] > 24
+
+
+def test_a_planned_run_goes_on_by_its_config_and_then_by_its_command(machine):
+    command = ["--dataset=my.txt", *CPU, "--minutes=24.9"]
+    for step, flags in enumerate([command, [RUN / "config.yaml"], command], start=1):
+        ok("train", *flags, f"--stop_at={step}")
+    assert state(RUN)[1]["step"] == 3
+
+
 def test_a_run_with_no_checkpoint_is_planned_again(machine):
     command = ["--dataset=my.txt", *CPU, "--minutes=24.9", "--log_interval=1", "--stop_at=2"]
     ok("train", *command)

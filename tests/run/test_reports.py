@@ -46,6 +46,7 @@ def test_eval_says_when_the_data_or_its_split_has_changed(text):
     ok("train", *TINY, text)
     assert "has changed since training" in ok("eval", "--val_fraction=0.5").err
     assert "has changed since" in ok("train", text, f"--init_from={RUN}", "--val_fraction=0.5", "--eval_only=true").err
+    assert "the data has changed" in ok("train", f"--out_dir={RUN}", "--val_fraction=0.5", "--eval_only=true").err
     Path("my.txt").write_text(prose()[::-1], encoding="utf-8")
     assert "has changed since training" in ok("eval").err
 

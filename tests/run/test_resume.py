@@ -117,17 +117,27 @@ def test_a_finished_run_on_changed_data_is_refused_until_it_is_made_longer(text)
     ok("train", "--init_from=resume", "--max_iters=13")
 
 
-@pytest.mark.parametrize("length", ["--max_iters=auto", "--epochs=15"])
-def test_more_data_leaves_the_length_alone_and_a_new_length_takes_its_schedule_along(text, length):
-    ok("train", *[flag for flag in TINY if "max_iters" not in flag], text, length, "--batch_size=64", "--stop_at=1")
+def test_more_data_leaves_a_default_length_alone_and_a_new_length_takes_its_schedule_along(text):
+    ok("train", *TINY, text, "--max_iters=auto", "--batch_size=64", "--stop_at=1")
     first = recorded(RUN)
     Path("my.txt").write_text(prose(800), encoding="utf-8")
     longer = ok("train", "out/my/config.yaml", "--out_dir=none", "--dry_run").json["steps"]
     ok("train", "--init_from=resume", "--stop_at=2")
     assert recorded(RUN) == first and longer > first["max_iters"]
     assert ok("train", "out/my/config.yaml", "--out_dir=none", "--dry_run").json["steps"] == first["max_iters"]
-    ok("train", "--init_from=resume", "--stop_at=3", length if "epochs" in length else f"--max_iters={longer}")
+    ok("train", "--init_from=resume", "--stop_at=3", f"--max_iters={longer}")
     assert recorded(RUN)["max_iters"] == recorded(RUN)["lr_decay_iters"] == longer
+
+
+def test_epochs_and_batching_follow_new_data(text):
+    flags = [*TINY, "--max_iters=auto", "--epochs=2", "--tokenizer=byte"]
+    Path("docs").mkdir()
+    for seed in range(3):
+        Path(f"docs/{seed}.txt").write_text(prose(seed=seed), encoding="utf-8")
+    ok("train", *flags, text, "--stop_at=1")
+    ok("train", "--init_from=resume", "--dataset=docs", f"--out_dir={RUN}", "--stop_at=2")
+    ok("train", *flags, "--dataset=docs", "--stop_at=1")
+    assert recorded(RUN) == recorded("out/docs") | {"out_dir": str(RUN)} and recorded(RUN)["batching"] == "packed"
 
 
 def test_a_default_that_has_changed_since_doesnt_change_the_run(text):

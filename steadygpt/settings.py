@@ -168,9 +168,13 @@ def resolve_schedule(cfg: Draft, facts: Facts) -> None:
         cfg.default(decay_fraction=0.7, min_lr=0.0)
 
 
-def choose_length(cfg: Draft, facts: Facts) -> int:
+def count_steps_per_epoch(cfg: Draft | Settings, facts: Facts) -> float:
     rows = cfg.batch_size * cfg.gradient_accumulation_steps
-    steps_per_epoch = facts.rows_per_epoch(cfg.batching, cfg.model.block_size, rows) / rows
+    return facts.rows_per_epoch(cfg.batching, cfg.model.block_size, rows) / rows
+
+
+def choose_length(cfg: Draft, facts: Facts) -> int:
+    steps_per_epoch = count_steps_per_epoch(cfg, facts)
     if cfg.epochs:
         if cfg.epochs * steps_per_epoch >= 2**63:
             raise BadInput(f"epochs={cfg.epochs:g} is more steps than an int64 holds. Lower it.")
@@ -248,10 +252,8 @@ def warn_about_settings(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -
     """Name the keys that were set and have no effect, and a schedule that wastes steps."""
     model = cfg.model
     preset = facts.model_config(size=model.size)
-    size_is_overruled = asked.keys() >= set(SHAPE_KEYS[:4]) and (preset.n_layer, preset.n_embd) != (
-        model.n_layer,
-        model.n_embd,
-    )
+    sets_the_shape = asked.keys() >= {"n_layer", "n_head", "n_embd", "block_size"}
+    size_is_overruled = sets_the_shape and (preset.n_layer, preset.n_embd) != (model.n_layer, model.n_embd)
     from_base = [key for key in facts.base_model if key in asked and asked[key] != getattr(model, key)]
     rules = [
         (facts.base_model, " ".join(["tokenizer", *from_base]), f"here: it comes from {cfg.init_from}"),
@@ -272,6 +274,6 @@ def warn_about_settings(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -
             f"warning: nothing is learnt after step {cfg.lr_decay_iters}, where the learning rate reaches 0. "
             "Raise lr_decay_iters, or set it to auto."
         )
-    epochs_per_step = cfg.rows_per_step / facts.rows_per_epoch(cfg.batching, model.block_size, cfg.rows_per_step)
+    epochs_per_step = 1 / count_steps_per_epoch(cfg, facts)
     if facts.base_model and epochs_per_step > 3:
         notice(f"warning: one step is {epochs_per_step:.1f} epochs over the data. Lower batch_size.")

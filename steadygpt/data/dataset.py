@@ -1,6 +1,7 @@
 """Opening a dataset's tokens. They are prepared on first use, and cached under a hash of the text and the settings."""
 
 import contextlib
+import functools
 import shutil
 from collections import Counter
 from collections.abc import Mapping
@@ -169,9 +170,8 @@ def open_tokens(
     if not (settings.tokenizer or model_tokenizer):
         settings = replace(settings, tokenizer="char")
     tokenizer = model_tokenizer or settings.tokenizer
-    if folder := old_formats.find_old_tokens(
-        run, lambda: describe(settings, files, val_files, fraction), settings, tokenizer
-    ):
+    describe_text = functools.partial(describe, settings, files, val_files, fraction)
+    if folder := old_formats.find_old_tokens(run, describe_text, settings, tokenizer):
         return replace(open_prepared(folder), settings=settings)
     data = open_tokenized(settings, files, val_files, fraction, tokenizer, tally, scratch)
     old_formats.keep_old_batches(run, data)

@@ -173,7 +173,7 @@ class Tokenizer:
         return self.pieces == other.pieces
 
     def to_json(self) -> str:
-        """Empty parts are left out, so that the same tokens have the same fingerprint in every release."""
+        """Empty parts are left out, so that the same tokens have the same fingerprint."""
         chat = None if self.chat == self.template else self.chat
         kept = {"chat": chat, "named": self.named, "other_ends": self.other_ends}
         saved = {"spec": self.spec, "documents": self.documents, "template": self.template}

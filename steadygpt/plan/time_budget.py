@@ -18,7 +18,7 @@ from steadygpt.fast.compile import can_compile
 from steadygpt.keys import DataSettings, Settings
 from steadygpt.plan import scaling, timing
 from steadygpt.plan.timing import Costs, WarmUpRun
-from steadygpt.settings import Facts, default_backend, grow_to_fit_chats, resolve
+from steadygpt.settings import Facts, count_steps_per_epoch, default_backend, grow_to_fit_chats, resolve
 
 WARM_UP_SHARE = 0.05  # of the budget
 FIRST_WARM_UP, LONGEST_WARM_UP = 2.0, 10.0  # seconds
@@ -80,10 +80,8 @@ class TimeBudget:
         if "block_size" in self.plan:
             self.choose(block_size=grow_to_fit_chats(self.plan["block_size"], facts))
         if self.chooses_model and "batch_size" not in self.asked:
-            block_size, accumulation = (
-                self.resolve(facts).model.block_size,
-                self.asked.get("gradient_accumulation_steps"),
-            )
+            block_size = self.resolve(facts).model.block_size
+            accumulation = self.asked.get("gradient_accumulation_steps")
             self.choose(**scaling.batch(scaling.batch_tokens(self.scale), block_size, self.world.size, accumulation))
         return self.resolve(facts)
 
@@ -91,9 +89,7 @@ class TimeBudget:
         """The final settings, with the length and all that follows from it."""
         cfg = self.resolve(facts)
         self.choose(batch_size=cfg.batch_size)  # the one that is timed, whatever the length
-        steps_per_epoch = (
-            facts.rows_per_epoch(cfg.batching, cfg.model.block_size, cfg.rows_per_step) / cfg.rows_per_step
-        )
+        steps_per_epoch = count_steps_per_epoch(cfg, facts)
         max_steps = math.ceil(scaling.max_epochs(bool(facts.base_model)) * steps_per_epoch)
         costs = self.measure(facts, warm_up, max_steps)
         self.choose_validation(cfg, costs)

@@ -136,6 +136,5 @@ class WarmUpRun:
             return self.measure(replace(cfg, compile=False), seconds=0.3)
         step = flops / self.world.size / layer_flops(self.device, World(), cfg.model.n_embd)
         row = step / cfg.rows_per_step / 3  # the backward pass is two thirds
-        return Costs(
-            step, row, validation_rows(self.data, cfg.batching, cfg.model.block_size).count, size["parameters"]
-        )
+        val_rows = validation_rows(self.data, cfg.batching, cfg.model.block_size)
+        return Costs(step, row, val_rows.count, size["parameters"])

@@ -48,9 +48,8 @@ class CodeSnapshot:
             if not name.startswith(NOT_THE_USERS) and redact(text) != text:  # a config, say, with a token in a URL
                 del self.files[name]
         self.name = fingerprint({name: self.hashes[name] for name in self.files})[:12]
-        self.package = fingerprint([digest for name, digest in self.hashes.items() if name.startswith("steadygpt/")])[
-            :12
-        ]
+        package_hashes = [digest for name, digest in self.hashes.items() if name.startswith("steadygpt/")]
+        self.package = fingerprint(package_hashes)[:12]
 
     def describe(self) -> dict[str, Any]:
         """It is called at each save, so a module that is first imported inside the loop counts too."""

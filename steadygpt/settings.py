@@ -111,7 +111,7 @@ def resolve_model(asked: Mapping[str, Any], facts: Facts) -> Any:
         if base["arch"] == "gpt2" and values["block_size"] > base["block_size"]:
             raise BadInput(f"The model has only {base['block_size']} positions. Lower block_size to that.")
     model: Any = build(facts.model_config, values | {"vocab_size": facts.vocab_size})
-    if "block_size" not in values:
+    if facts.chat_length and "block_size" not in values:
         return replace(model, block_size=grow_to_fit_chats(model.block_size, facts))
     return model
 

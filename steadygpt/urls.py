@@ -31,7 +31,7 @@ def redact_url(url: str) -> str:
 
 
 def download_id(url: str, checksum: str = "") -> str:
-    """It is the same for a URL and for its redacted form."""
+    """It is the same for a URL and for its redacted form. It names cached downloads, so it must never change."""
     if MARK in url:
         return re.sub(r"\W", "", url.partition(MARK)[2])
     return hashlib.sha256(json.dumps([url, checksum]).encode()).hexdigest()[:12]

@@ -11,7 +11,7 @@ from typing import Any
 
 from steadygpt import old_formats
 from steadygpt.atomic import commit, fingerprint, own_folder, sha256
-from steadygpt.cli import build, keys_of
+from steadygpt.cli import build
 from steadygpt.data import dry_mode, readers, size_estimate, sources, token_files
 from steadygpt.data.chat_template import MARKERS_READ
 from steadygpt.data.prepare import prepare
@@ -113,10 +113,9 @@ def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
         raise BadInput("No data was named. Pass --dataset=my.txt, or a config: try `quickstart`.")
     dataset = sources.anchored(settings.dataset, settings.data_dir)
     named = sources.description(dataset, settings.data_dir)
-    values: dict[str, Any] = {"val_fraction": 0.1, "special_tokens": False}
-    values |= {
-        key: named[key] for key in keys_of(DataSettings) if key in named and not (key == "tokenizer" and has_model)
-    }
+    if has_model:
+        named.pop("tokenizer", None)
+    values: dict[str, Any] = {"val_fraction": 0.1, "special_tokens": False} | named
     values |= {key: value for key, value in vars(settings).items() if value not in (AUTO, "")}
     values["dataset"] = dataset
     if settings.val_dataset:
@@ -211,7 +210,8 @@ def sizes_of(key: str, settings: DataSettings, commits: dict[str, str]) -> size_
         return {path: path.stat().st_size for path in files_of(key, settings, Counter(), commits)}
     source, _ = source_of(getattr(settings, key), settings.data_dir)
     if stated := sources.description(getattr(settings, key), settings.data_dir).get("bytes"):
-        return {Path(sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2]): stated}
+        name = sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2]
+        return {Path(name): stated}
     return sources.remote_sizes(source, commits)
 
 
@@ -281,10 +281,8 @@ def open_tokenized(
     text, cache = describe(settings, splits.train, splits.val, fraction), Path(settings.data_dir) / "prepared"
     data = text.find_in(cache, tokenizer, settings.tokenizer)
     if not data:
-        if (
-            size_estimate.text_bytes({path: size for path, (size, _, _) in text.stamps.items()})
-            > size_estimate.QUICK_BYTES
-        ):
+        sizes = {path: size for path, (size, _, _) in text.stamps.items()}
+        if size_estimate.text_bytes(sizes) > size_estimate.QUICK_BYTES:
             dry_mode.stop_here()
         data = token_files.open_prepared(text.prepare_in(scratch or cache, tokenizer, tally))
     are_records = [ending(path) in readers.ENDINGS for path in splits.train + splits.val]

@@ -40,7 +40,8 @@ def reopen_data(origin: Origin, checkpoint: Checkpoint, scratch: Path | None) ->
     wanted = origin.asked.get("tokenizer", "char" if was_asked else name)
     if name and wanted != name:
         refuse_fixed({"tokenizer": (name, wanted)})
-    worked_out = {key: value for key, value in saved.items() if key not in manifest["asked"] | origin.command}
+    ever_asked = manifest["asked"].keys() | origin.command.keys()
+    worked_out = {key: value for key, value in saved.items() if key not in ever_asked}
     settings = build(DataSettings, worked_out | origin.asked | {"tokenizer": name})
     try:
         data = open_dataset(settings, checkpoint.tokenizer(), scratch=scratch, run=manifest)

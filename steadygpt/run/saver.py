@@ -155,12 +155,8 @@ class Saver:
             if FROZEN in files:
                 link_to_earlier(temporary / FROZEN, files[FROZEN], self.run)
             manifest = {"format": "steadygpt checkpoint", "version": CHECKPOINT_VERSION}
-            manifest |= {
-                "history": progress.pop("history"),
-                "progress": progress,
-                **self.describe_run(),
-                "files": files,
-            }
+            history = progress.pop("history")
+            manifest |= {"progress": progress, "history": history, **self.describe_run(), "files": files}
             (temporary / MANIFEST).write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}, indent=1))
             if (self.run / "metrics.jsonl").exists():
                 sync(self.run / "metrics.jsonl")  # a checkpoint never runs ahead of its rows

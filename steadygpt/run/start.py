@@ -62,8 +62,9 @@ def open_run(
     started, world, groups = command_start(), World.from_environment(), setting_groups(model_config, recipe)
     if world.restarted or command.get("eval_only"):  # a launcher's restart must not replace the run a second time
         command = command | {"overwrite": False}
-    flags = build(CommandSettings, drop_auto(command, groups))
-    run_dir = RunDir(choose_folder(drop_auto(command, groups)), world, flags.read_only)
+    set_now = drop_auto(command, groups)
+    flags = build(CommandSettings, set_now)
+    run_dir = RunDir(choose_folder(set_now), world, flags.read_only)
     command = command | {"out_dir": command.get("out_dir") or str(run_dir.path)}
     with contextlib.closing(run_dir), dry_mode.running() if flags.dry_run else contextlib.nullcontext() as scratch:
         origin = resume.find_origin(command, run_dir, groups)
@@ -85,14 +86,17 @@ def open_run(
         changes = resume.check_changes(origin, cfg, facts, data.fingerprint, code)
         if not checkpoint:
             check_learning_rate(cfg, asked, facts)
+        if facts.chat_length and not checkpoint and "block_size" not in asked:
+            notice(f"block_size={cfg.model.block_size}, for the records' lengths")
         check_settings(cfg, facts)
         check_data_fits(data, cfg.batching, cfg.model.block_size)
         new_model = functools.partial(make_model, model_class, origin)
         warm_up = WarmUpRun(new_model, stepper, data, device, world, pretrained=bool(origin.base_model))
         if budget:
             cfg, pinned = budget.choose_length(facts, warm_up), budget.plan
-        warn_about_settings(cfg, drop_auto(origin.command, groups), facts)
-        warn_unused(drop_auto(origin.command, groups), groups, data.unused)
+        new_keys = drop_auto(origin.command, groups)  # without those that the run remembers
+        warn_about_settings(cfg, new_keys, facts)
+        warn_unused(new_keys, groups, data.unused)
         resume.check_unsaved_run(run_dir, origin, cfg, facts)
 
         # 3. The model, and where the run stands.
@@ -144,7 +148,8 @@ def gather_facts(
 def make_model(model_class: type[GPT], origin: Origin, cfg: Settings) -> GPT:
     torch.manual_seed(cfg.seed)
     # Training on shorter rows doesn't take away the context that the weights came with.
-    config = replace(cfg.model, block_size=max(cfg.model.block_size, origin.base_model.get("block_size", 0)))
+    context = origin.base_model.get("block_size", 0)
+    config = replace(cfg.model, block_size=context) if context > cfg.model.block_size else cfg.model
     if cfg.dry_run:
         with torch.device("meta"):  # shapes without memory
             model = model_class(config)

@@ -27,7 +27,7 @@ from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import keep_freed_memory
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.evaluation import evaluate, perplexity
+from steadygpt.evaluation import perplexity, score_rows
 from steadygpt.fast.inference import InferenceSettings
 from steadygpt.keys import AUTO, Count, DataSettings
 from steadygpt.run.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ class EvalSettings:
     """Evaluation"""
 
     split: Literal["val", "all"] = "val"  # the part of the dataset that training holds out, or all of it
-    block_size: Count = AUTO  # tokens in a window; as in the run's training, or the model's context; up to 2,048
+    block_size: Count = AUTO  # tokens in a window. Default: as in training, or the model's context, up to 2,048
     stride: Count = AUTO  # tokens that the window slides by; block_size, so that windows don't overlap
     batch_size: Count = AUTO  # windows in one forward pass; about 2,048 tokens' worth
     task: Literal["lambada", "choices"] = AUTO  # in place of a dataset: the last word, or multiple choice
@@ -48,13 +48,20 @@ class EvalSettings:
 
 
 GROUPS = [LoadSettings, EvalSettings, DataSettings, InferenceSettings]
+LONGEST_WINDOW = 16384  # tokens, unless the model's own context is longer
 
 
 def size_windows(s: EvalSettings, model: GPT, usual: int) -> EvalSettings:
-    block_size = s.block_size or min(usual, 2048)
+    block_size, context = s.block_size or min(usual, 2048), model.config.block_size
     stride, batch_size = s.stride or block_size, s.batch_size or max(1, 2048 // block_size)
-    if not stride <= block_size <= model.config.block_size:
-        raise BadInput(f"Keep stride <= block_size <= {model.config.block_size}, which is this model's context.")
+    if stride > block_size:
+        raise BadInput(f"stride={stride} would skip tokens. Keep stride <= block_size, which is {block_size}.")
+    if block_size > context and model.position is not None:
+        raise BadInput(f"This model has a table of {context} positions. Keep block_size <= {context}.")
+    if block_size > max(context, LONGEST_WINDOW):
+        raise BadInput(f"Keep block_size <= {max(context, LONGEST_WINDOW)}: the attention mask grows with its square.")
+    if block_size > context:
+        notice(f"note: block_size={block_size} is beyond the {context} tokens that this model was trained on.")
     return replace(s, block_size=block_size, stride=stride, batch_size=batch_size)
 
 
@@ -76,7 +83,7 @@ def score_dataset(
     s = size_windows(s, model, trained.get("block_size", model.config.block_size))
     slides = s.stride < s.block_size
     if not slides:
-        check_fit({"scored": data.val}, s.block_size, " Beyond the model's context, set a --stride below block_size.")
+        check_fit({"scored": data.val}, s.block_size, " Or set a --stride below block_size.")
     if data.val.ends is None or trained.get("batching") == "stream":
         batching = "stream"
     else:
@@ -86,7 +93,7 @@ def score_dataset(
     part = "all" if s.split == "all" else "the validation split (--split=all for everything)"
     has_own_split = settings.val_dataset and s.split == "val"
     notice(f"scoring {settings.val_dataset}" if has_own_split else f"scoring {part} of {settings.dataset}")
-    score = evaluate(model, rows, windows, s.batch_size, data.tokenizer, device.as_prepared(), World())
+    score = score_rows(model, rows, windows, s.batch_size, data.tokenizer, device.as_prepared(), World())
     return {"loss": score.loss, "perplexity": perplexity(score.loss), "bpb": score.bpb, "tokens": score.tokens}
 
 

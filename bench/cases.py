@@ -22,10 +22,9 @@ from steadygpt.data.dataset import open_dataset
 from steadygpt.data.prepare import cores
 from steadygpt.data.tokenizer import named_tokenizer
 from steadygpt.device import cpu_has_bf16
-from steadygpt.distributed import World
 from steadygpt.errors import notice
+from steadygpt.fast.flops import count_flops
 from steadygpt.keys import BatchSettings, DataSettings
-from steadygpt.plan.dry_run import flops_per_token
 
 Rows = Iterator[Row]
 KEYS = ("n_layer", "n_head", "n_embd", "batch_size", "block_size", "vocab_size")
@@ -41,8 +40,10 @@ GPT2_MATRICES = 123_568_128  # weights that one decoded token reads
 def step_flops(values: dict[str, Any]) -> float:
     with torch.device("meta"):
         model = GPT(build(GPTConfig, values))
+        length = model.config.block_size
+        flops = count_flops(model, [torch.zeros(1, length, dtype=torch.int64)])
     rows = values["batch_size"] * values.get("gradient_accumulation_steps", 1)
-    return flops_per_token(model, model.config.block_size) * rows * model.config.block_size
+    return flops.per_token(length) * rows * length
 
 
 def step(name: str, o: Options, folder: Path) -> Rows:
@@ -157,8 +158,11 @@ def padding_share(folder: Path, mode: str, flags: list[str]) -> float:
     given = parse([*flags, f"--batching={mode}", f"--data_dir={folder}"], train.GROUPS, None)
     data, s = open_dataset(build(DataSettings, given)), build(BatchSettings, given)
     rows = loader.Rows(data.train, mode, given["block_size"], data.tokenizer.vocab_size)
-    steps = itertools.islice(rows.training_steps(0, 1, s, World()), rows.per_epoch(s.rows_per_step) // s.rows_per_step)
-    tokens, positions = map(sum, zip(*((batch.tokens, batch.inputs.numel()) for (batch,) in steps), strict=True))
+    size, tokens, positions = s.rows_per_step, 0, 0
+    for first in range(0, rows.per_epoch(size) - size + 1, size):
+        targets = rows.assemble([rows.training_row(n, 1, size) for n in range(first, first + size)]).targets
+        tokens += int(loader.row_lengths(targets).sum())
+        positions += targets.numel()
     return 1 - tokens / positions
 
 

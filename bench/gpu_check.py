@@ -12,7 +12,7 @@ import torch
 from steadygpt.cli import HOME
 from steadygpt.device import GPU, Device, current_gpu
 from steadygpt.errors import notice, run_script
-from steadygpt.fast.self_check import for_training_on
+from steadygpt.fast.attention import for_training_on
 from steadygpt.run.code_snapshot import commit_of, describe_machine
 
 REPORT = Path("out/gpu-check.md")

@@ -40,7 +40,7 @@ class Soak:
 def outcome(run: Path) -> Any:
     last = find_checkpoint(run, "last", FILES[1:])
     rows = [{key: value for key, value in row.items() if key not in CLOCKS} for row in read_rows(run / "metrics.jsonl")]
-    return last.manifest["files"], last.progress.best_step, last.progress.best_loss, rows
+    return last.manifest["files"], last.progress.best_step, last.progress.best_value, rows
 
 
 def interrupt(command: list[str], run: Path, number: signal.Signals, chance: random.Random) -> None:

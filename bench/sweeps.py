@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.harness import Options, Row, Timing, run_command
+from steadygpt.metric import Metric
 from steadygpt.studies.results import read_groups
 
 GRID = "quickstart --max_iters=200 --learning_rate=0.02,0.06,0.18 --n_embd=48,96 --seed=1,2 --device=cpu"
@@ -17,7 +18,7 @@ def jobs(o: Options, folder: Path) -> Iterator[Row]:
         runs = folder / "runs"
         flags = [f"--jobs={count}", f"--out_dir={runs}", f"--data_dir={runs}/data"]
         run_command(timings[count], "sweep.py", *GRID.split(), *flags)
-        losses[count] = {run.folder.name: run.final("val_loss") for group in read_groups([str(runs)]) for run in group}
+        losses[count] = {run.folder.name: run.final(Metric()) for group in read_groups([str(runs)]) for run in group}
         shutil.rmtree(runs)
     for timing in timings.values():
         timing.peak_gb = 0  # it is the sweep's own, without its runs

@@ -12,13 +12,11 @@ import train
 from bench.harness import Work
 from model import GPT, GPTConfig
 from steadygpt.cli import build
-from steadygpt.data.loader import Batch, Step
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.fast.training import speed_up
 from steadygpt.keys import DataSettings
-from steadygpt.optim.step import GuardedUpdate
-from steadygpt.run.checkpoint import MODEL, OPTIMIZER
+from steadygpt.optim.step import GuardedOptimizer
 from steadygpt.run.progress import Progress
 from steadygpt.run.saver import Saver
 from steadygpt.settings import Facts, resolve
@@ -42,23 +40,24 @@ def resolve_without_data(values: dict[str, Any], device: Device) -> Any:
     return resolve(values, facts)
 
 
-def our_parts(values: dict[str, Any]) -> tuple[GPT, GuardedUpdate, train.Recipe, Device]:
+def our_parts(values: dict[str, Any]) -> tuple[GPT, GuardedOptimizer, train.Recipe, Device]:
     device = build(Device, values).resolved()
     cfg = resolve_without_data(values, device)
     model = GPT(cfg.model)
-    speed_up(model, device, compiled=cfg.compile, recomputed=False, pretrained=False)
+    speed_up(model, cfg, device, pretrained=False)
     model.to(device.where)
-    return model, train.make_update(model, cfg, device, World()), cfg, device
+    optimizer = GuardedOptimizer(model, train.make_optimizers(model, cfg, device, World()), cfg, World())
+    return model, optimizer, cfg, device
 
 
 def our_steps(values: dict[str, Any], steps: int) -> Work:
     """Returns the seconds of one step: train.py's own."""
-    model, update, cfg, device = our_parts(values)
+    model, optimizer, cfg, device = our_parts(values)
     ids = torch.randint(cfg.model.vocab_size, (cfg.batch_size, cfg.model.block_size + 1))
     inputs, targets = ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
-    batches = [Batch(inputs, targets, None, inputs.numel(), targets.numel())] * cfg.gradient_accumulation_steps
-    step = partial(train.train_step, model, model, update, Step.of(batches, 0, World()), 1e-4, device)
-    return partial(mean_seconds, lambda: step()[0], steps)
+    batches: list[train.Batch] = [(inputs, targets, None)] * cfg.gradient_accumulation_steps
+    step = partial(train.train_step, model, optimizer, batches, 1e-4, cfg, device, World())
+    return partial(mean_seconds, lambda: step()[0]["loss"], steps)
 
 
 def mean_seconds(step: Any, steps: int) -> float:
@@ -100,9 +99,9 @@ def transformers_steps(shape: dict[str, Any], dtype: torch.dtype, attention: str
 def save_stall(folder: Path, size: str, blocking: bool) -> Work:
     """How long training stands still for one checkpoint of a GPT-2 with AdamW's state."""
     values = {"arch": "gpt2", "size": size, "vocab_size": 50257, "optimizer": "adamw", "keep_checkpoints": 1}
-    model, update, cfg, _ = our_parts(values | {"max_iters": 1000})  # a finished checkpoint is never pruned
-    tensors = {MODEL: model.state_dict(keep_vars=True), OPTIMIZER: update.state_dict()}
-    saver = Saver(folder, cfg, tensors, "{}", lambda: {"settings": cfg.to_dict()}, lambda manifest: None, writes=True)
+    model, optimizer, cfg, _ = our_parts(values | {"max_iters": 1000})  # a finished checkpoint is never pruned
+    tensors = {"model": model.state_dict(keep_vars=True), "optimizer": optimizer.state_dict()}
+    saver = Saver(folder, cfg, tensors, "{}", lambda _: {"settings": cfg.to_dict()}, lambda manifest: None, writes=True)
     progress = Progress()
 
     def work() -> float:

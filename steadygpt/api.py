@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from steadygpt.chat import encode_start, warn_if_too_long
 from steadygpt.cli import HOME, build, convert_values, drop_auto
 from steadygpt.convert.load import LoadSettings
 from steadygpt.data.chat_records import is_chat, message_of
@@ -56,7 +57,7 @@ class LanguageModel:
         ids = [self._encode(prompt) for prompt in prompts]
         if not ids:
             return []
-        script.warn_if_too_long(max(ids, key=len), self.model)
+        warn_if_too_long(max(ids, key=len), self.model.config.block_size)
         ragged = len(set(map(len, ids))) > 1
         model, device = self._device().prepare(self.model, decodes=True, ragged=ragged, one_row=len(ids) == 1)
         *_, samples = script.complete_each(model, self.tokenizer, ids, sampling, device)
@@ -80,7 +81,7 @@ class LanguageModel:
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            return sample_script().encode_start(prompt, self.tokenizer)[1]
+            return encode_start(prompt, self.tokenizer)[1]
         if not isinstance(prompt, list) or not is_chat(prompt):
             raise BadInput(f"Pass a list of strings or of chats, each a list of messages, not {str(prompt)[:80]}.")
         try:

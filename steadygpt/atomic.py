@@ -87,9 +87,10 @@ def write_text(path: Path, text: str) -> None:
     commit(temporary, path)
 
 
-def json_line(row: Mapping[str, float]) -> str:
+def json_line(row: Mapping[str, Any]) -> str:
     """JSON has no NaN, so a number that isn't finite is written as null."""
-    return json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()})
+    not_finite = [key for key, value in row.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps({**row, **dict.fromkeys(not_finite)})
 
 
 def read_json(path: Path) -> Any:

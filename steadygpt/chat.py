@@ -1,17 +1,32 @@
 """What the user types, as a model's prompt: one --start, or the turns of a conversation in the terminal."""
 
+from __future__ import annotations
+
 import contextlib
 import importlib
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
+from steadygpt.completion import Completion, show
 from steadygpt.data.chat_template import Message
 from steadygpt.data.readers import open_text
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
 
-Answer = Callable[[str, list[int]], str]  # shows and returns the reply to a line, given the prompt's ids
+if TYPE_CHECKING:
+    from sample import Sampling
+
+Complete = Callable[[list[int], "Sampling"], Iterator[list[Completion]]]  # sample.py's, for one model
+
+
+class Prompt(NamedTuple):
+    text: str
+    ids: list[int]
+    echo: str  # what is printed before each sample
 
 
 def read_argument(text: str) -> str:
@@ -33,22 +48,65 @@ def first_messages(system: str) -> list[Message]:
     return [{"role": "system", "content": read_argument(system)}] if system else []
 
 
-def converse(tokenizer: Tokenizer, system: str, room: int, answer: Answer) -> None:
-    """Until the input ends. A model that knows no chats gets each line by itself. `room`: tokens for the prompt."""
-    opening = first_messages(system)
-    turns: list[Message] = []
-    if is_typed := sys.stdin.isatty() and sys.stdout.isatty():
+def encode_start(start: str | None, tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """The prompt and its ids. A model needs at least one."""
+    if start is None and (tokenizer.documents or tokenizer.template):
+        start = ""
+    elif start is None or not (start or tokenizer.encode_prompt("")):
+        start = "\n" if b"\n" in tokenizer.pieces else tokenizer.decode([0])
+    return start, tokenizer.encode_prompt(checked(start))
+
+
+def read_prompt(options: Sampling, tokenizer: Tokenizer) -> Prompt:
+    if tokenizer.chat and (options.chat or options.system):
+        text = read_argument(options.start or "")
+        messages = [*first_messages(options.system), {"role": "user", "content": text}]
+        return Prompt(text, tokenizer.encode_chat(messages), echo="")
+    text, ids = encode_start(options.start and read_argument(options.start), tokenizer)
+    return Prompt(text, ids, echo=text + "\n" if text and tokenizer.template else text)
+
+
+def warn_if_too_long(prompt: list[int], block_size: int) -> None:
+    if len(prompt) > block_size:
+        notice(f"warning: the model sees only the last {block_size} of the prompt's {len(prompt)} tokens.")
+
+
+def typed_lines() -> Iterator[str]:
+    """The lines of stdin that aren't blank, until it ends."""
+    if is_terminal := sys.stdin.isatty() and sys.stdout.isatty():
         with contextlib.suppress(ImportError):  # Windows has none
             importlib.import_module("readline")  # which gives input() its editing keys and history
         notice("Ctrl-C stops a reply, and Ctrl-D leaves.")
-    while True:
-        try:
-            line = input("> " if is_typed else "")
-        except EOFError:
-            print(end="\n" if is_typed else "")
-            return
-        if not line.strip():
-            continue
+    with contextlib.suppress(EOFError):
+        while True:
+            if (line := input("> " if is_terminal else "")).strip():
+                yield line
+    print(end="\n" if is_terminal else "")
+
+
+def until_ctrl_c(growing: Iterator[list[Completion]], tokenizer: Tokenizer) -> Iterator[list[Completion]]:
+    """Ctrl-C ends the reply, and not the conversation."""
+    samples = [Completion(tokenizer, [])]
+    with contextlib.suppress(KeyboardInterrupt):
+        for samples in growing:
+            yield samples
+    samples[0].end("stop")
+    yield samples
+
+
+def converse(complete: Complete, tokenizer: Tokenizer, options: Sampling, block_size: int) -> None:
+    """Answer each line that is typed. A model that knows no chats continues each line by itself."""
+    opening, replies = first_messages(options.system), itertools.count()
+    turns: list[Message] = []
+    room = block_size - min(options.max_new_tokens, block_size // 4)  # tokens for the prompt
+
+    def answer(line: str, prompt: list[int]) -> str:
+        warn_if_too_long(prompt, block_size)
+        seed = None if options.seed is None else options.seed + next(replies)
+        growing = complete(prompt, replace(options, num_samples=1, seed=seed))
+        return show(until_ctrl_c(growing, tokenizer), line, "" if tokenizer.chat else line, options.json)
+
+    for line in typed_lines():
         try:
             if not tokenizer.chat:
                 answer(line, tokenizer.encode_opening(checked(line)))

@@ -7,10 +7,13 @@ import platform
 import random
 import re
 import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from steadygpt.errors import BadInput, notice_once
 from steadygpt.keys import AUTO, DeviceSettings
@@ -152,12 +155,36 @@ class Device(DeviceSettings):
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.dtype == "float32" else torch.autocast(self.where.type, self.floats)
 
+    def move(self, batch: Sequence[Any]) -> tuple[Any, ...]:
+        """A batch on this device, with its first tensor, the token ids, as index_dtype. On CUDA the copies come from
+        pinned memory, so the host doesn't wait for them."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            if self.where.type == "cuda" and tensor.is_cpu:
+                return tensor.contiguous().pin_memory().to(self.where, non_blocking=True)
+            return tensor.to(self.where)
+
+        ids, *others = batch
+        return copy(ids.to(self.indices)), *(copy(item) if isinstance(item, Tensor) else item for item in others)
+
     def seed(self, seed: int) -> None:
-        """Seed Python, the CPU and this device alone: torch.manual_seed is too slow to call for every batch."""
+        """Seed Python, numpy, the CPU and this device alone: torch.manual_seed is too slow to call at every step."""
         random.seed(seed)
+        np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         if self.device != "cpu":
             getattr(torch, self.where.type).manual_seed(seed)
+
+    @contextlib.contextmanager
+    def keeping_random_state(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            if self.device != "cpu":
+                backend = getattr(torch, self.where.type)
+                stack.callback(backend.set_rng_state, backend.get_rng_state())
+            yield
 
     def name(self) -> str:
         return current_gpu().name if self.where.type == "cuda" else cpu_name()

@@ -10,13 +10,14 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from types import MethodType
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from steadygpt.errors import RunFailed
+from steadygpt.errors import BadInput, RunFailed
 
 if TYPE_CHECKING:
     from model import GPT
@@ -74,6 +75,32 @@ def fresh_store(store: Any, rank: int, size: int) -> Any:
     return dist.PrefixStore(name, store)
 
 
+class OwnForward(nn.Module):
+    """Runs a model's forward as its class defines it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.model).forward(self.model, *args, **kwargs)
+
+
+def call_through_ddp(model: nn.Module) -> None:
+    """In training, model(...) now goes through DDP. So train.py has one `model`, and no edit can call the wrong one."""
+    # A step may leave parameters unused, such as an expert that no token chose.
+    ddp = nn.parallel.DistributedDataParallel(
+        OwnForward(model), gradient_as_bucket_view=True, find_unused_parameters=True
+    )
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self is model and self.training and torch.is_grad_enabled():  # a copy of the model has this method too
+            return ddp(*args, **kwargs)
+        return type(self).forward(self, *args, **kwargs)
+
+    vars(model).update(forward=MethodType(forward, model), no_sync=lambda: ddp.no_sync())
+
+
 @dataclass
 class World:
     rank: int = 0
@@ -129,14 +156,18 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def sum_by_name(self, tensors: Mapping[str, Tensor]) -> dict[str, float]:
-        """The ranks needn't all have the same names."""
-        numbers = {name: tensor.item() for name, tensor in tensors.items()}
-        gathered: list[Any] = [numbers] * self.size
+    def gather(self, value: Any) -> list[Any]:
+        """Each process's value, in the order of their ranks."""
+        values = [value] * self.size
         if self.is_parallel:
-            dist.all_gather_object(gathered, numbers, self.host_group)
-        names = dict.fromkeys(name for part in gathered for name in part)
-        return {name: sum(part.get(name, 0.0) for part in gathered) for name in names}
+            dist.all_gather_object(values, value, self.host_group)
+        return values
+
+    def sum_by_name(self, values: Mapping[str, Tensor | float]) -> dict[str, float]:
+        """The ranks needn't all have the same names."""
+        parts = self.gather({name: float(value) for name, value in values.items()})
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: sum(part.get(name, 0.0) for part in parts) for name in names}
 
     @torch.no_grad()
     def fill(self, tensor: Tensor, value: Tensor) -> Tensor:
@@ -163,23 +194,29 @@ class World:
             root.set_reduce_scatter_unused_params(True)
         self.sharded = True
 
-    def parallelize(self, model: GPT, parallel: str, device: torch.device) -> nn.Module:
-        """Place the model, and return the module to call in training."""
+    def parallelize(self, model: GPT, parallel: str, device: torch.device) -> None:
+        """Place the model, and make its backward pass average the gradients of all processes."""
         self.place(model, parallel, device)
-        if not self.is_parallel or self.sharded:
-            return cast(nn.Module, model)
-        # A step may leave parameters unused, such as an expert that no token chose.
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=True)
+        if self.is_parallel and not self.sharded:
+            call_through_ddp(model)
+
+    def share(self, rows: range, batch_size: int) -> list[range]:
+        """This process's share of a step's rows, in micro-batches of at most batch_size."""
+        count, left_over = divmod(len(rows), self.size)
+        if left_over or not count:
+            raise BadInput(f"A step has {len(rows)} rows. Make that a positive multiple of the {self.size} processes.")
+        mine = rows[self.rank * count : (self.rank + 1) * count]
+        return [mine[first : first + batch_size] for first in range(0, count, batch_size)]
 
     def reshard(self, model: Any) -> None:
         """After a pass with no backward, FSDP leaves the root's weights gathered."""
         if hasattr(model, "reshard"):
             model.reshard()
 
-    def gradient_sync(self, parallel: Any, sync: bool) -> contextlib.AbstractContextManager[Any]:
-        """Gradients cross between ranks only in a step's last micro-batch."""
+    def gradient_sync(self, model: Any, sync: bool) -> contextlib.AbstractContextManager[Any]:
+        """Unless `sync`, gradients stay in their process, as they should until a step's last micro-batch."""
         if self.sharded:
-            parallel.set_requires_gradient_sync(sync)
+            model.set_requires_gradient_sync(sync)
         elif self.is_parallel and not sync:
-            return parallel.no_sync()
+            return model.no_sync()
         return contextlib.nullcontext()

@@ -48,7 +48,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def evaluate(
+def score_rows(
     model: GPT,
     split: Rows,
     rows: Iterable[Row],
@@ -66,10 +66,11 @@ def evaluate(
     with device.autocast():
         while group := list(itertools.islice(rows, batch_size * world.size)):
             batch = split.assemble(group[world.rank :: world.size] or [[]])
-            inputs, targets, positions = batch.on(device.where, device.indices)
+            inputs, targets, positions = device.move(batch)
             losses.append(cross_entropy(model(inputs, None, positions), targets))
-            tokens += batch.counted
-            size += int(tokenizer.byte_lengths[batch.targets[batch.targets != IGNORE].numpy()].sum())
+            scored = batch.targets[batch.targets != IGNORE].numpy()
+            tokens += len(scored)
+            size += int(tokenizer.byte_lengths[scored].sum())
     model.train(was_training)
     world.reshard(model)
     nats = math.fsum(world.sum_on_device(torch.stack(losses)).tolist())

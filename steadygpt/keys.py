@@ -108,7 +108,7 @@ class OptimizerSettings:
 
     optimizer: Fixed[str] = AUTO  # train.py lists the names
     learning_rate: Positive = AUTO  # the peak, for the blocks' matrices. Default: by the optimizer and the width
-    embedding_lr_scale: NonNegative = AUTO  # an untied embedding's learning rate, as a multiple of learning_rate
+    embedding_lr_scale: NonNegative = AUTO  # the learning rate of an untied embedding and of any other table, as a multiple of learning_rate
     head_lr_scale: NonNegative = AUTO  # the same for the head, a tied embedding, gains and biases
     weight_decay: NonNegative = AUTO  # decoupled: on the blocks' matrices under muon, and on all matrices under adamw
     beta1: Fraction = AUTO  # AdamW's gradient average. Default: 0.7 under muon, 0.9 under adamw
@@ -147,6 +147,8 @@ class ReportSettings:
     eval_iters: Count = 10  # batches in an evaluation
     final_eval_tokens: Free[Count] = 1 << 20  # the last evaluation covers the whole split, up to this many tokens
     final_eval_from: Free[Literal["spread", "start"]] = "spread"  # in a longer split: evenly spaced, or from its start
+    best_by: str = AUTO  # KEY:min or KEY:max, of what evaluate() returns, chooses the best checkpoint. Default: val_loss:min, or the last checkpoint if under 1,000 tokens are scored
+    sample_interval: Free[Natural] = 0  # steps between short samples on stderr, which don't change the run; 0 for none
     log_interval: Free[Count] = 10  # steps between training rows in metrics.jsonl
     wandb_log: Free[bool] = False  # also log to Weights & Biases
     wandb_project: Free[str] = "steadygpt"  # the wandb project

@@ -19,7 +19,6 @@ from steadygpt.atomic import fingerprint, read_json, sha256
 from steadygpt.cli import build, keys_marked, keys_of
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import CommandSettings, DataSettings, Settings
-from steadygpt.settings import learning_rate_at
 from steadygpt.urls import redact
 
 if TYPE_CHECKING:
@@ -40,10 +39,13 @@ def refuse_newer(folder: Path, kind: str, version: int, newest: int) -> None:
 def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     if manifest["version"] == CHECKPOINT_VERSION:
         return manifest
-    missing = {"history": {}, "data_format": 1, "plan": {}, "commits": {}}
+    missing: dict[str, Any] = {"history": {}, "data_format": 1, "plan": {}, "commits": {}}
     in_epochs = {"max_iters"} if manifest["settings"].get("epochs") else set()
     missing["pinned"] = {key: value for key, value in manifest.get("plan", {}).items() if key not in in_epochs}
-    return redact(missing | manifest | upgrade_settings_and_code(manifest, manifest["settings"]))
+    manifest = missing | manifest | upgrade_settings_and_code(manifest, manifest["settings"])
+    for part in ("progress", "history"):  # the best was always by validation loss
+        manifest[part] = {key.replace("_loss", "_value"): value for key, value in manifest[part].items()}
+    return redact(manifest)
 
 
 def upgrade_settings_and_code(record: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +67,9 @@ def upgrade_run_json(run: Path, record: dict[str, Any]) -> dict[str, Any]:
     if "version" in record:
         return record
     settings = yaml.safe_load((run / "config.yaml").read_bytes()) | {"max_iters": record["steps"]}
-    record = {"free": keys_marked("free", [Settings])} | record | upgrade_settings_and_code(record, settings)
+    record = (
+        {"free": keys_marked("free", [Settings]), "leak": ""} | record | upgrade_settings_and_code(record, settings)
+    )
     if "changes" not in record:
         record["changes"] = find_learning_rate_change(run, build(Settings, settings))
     if "parameters" not in record:
@@ -77,9 +81,19 @@ def find_learning_rate_change(run: Path, cfg: Settings) -> list[dict[str, Any]]:
     """The last logged learning rate that the run's final settings don't give."""
     *lines, _torn = (run / "metrics.jsonl").read_text(encoding="utf-8").split("\n")
     for row in map(json.loads, reversed(lines)):
-        if "lr" in row and not math.isclose(row["lr"], now := learning_rate_at(row["step"] - 1, cfg)):
+        if "lr" in row and not math.isclose(row["lr"], now := first_release_lr(row["step"] - 1, cfg)):
             return [{"step": row["step"], "key": "lr", "old": row["lr"], "new": now}]
     return []
+
+
+def first_release_lr(step: int, cfg: Settings) -> float:
+    """Release 0.1's schedule, whatever train.py's is now."""
+    if not cfg.decay_lr or step < cfg.warmup_iters:
+        return cfg.learning_rate * ((step + 1) / (cfg.warmup_iters + 1) if cfg.decay_lr else 1)
+    decay_steps = max(1, cfg.lr_decay_iters - cfg.warmup_iters) * cfg.decay_fraction
+    left = min(1.0, max(0, cfg.lr_decay_iters - step) / decay_steps)
+    height = math.sin(left * math.pi / 2) ** 2 if cfg.schedule == "cosine" else left
+    return cfg.min_lr + height * (cfg.learning_rate - cfg.min_lr)
 
 
 def count_parameters_and_flops(run: Path, settings: Mapping[str, Any]) -> dict[str, int | None]:

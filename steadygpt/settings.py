@@ -23,6 +23,7 @@ from steadygpt.cli import (
 )
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO, DataSettings, DeviceSettings, Settings, setting_groups
+from steadygpt.metric import Metric
 
 SHAPE_KEYS = ("n_layer", "n_head", "n_embd", "block_size", "n_kv_head", "head_dim", "mlp_width")
 MAX_DEFAULT_CONTEXT = 8192  # tokens, for a new model whose block_size is fitted to its chats
@@ -188,27 +189,14 @@ def default_backend(device: str) -> str:
     return "nccl" if device.startswith("cuda") else "gloo"
 
 
-def estimate_flops(cfg: Draft) -> int:
-    """Of the whole run, for the stock model. It only decides whether to compile."""
+def estimate_flops(cfg: Draft | Settings) -> int:
+    """Of the whole run, for the stock model. It decides whether to compile, before there is a model to count."""
     model = cfg.model
     attention = 2 * model.head_dim * (model.n_head + model.n_kv_head)
     mlp = (3 if model.arch == "modern" else 2) * model.mlp_width
     weights = model.n_embd * (model.n_layer * (attention + mlp) + model.vocab_size)
     per_token = 6 * weights + 12 * model.n_layer * model.n_head * model.head_dim * model.block_size
     return per_token * model.block_size * cfg.batch_size * cfg.gradient_accumulation_steps * cfg.max_iters
-
-
-def learning_rate_at(step: int, cfg: Settings) -> float:
-    """For the update that follows `step` finished ones. Steps are Python integers throughout."""
-    if not cfg.decay_lr:
-        return cfg.learning_rate
-    if step < cfg.warmup_iters:
-        return cfg.learning_rate * (step + 1) / (cfg.warmup_iters + 1)
-    if step >= cfg.lr_decay_iters:
-        return cfg.min_lr
-    left = min(1.0, (cfg.lr_decay_iters - step) / (cfg.lr_decay_iters - cfg.warmup_iters) / cfg.decay_fraction)
-    height = math.sin(left * math.pi / 2) ** 2 if cfg.schedule == "cosine" else left
-    return cfg.min_lr + height * (cfg.learning_rate - cfg.min_lr)
 
 
 def has_adamw_learning_rate(cfg: Settings, facts: Facts) -> bool:
@@ -234,6 +222,8 @@ def check_learning_rate(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -
 def check_settings(cfg: Settings, facts: Facts) -> None:
     """Refuse settings that can't run on this data, or with this many processes."""
     rows = cfg.rows_per_step
+    if cfg.best_by:
+        Metric.parse(cfg.best_by)
     if cfg.lora_rank and not facts.base_model:
         raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
     if cfg.batching != "stream" and not facts.has_documents:
@@ -267,9 +257,10 @@ def warn_about_settings(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -
         (not cfg.wandb_log, "wandb_project wandb_run_name", "without wandb_log"),
         (cfg.init_from == "scratch", "checkpoint", "without init_from"),
         (facts.processes == 1, "parallel backend", "on one process"),
+        (facts.processes > 1 and cfg.parallel == "fsdp", "sample_interval", "under FSDP"),
     ]
     warn_unused(asked, facts.groups, rules)
-    if cfg.lr_decay_iters < cfg.max_iters and learning_rate_at(cfg.max_iters - 1, cfg) == 0:
+    if cfg.decay_lr and cfg.min_lr == 0 and max(cfg.warmup_iters, cfg.lr_decay_iters) < cfg.max_iters:
         notice(
             f"warning: nothing is learnt after step {cfg.lr_decay_iters}, where the learning rate reaches 0. "
             "Raise lr_decay_iters, or set it to auto."

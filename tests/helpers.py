@@ -30,12 +30,13 @@ from model import GPT, GPTConfig
 from sample import Sampling, generate
 from steadygpt.atomic import fingerprint
 from steadygpt.convert.hf_tokenizer import tokenizer_file
-from steadygpt.data.loader import Batch, Rows, Step
+from steadygpt.data.loader import Rows
 from steadygpt.data.tokenizer import ByteTokenizer
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import exit_status
-from steadygpt.optim.step import GuardedUpdate
+from steadygpt.fast.training import speed_up
+from steadygpt.optim.step import GuardedOptimizer
 from steadygpt.run.checkpoint import FILES, checkpoint_folders, find_checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -43,6 +44,7 @@ SHAPE = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 32}
 DEFAULTS = SHAPE | {"batch_size": 4, "max_iters": 12, "log_interval": 1, "eval_interval": 4, "eval_iters": 2}
 DEFAULTS |= {"device": "cpu", "dtype": "float32", "final_eval_tokens": 512}
 DEFAULTS |= {"always_save_checkpoint": "true"}  # so that which steps are saved doesn't depend on the clock
+DEFAULTS |= {"best_by": "val_loss:min"}  # although so few tokens are scored
 TINY = [f"--{key}={value}" for key, value in DEFAULTS.items()]
 WORDS = ["the", "king", "and", "queen", "of", "café", "went", "to", "sea", "in", "a", "boat", "with", "42", "crêpes"]
 CPU = Device("cpu", "float32")
@@ -144,17 +146,22 @@ def wait_for(condition, process, seconds=120):
         time.sleep(0.01)
 
 
-def fork(folder="fork", **edits):
-    """A clone with some text of its scripts replaced, as `model=[(old, new)]`. Returns its folder."""
+def fork(*examples, **edits):
+    """A clone with some of examples/ applied, and then text replaced, as `model=[(old, new)]`. Returns its folder."""
+    folder = Path("fork")
     for name in ("steadygpt", "configs"):
         shutil.copytree(ROOT / name, Path(folder, name), dirs_exist_ok=True)
     for path in ROOT.glob("*.py"):
-        code = path.read_text(encoding="utf-8")
-        for old, new in edits.get(path.stem, []):
+        shutil.copy(path, folder)
+    for name in examples:
+        subprocess.run(["git", "apply", ROOT / f"examples/{name}.patch"], cwd=folder, check=True)
+    for name, pairs in edits.items():
+        code = (folder / f"{name}.py").read_text(encoding="utf-8")
+        for old, new in pairs:
             assert code.count(old) == 1, old
             code = code.replace(old, new)
-        Path(folder, path.name).write_text(code, encoding="utf-8")
-    return Path(folder)
+        (folder / f"{name}.py").write_text(code, encoding="utf-8")
+    return folder
 
 
 @contextlib.contextmanager
@@ -171,15 +178,12 @@ def scripts_of(folder):
         sys.modules.update(own)
 
 
-def documented_edit(heading):
-    """The diff under a heading of the forking page, as arguments for fork()."""
-    section = (ROOT / "docs/forking.md").read_text("utf-8").partition(f"### {heading}\n")[2]
-    name, _, diff = section.partition("```diff\n--- ")[2].partition("```")[0].partition(".py\n")
-
-    def side(hunk, sign):
-        return "".join(line[1:] for line in hunk.splitlines(keepends=True) if line[0] in (" ", sign))
-
-    return {name: [(side(hunk, "-"), side(hunk, "+")) for hunk in diff.split("@@\n")]}
+def on_two_processes(script, *arguments):
+    launcher = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--standalone", "--nproc_per_node=2"]
+    launcher += ["--run-path", "--start-method=fork"]  # so that the workers needn't import torch
+    result = run(*launcher, script, *arguments)
+    assert result.status == 0, result.err
+    return result
 
 
 def rows(folder, having="loss"):
@@ -288,17 +292,38 @@ def stock_folder(kind, shard="1GB", **options):
     return model
 
 
-def update_for(model, dtype="float32", optimizers=None, **values):
-    """train.py's own optimizers, or others, behind the guarded update."""
+def settings_for(model, device=CPU, **values):
+    shape = {key: getattr(model.config, key) for key in ("arch", "block_size", "vocab_size", "plain_path")}
+    return resolve_without_data(shape | {"n_embd": 32} | values, device)
+
+
+def with_fast_paths(model, device=CPU, pretrained=False, **values):
+    """They are checked and added at its first call in train mode."""
+    speed_up(model, settings_for(model, device, **values), device, pretrained)
+    return model
+
+
+def optimizer_for(model, dtype="float32", optimizers=None, **values):
+    """train.py's own optimizers, or others, behind the guard."""
     device = Device("cpu", dtype)
-    cfg = resolve_without_data({"n_embd": 32, "arch": model.config.arch, "vocab_size": 70} | values, device)
-    optimizers = optimizers or train.make_optimizers(model, cfg, device, World())
-    return GuardedUpdate(model, optimizers, cfg, World(), device.floats)
+    cfg = settings_for(model, device, **values)
+    return GuardedOptimizer(model, optimizers or train.make_optimizers(model, cfg, device, World()), cfg, World())
 
 
-def step_on(model, update, tokens, targets, device=CPU, lr=0.01):
-    batch = Batch(tokens, targets, None, tokens.numel(), sum(t >= 0 for row in targets.tolist() for t in row))
-    return functools.partial(train.train_step, model, model, update, Step.of([batch], 0, World()), lr, device)
+def step_on(model, optimizer, tokens, targets, device=CPU, lr=0.01, **values):
+    cfg = settings_for(model, device, **values)
+    return functools.partial(train.train_step, model, optimizer, [(tokens, targets, None)], lr, cfg, device, World())
+
+
+def apply_gradients(optimizer, lr=0.01):
+    """The end of train_step, on gradients that a test has made. Returns their norm."""
+    optimizer.unscale_gradients()
+    norm = optimizer.clip_gradients(1.0)
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
+    optimizer.step(torch.ones_like(norm), norm)
+    optimizer.zero_grad()
+    return norm
 
 
 def free_port():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PASSAGE, ROOT, TINY, documented_edit, fork, ok, prose, run, stock_folder
+from helpers import PASSAGE, ROOT, TINY, fork, ok, prose, run, stock_folder
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -101,7 +101,7 @@ def test_bad_input(trained, call, said):
 
 
 def test_the_pages_program_learns_its_reward_with_a_clones_own_model(trained):
-    clone = fork(**documented_edit("A soft cap"))
+    clone = fork("soft_cap")
     shutil.copytree(trained, clone / "out/python_stdlib")
     first, loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text("utf-8"), re.DOTALL)
     first = first.replace("import os", "the sea").replace("import so", "the sae").replace('"import "', '"a"')

@@ -120,9 +120,9 @@ def test_a_conversation_in_a_terminal(tuned):
 def test_a_long_conversation_forgets_its_oldest_turns_and_ctrl_c_stops_one_reply(tuned):
     prompts, complete = [], sample.complete
 
-    def watched(model, tokenizer, prompt, *rest):
+    def watched(model, tokenizer, prompt, *rest, **named):
         prompts.append(tokenizer.decode(prompt))
-        yield from complete(model, tokenizer, prompt, *rest)
+        yield from complete(model, tokenizer, prompt, *rest, **named)
         if len(prompts) == 1:
             raise KeyboardInterrupt
 

@@ -9,13 +9,23 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import TINY, as_one_rank, gradients, ok, operations, random_model, rows, step_on, update_for
+from helpers import (
+    TINY,
+    as_one_rank,
+    gradients,
+    ok,
+    operations,
+    optimizer_for,
+    random_model,
+    rows,
+    step_on,
+    with_fast_paths,
+)
 from torch.testing import assert_close
 
 from sample import Sampling, draw, generate
 from steadygpt.device import Device, current_gpu
 from steadygpt.fast.inference import InferenceSettings
-from steadygpt.fast.training import speed_up
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 GROUPED = {"block_size": 256, "n_embd": 128, "n_head": 4, "n_kv_head": 2}
@@ -85,12 +95,13 @@ def test_top_3_draws_never_leave_the_top_3(dtype):
 @pytest.mark.parametrize("dtype", [None, "float16"], ids=["auto", "float16"])
 def test_a_training_step_never_waits_for_the_host(dtype):
     model, device = random_model(4200).cuda().train(), Device("cuda", dtype or current_gpu().dtype)
-    speed_up(model, device, compiled=False, recomputed=False, pretrained=False)
+    with_fast_paths(model, device)
     tokens = torch.randint(4200, (300, 32))  # more than one chunk of the loss
-    step = step_on(model, update_for(model, device.dtype), tokens, tokens, device)
+    step = step_on(model, optimizer_for(model, device.dtype), tokens, tokens, device)
+    step()  # the first, in which the model is checked
     with no_sync():
-        loss, *_ = step()
-    assert loss.isfinite()
+        stats, _ = step()
+    assert stats["loss"].isfinite()
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
@@ -105,7 +116,7 @@ def test_grouped_heads_get_the_plain_gradients_from_a_fused_kernel(dtype, tolera
     tokens = torch.randint(4200, (2, 256)).cuda()
     positions = (torch.arange(256) % 100).repeat(2, 1).cuda() if packed else None
     expected = gradients(plain, plain(tokens, tokens, positions))
-    speed_up(fast, device, compiled=compiled, recomputed=False, pretrained=False)
+    with_fast_paths(fast, device, compile=compiled)
 
     def loss():
         with device.autocast():

@@ -25,6 +25,17 @@ def test_eval_equals_a_plain_sliding_window(stride):
     assert found == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_window_may_exceed_the_context_unless_the_model_has_a_table_of_positions():
+    theirs, ids = stock_folder("qwen3"), torch.tensor([list(PASSAGE.encode())])
+    Path("my.txt").write_text(PASSAGE)
+    command = ["eval", "--init_from=stock", "--dataset=my.txt", "--split=all"]
+    result = ok(*command, "--block_size=400")
+    assert result.json["loss"] == pytest.approx(theirs(ids, labels=ids).loss.item(), rel=1e-5)
+    assert "beyond the 48 tokens" in result.err and "block_size <= 16384" in refused(*command, "--block_size=16385")
+    stock_folder("gpt2")
+    assert "table of 48 positions" in refused(*command, "--block_size=49")
+
+
 def test_bits_per_byte_count_bytes_and_not_characters(trained):
     found, val = ok("eval", f"--out_dir={trained}").json, prose()[int(len(prose()) * 0.9) + 1 :]
     assert found["bpb"] == pytest.approx(found["loss"] * len(val) / len(val.encode()) / math.log(2))

@@ -1,14 +1,13 @@
-"""The forking page's edits, made in a copy. Each is held to a reference that is written here, apart from the edit."""
+"""The patches in examples/ that change the model or the objective. Each is held to a reference that is written here."""
 
 import copy
 import importlib
-import re
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, TINY, documented_edit, fork, ok, prose, refused, rows, run, scripts_of, state
+from helpers import TINY, fork, ok, on_two_processes, prose, refused, rows, scripts_of, state
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
@@ -20,10 +19,9 @@ from steadygpt import LanguageModel
 from steadygpt.convert.load import load_saved
 from steadygpt.data.dataset import open_dataset
 from steadygpt.data.loader import Rows
-from steadygpt.distributed import World
-from steadygpt.fast import attention, self_check
+from steadygpt.fast import attention
 from steadygpt.fast.chunked_loss import HeadProduct
-from steadygpt.keys import BatchSettings, DataSettings
+from steadygpt.keys import DataSettings
 
 # Rows long enough for attention in strips, and more of them than one chunk of the loss.
 SETUP = "--block_size=256 --batch_size=3 --max_iters=5 --learning_rate=0.02 --weight_decay=0 --final_eval_tokens=9999"
@@ -58,14 +56,14 @@ class Reference:
 
 
 class SoftCap(Reference):
-    heading, flags = "A soft cap", "--optimizer=adamw --cap=1.5"
+    example, flags = "soft_cap", "--optimizer=adamw --cap=1.5"
 
     def logits(self, model, tokens):
         return 3 * torch.sigmoid(model(tokens) / 0.75) - 1.5
 
 
 class ZLoss(Reference):
-    heading = "A z-loss"
+    example = "z_loss"
 
     def added(self, logits, counted):
         self.terms = {"z_loss": 1e-4 * (logits[counted].exp().sum(-1).log() ** 2).mean()}
@@ -73,7 +71,7 @@ class ZLoss(Reference):
 
 
 class Window(Reference):
-    heading, flags = "A sliding window on alternate layers", "--optimizer=adamw --window=3"
+    example, flags = "sliding_window", "--optimizer=adamw --window=3"
 
     def __init__(self, config):
         super().__init__(config)
@@ -100,7 +98,7 @@ class DenseExperts(nn.Module):
 
 
 class Experts(Reference):
-    heading = "A mixture of experts"
+    example = "experts"
 
     def __init__(self, config):
         super().__init__(config)
@@ -113,14 +111,14 @@ class Experts(Reference):
 
 
 class RMSprop(Reference):
-    heading, flags = "Another optimizer", "--optimizer=rmsprop"
+    example, flags = "rmsprop", "--optimizer=rmsprop"
 
     def optimizer(self):
         return torch.optim.RMSprop(self.model.parameters())
 
 
 class Average(Reference):
-    heading, flags = "An average of the weights", "--optimizer=adamw --ema_decay=0.75"
+    example, flags = "weight_average", "--optimizer=adamw --ema_decay=0.75"
 
     def optimizer(self):
         self.result = copy.deepcopy(self.model)
@@ -134,13 +132,13 @@ class Average(Reference):
 class Reward(Reference):
     """It is given the run's own rollouts, since rounding can change a draw."""
 
-    heading, flags = "Learning from a reward", "--init_from=base"
+    example, flags = "reward", "--init_from=base"
 
     def loss(self, batch, step, tokenizer):
         tokens = torch.tensor([tokenizer.encode_prompt("the " + text) for text in self.rollouts[step]])
         rewards = (tokens[:, 4:] == int(tokenizer.encode("e")[0])).sum(1).float()
         self.terms = {"reward": rewards.mean()}
-        nats = F.cross_entropy(self.model(tokens[:, :-1]).mT, tokens[:, 1:], reduction="none").sum(1)
+        nats = F.cross_entropy(self.model(tokens[:, :-1]).mT, tokens[:, 1:], reduction="none").mean(1)
         return ((rewards - rewards.mean()) * nats).mean()
 
 
@@ -149,8 +147,8 @@ EDITS = [SoftCap, ZLoss, Window, Experts, RMSprop, Average, Reward]
 
 def train_reference(reference, data, logged):
     optimizer, split = reference.optimizer(), Rows(data.train, "stream", 256, data.tokenizer.vocab_size)
-    steps = split.training_steps(0, 1337, BatchSettings(3, 1, "stream"), World())
-    for step, (row, (batch,)) in enumerate(zip(logged, steps, strict=False)):
+    for step, row in enumerate(logged):
+        batch = split.assemble([split.training_row(3 * step + i, 1337, 3) for i in range(3)])
         loss = reference.loss(batch, step, data.tokenizer)
         loss.backward()
         norm = nn.utils.clip_grad_norm_(reference.model.parameters(), 1.0)
@@ -170,7 +168,7 @@ def train_reference(reference, data, logged):
 def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, plain, monkeypatch):
     monkeypatch.setattr("steadygpt.fast.inference.SMALL", 0)  # so that sampling swaps the layers
     strips, head = mock.Mock(wraps=attention.strips), mock.Mock(wraps=HeadProduct.apply)
-    monkeypatch.setattr(self_check, "STRIPS", attention.STRIPS._replace(run=strips))
+    monkeypatch.setattr(attention, "STRIPS", attention.STRIPS._replace(run=strips))
     monkeypatch.setattr(HeadProduct, "apply", head)
     rollouts, generate = [], LanguageModel.generate
     monkeypatch.setattr(LanguageModel, "generate", lambda *a, **k: rollouts.append(generate(*a, **k)) or rollouts[-1])
@@ -186,7 +184,7 @@ def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, pla
             "--eval_interval=30",
             "--out_dir=base",
         )
-    with scripts_of(fork(**documented_edit(kind.heading))):
+    with scripts_of(fork(kind.example)):
         said = ok("train", *flags, "--stop_at=2").err
         said += ok("train", *flags, "--out_dir=whole").err + ok("train", *flags).err
         evaluated = ok("eval", "--checkpoint=last", f"--plain_path={plain}")
@@ -197,10 +195,12 @@ def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, pla
         torch.manual_seed(1337)
         start = load_saved("base").weights if kind is Reward else edited.GPT(edited.GPTConfig(**config)).state_dict()
 
-    # The fast paths ran just where they should, and none stepped aside.
+    # The fast paths ran just where they should, and none fell back.
     chunked = any(call.args[0].shape[:2] == (2, 256) for call in head.call_args_list)
     assert chunked == (large and not plain and kind is not Reward)  # whose rows are short
-    assert any(call.args[0].q.shape[:3] == (3, 2, 256) for call in strips.call_args_list) == (not plain)
+    assert any(call.args[0].q.shape[:3] == (3, 2, 256) for call in strips.call_args_list) == (
+        not plain and kind is not Reward
+    )
     assert "falls back" not in said + evaluated.err + sampled.err
     # Resuming.
     assert state("out/my") == state("whole") and rows("out/my", "step") == rows("whole", "step")
@@ -224,17 +224,7 @@ def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, pla
     assert_close(drawn_from, reference.logits(reference.result, tokens)[0, 2:], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", EDITS, ids=lambda kind: kind.__name__)
-def test_each_edit_is_short_and_in_the_two_files(kind):
-    edit = documented_edit(kind.heading)
-    added = [line for pairs in edit.values() for old, new in pairs for line in new.splitlines() if line not in old]
-    assert edit.keys() <= {"model", "train"} and 0 < len(added) <= 25
-
-
-def all_edits():
-    """All but the reward, in one copy."""
-    edits = [documented_edit(kind.heading) for kind in EDITS[:-1]]
-    return {name: [pair for edit in edits for pair in edit.get(name, [])] for name in ("model", "train")}
+COMPATIBLE = ["soft_cap", "z_loss", "sliding_window", "experts", "weight_average"]  # they apply to one copy
 
 
 TOGETHER = [*TINY, "--dataset=my.txt", "--documents=line", "--cap=3", "--window=4", "--ema_decay=0.5", "--max_iters=6"]
@@ -254,11 +244,10 @@ def test_the_edits_together_compiled_and_recomputed(text, monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=backend))
-    edits = all_edits()
     # Dense routing, which compiles into one graph.
     sparse = "y[mine] = gate[mine][:, None] * F.linear(F.silu(F.linear(x[mine], up)), down)"
-    edits["model"].append((sparse, "y = y + (gate * mine)[..., None] * F.linear(F.silu(F.linear(x, up)), down)"))
-    with scripts_of(fork(**edits)):
+    dense = "y = y + (gate * mine)[..., None] * F.linear(F.silu(F.linear(x, up)), down)"
+    with scripts_of(fork(*COMPATIBLE, model=[(sparse, dense)])):
         assert "failed" not in ok("train", *TOGETHER, "--compile=true", "--activation_checkpointing=true").err
         assert len(graphs) == 1  # which both layers share, though only one has a window
         ok("train", *TOGETHER, "--plain_path=true", "--out_dir=plain")
@@ -266,12 +255,9 @@ def test_the_edits_together_compiled_and_recomputed(text, monkeypatch):
 
 
 def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
-    edits = all_edits()
-    edits["model"].append(
-        ("        self.initialize()", "        self.unused = nn.Linear(2, 2)\n        self.initialize()")
-    )
-    edits["train"].append(("AdamW(others, betas, fused)", "torch.optim.RMSprop(others, alpha=0.5)"))  # beside Muon
-    script = fork(**edits) / "train.py"
+    unused = "        self.initialize()", "        self.unused = nn.Linear(2, 2)\n        self.initialize()"
+    beside_muon = "AdamW(others, betas, fused)", "torch.optim.RMSprop(others, alpha=0.5)"
+    script = fork(*COMPATIBLE, model=[unused], train=[beside_muon]) / "train.py"
     flags = [
         *TOGETHER,
         "--optimizer=muon",
@@ -279,11 +265,8 @@ def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
         "--batch_size=2",
         "--gradient_accumulation_steps=2",
     ]
-    launcher = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--standalone", "--nproc_per_node=2"]
-    launcher += ["--run-path", "--start-method=fork"]  # so that the workers needn't import torch
     for more in (["--stop_at=2"], ["--stop_at=5", "--parallel=fsdp"]):
-        result = run(*launcher, script, *flags, *more)
-        assert result.status == 0, result.err
+        assert "falls back" not in on_two_processes(script, *flags, *more).err
     with scripts_of(script.parent):
         ok("train", *flags)
         ok("train", *flags, "--out_dir=one")
@@ -291,8 +274,7 @@ def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
 
 
 def test_a_new_optimizer_never_falls_through_to_another(text):
-    named, _ = documented_edit("Another optimizer")["train"]
-    with scripts_of(fork(train=[named])):
+    with scripts_of(fork(train=[('"muon", "adamw"]', '"muon", "adamw", "rmsprop"]')])):
         assert "no default learning rate" in refused("train", *TINY, text, "--optimizer=rmsprop")
         assert "is never built" in refused("train", *TINY, text, "--optimizer=rmsprop", "--learning_rate=1e-3")
     assert not Path("out").exists()
@@ -300,7 +282,7 @@ def test_a_new_optimizer_never_falls_through_to_another(text):
 
 def test_state_that_a_checkpoint_lacks_is_refused(text):
     ok("train", *TINY, text, "--stop_at=2")
-    with scripts_of(fork(**documented_edit("An average of the weights"))):
+    with scripts_of(fork("weight_average")):
         assert "no state called live" in refused("train", "--init_from=resume")
 
 
@@ -310,8 +292,3 @@ def test_a_term_added_straight_to_the_loss_stays_out_of_validation(text):
         ok("train", *TINY, text)
     assert rows("out/my", "val_loss") == rows("stock", "val_loss")
     assert rows("out/my")[0]["loss"] == pytest.approx(rows("stock")[0]["loss"] + 5)
-
-
-def test_the_loop_starts_on_the_first_screens():
-    code = (ROOT / "train.py").read_text(encoding="utf-8")
-    assert code[: re.search(r"for step in run\.steps", code).start()].count("\n") < 80

@@ -9,7 +9,21 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import CPU, ROOT, TINY, generated, gradients, ok, operations, random_model, refused, run, update_for
+from helpers import (
+    CPU,
+    ROOT,
+    TINY,
+    apply_gradients,
+    generated,
+    gradients,
+    ok,
+    operations,
+    optimizer_for,
+    random_model,
+    refused,
+    run,
+    settings_for,
+)
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.torch_version import TorchVersion
 
@@ -19,12 +33,11 @@ from bench import gpu, gpu_check
 from model import GPT
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, RunFailed, exit_status
-from steadygpt.fast import self_check
-from steadygpt.fast.attention import CAUSAL, FLASH, FLEX, REPEATED_HEADS, QuickAttention
+from steadygpt.fast.attention import CAUSAL, FLASH, FLEX, REPEATED_HEADS, QuickAttention, attend_with, candidates
 from steadygpt.fast.compile import compile_model, flops_worth_compiling
-from steadygpt.fast.inference import to_read
-from steadygpt.fast.self_check import passes
-from steadygpt.fast.training import speed_up
+from steadygpt.fast.inference import lazy_trial, to_read, use_kernels
+from steadygpt.fast.stand_in import passes
+from steadygpt.fast.training import speed_up_evaluation
 from steadygpt.run.start import open_run
 from steadygpt.settings import read_command
 
@@ -59,8 +72,8 @@ def plug_in(monkeypatch):
 
 
 def allows_tf32(device, **config):
-    with mock.patch.object(self_check, "use_kernels"):  # which would need the card
-        speed_up(random_model(**config), device, compiled=False, recomputed=False, pretrained=False)
+    model = random_model(**config)
+    speed_up_evaluation(model, settings_for(model, device), device, pretrained=False)
     return torch.get_float32_matmul_precision() == "high"
 
 
@@ -68,7 +81,7 @@ def allows_tf32(device, **config):
 def test_the_table_of_machines_says_what_is_chosen(kind, plug_in):
     device = plug_in(kind)
     compiles = flops_worth_compiling(device.where) < 1e18
-    kernels = self_check.candidates(device, 1024, training=True, compiled=compiles)
+    kernels = candidates(device, 1024, training=True, compiled=compiles)
     chosen = [
         device.dtype,
         "yes" if compiles else "no",
@@ -77,16 +90,16 @@ def test_the_table_of_machines_says_what_is_chosen(kind, plug_in):
         "yes" if allows_tf32(device) else "no",
     ]
     assert f"| {kind} | {' | '.join(chosen)} |" in (ROOT / "docs/machines.md").read_text("utf-8")
-    assert FLEX not in self_check.candidates(device, 1024, training=True, compiled=False)
+    assert FLEX not in candidates(device, 1024, training=True, compiled=False)
     assert device.peak_flops() == {"H100": 989e12, "T4": 65e12}.get(kind)
 
 
 def test_float32_gets_no_flash_attention_and_the_plain_path_no_tf32(plug_in):
     plug_in("H100")
     device = Device("cuda", "float32")
-    assert self_check.candidates(device, 1024, training=True) == [CAUSAL, REPEATED_HEADS]
+    assert candidates(device, 1024, training=True) == [CAUSAL, REPEATED_HEADS]
     assert not allows_tf32(device, plain_path=True) and allows_tf32(device)
-    assert passes("a check", lambda: torch.get_float32_matmul_precision() == "highest", CPU.where)
+    assert passes("a check", lambda: torch.get_float32_matmul_precision() == "highest", CPU)
     assert torch.get_float32_matmul_precision() == "high"
 
 
@@ -96,7 +109,7 @@ def test_float32_gets_no_flash_attention_and_the_plain_path_no_tf32(plug_in):
 def test_a_packed_run_compiles_only_if_it_is_long_and_can(text, plug_in, kind, steps, compiles):
     plug_in(kind)
     given = read_command([text, "--documents=line", f"--max_iters={steps}"], train.GROUPS, None)
-    with open_run(given, GPT, train.GPTConfig, train.Recipe, ROOT, train.stepper) as (planned, _):
+    with open_run(given, GPT, train.GPTConfig, train.Recipe, ROOT, train.get_lr, train.stepper) as (planned, _):
         cfg = planned.cfg
     assert (cfg.device, cfg.batching, cfg.backend, cfg.compile) == ("cuda", "packed", "nccl", compiles)
 
@@ -109,7 +122,7 @@ def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsy
     real_compile = torch.compile
     torch.compiler.reset()
     model, plain = (random_model(n_head=2, n_kv_head=1).train().requires_grad_(False) for _ in range(2))
-    self_check.attend_with(model, QuickAttention([FLEX, REPEATED_HEADS]))
+    attend_with(model, QuickAttention([FLEX, REPEATED_HEADS]))
     monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=fail))
     compile_model(model, CPU.where)
     tokens = torch.arange(64).view(2, 32)
@@ -171,8 +184,9 @@ def calls_to_torch(monkeypatch):
 def test_grouped_heads_reach_torch_only_where_flash_attention_takes_them(kind, plug_in, monkeypatch):
     """Anywhere else they would go to its math kernel. A card's kernels run here on the CPU."""
     device, plain, tokens = plug_in(kind), random_model(n_head=4, n_kv_head=2), torch.arange(64).view(2, 32)
-    model, calls = random_model(n_head=4, n_kv_head=2), calls_to_torch(monkeypatch)
-    self_check.attend_with(model, QuickAttention(self_check.candidates(device, 32, training=True)))
+    model = random_model(n_head=4, n_kv_head=2)
+    attend_with(model, QuickAttention(candidates(device, 32, training=True)))
+    calls = calls_to_torch(monkeypatch)
     for positions in (None, tokens % 10):
         torch.testing.assert_close(
             *(gradients(m, m(tokens, tokens, positions)) for m in (model, plain)), rtol=1e-3, atol=1e-3
@@ -180,9 +194,7 @@ def test_grouped_heads_reach_torch_only_where_flash_attention_takes_them(kind, p
     assert set(calls) == {(4, 2 if kind == "H100" else 4, False), (4, 4, True)}
 
     calls.clear()
-    self_check.use_kernels(
-        model, self_check.candidates(device, 32, training=False), self_check.lazy_trial(model, 2, 8, CPU), CPU
-    )
+    use_kernels(model, candidates(device, 32, training=False), lazy_trial(model, 2, 8, CPU), CPU)
     calls.clear()  # of the trial
     settings = {"temperature": 0, "max_new_tokens": 20, "num_samples": 2}
     assert generated(model, [1, 2, 3], **settings) == generated(plain, [1, 2, 3], **settings)
@@ -199,13 +211,13 @@ def test_a_forward_pass_an_update_and_a_draw_run_on_fake_cuda_tensors(kind, plug
         with device.where:
             model = GPT(train.GPTConfig(n_kv_head=2, vocab_size=5000))
             tokens, slots = torch.zeros(2, 64, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int64)
-        self_check.attend_with(model, QuickAttention(self_check.candidates(device, 64, training=True)))
+        attend_with(model, QuickAttention(candidates(device, 64, training=True)))
         losses = [model(tokens, tokens, positions) for positions in (None, tokens)]
-        update = update_for(model, device.dtype)
+        update = optimizer_for(model, device.dtype)
         for p in model.parameters():
             p.grad = torch.empty_like(p)
-        norm = update.step(0.01, losses[0])
-        self_check.attend_with(model, QuickAttention(self_check.candidates(device, 64, training=False)))
+        norm = apply_gradients(update)
+        attend_with(model, QuickAttention(candidates(device, 64, training=False)))
         logits = sample.next_logits(model, model.new_cache(2, 64, torch.float32), tokens[:, :1], slots)
         drawn = sample.draw(logits, sample.Sampling(top_p=0.9), None)
     assert all(result.is_cuda for result in (*losses, norm, drawn)) and drawn.shape == (2, 1)
@@ -226,7 +238,7 @@ def test_mps_is_never_asked_for_causal_attention_in_half_precision_before_it_is_
             continue
         device = Device(dtype=dtype).resolved()
         assert (device.device, device.dtype) == ("mps", dtype or "float32")
-        assert self_check.candidates(device, 1024, training=True) == [] and flops_worth_compiling(device.where) > 1e18
+        assert candidates(device, 1024, training=True) == [] and flops_worth_compiling(device.where) > 1e18
 
 
 def test_on_mps_decoding_meets_few_shapes_and_draws_the_same(monkeypatch):

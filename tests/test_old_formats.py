@@ -100,7 +100,8 @@ def test_an_old_run_json_is_compared_with_its_size(release, name):
     row = compared(folder)[0][folder.as_posix()]
     assert "final_eval_from" not in row
     assert int(row["parameters"]) == size["parameters"] and row.get("changed", "no") == "no"
-    assert int(row["flops"]) / int(row["tokens"]) == size["total_flops"] / size["steps"] / size["tokens_per_step"]
+    then, now = int(row["flops"]) / int(row["tokens"]), size["total_flops"] / size["steps"] / size["tokens_per_step"]
+    assert then > now if name == "lora" else then == now  # the releases counted gradients of frozen weights too
 
 
 def test_a_first_format_run_with_no_checkpoint_has_no_size_and_its_rows_show_a_changed_learning_rate():

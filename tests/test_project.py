@@ -27,7 +27,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 FOLDERS = ["studies", "run", "plan", "convert", "fast", "optim", "data"]
 # Each imports only later ones, and the modules that aren't listed. Loading a model reads the checkpoint format.
 LAYERS = ["__init__", "__main__", "api", "studies", "run", "plan", "convert", "run.checkpoint", "run.state"]
-LAYERS += ["run.progress", "tasks", "evaluation", "chat", "fast", "optim", "data"]
+LAYERS += ["run.progress", "tasks", "evaluation", "chat", "completion", "fast", "optim", "data"]
 
 
 def imported(path):

@@ -20,6 +20,7 @@ from helpers import (
     NoValueDependentOps,
     call,
     ok,
+    optimizer_for,
     prose,
     random_model,
     rewrite_checkpoint,
@@ -28,7 +29,7 @@ from helpers import (
     saved_steps,
     state,
     step_on,
-    update_for,
+    with_fast_paths,
 )
 from torch import nn
 from torch.testing import assert_close
@@ -36,8 +37,6 @@ from torch.testing import assert_close
 import train
 from model import MLP
 from steadygpt.device import Device
-from steadygpt.fast.training import speed_up
-from steadygpt.plan.dry_run import flops_per_token
 
 
 def test_a_text_file_alone_trains_and_samples(text):
@@ -82,19 +81,20 @@ def test_a_run_crosses_the_limits_of_narrow_types(text, step, tokens):
     assert state("out/my")[1].items() >= {"step": last, "tokens": tokens + 128, "rows": last}.items()
 
 
-def test_new_parameters_land_in_sensible_groups_and_experts_count_as_flops():
+def test_new_parameters_land_in_sensible_groups():
     model = random_model()
-    block, flops = model.blocks[0], flops_per_token(model, 32)
+    block = model.blocks[0]
     block.extra, block.table, block.filter = nn.Linear(32, 8), nn.Embedding(9, 32), nn.Conv1d(4, 4, 3)
     block.experts, model.gate = nn.Parameter(torch.ones(4, 16, 32)), nn.Parameter(torch.ones(()))
-    update = update_for(model)
+    optimizer = optimizer_for(model)
     group_of = {
-        update.names[p].removeprefix("blocks.0."): group["name"] for group in update.groups for p in group["params"]
+        optimizer.names[p].removeprefix("blocks.0."): group["name"]
+        for group in optimizer.param_groups
+        for p in group["params"]
     }
     assert group_of["extra.weight"] == group_of["experts"] == "matrices"
-    assert group_of["table.weight"] == group_of["filter.weight"] == "head"
+    assert (group_of["table.weight"], group_of["filter.weight"]) == ("embedding", "head")
     assert group_of["extra.bias"] == group_of["gate"] == "vectors"
-    assert flops_per_token(model, 32) - flops == 6 * (32 * 8 + 4 * 16 * 32)
 
 
 def test_the_groups_are_printed_once(text):
@@ -114,11 +114,12 @@ def test_a_training_step_reads_no_value_on_the_host(dtype):
         torch.randint(70, (2, 260)),
         Device("cpu", dtype),
     )
-    speed_up(model, device, compiled=False, recomputed=False, pretrained=False)
-    step = step_on(model, update_for(model, dtype), tokens, tokens, device)
+    with_fast_paths(model, device)
+    step = step_on(model, optimizer_for(model, dtype), tokens, tokens, device)
+    step()  # the first, in which the model is checked
     with NoReads(), NoValueDependentOps():
-        loss, *_ = step()
-    assert loss > 0
+        stats, _ = step()
+    assert stats["loss"] > 0
 
 
 @pytest.mark.parametrize("batching", ["stream", "packed", "bucketed", "padded"])
@@ -133,7 +134,7 @@ def test_gradients_dont_depend_on_how_a_step_is_cut(text, batching):
 def test_a_step_without_targets_is_harmless():
     model, tokens = random_model().train(), torch.zeros(2, 8, dtype=torch.int64)
     before = copy.deepcopy(model.state_dict())
-    assert step_on(model, update_for(model), tokens, tokens - 1)() == (0, 0, {})
+    assert step_on(model, optimizer_for(model), tokens, tokens - 1)() == ({"loss": 0, "grad_norm": 0}, {})
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
@@ -142,7 +143,7 @@ def test_activation_checkpointing_runs_each_block_twice_and_changes_nothing(text
     for on in ("true", "false"):
 
         def spy(module, inputs, on=on):
-            passes[on] += isinstance(module, MLP) and module.training
+            passes[on] += isinstance(module, MLP) and module.training and len(inputs[0]) == 4  # not the check's rows
 
         with nn.modules.module.register_module_forward_pre_hook(spy):
             ok("train", *TINY, text, "--dropout=0.2", f"--activation_checkpointing={on}", f"--out_dir={on}")
@@ -222,8 +223,8 @@ def test_wandb_is_closed_after_the_last_save_with_a_time_limit_and_the_exit_code
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     count = train.Run.count
 
-    def end_at_step_3(run, step):
-        count(run, step)
+    def end_at_step_3(run, batches, cursor):
+        count(run, batches, cursor)
         if run.progress.step == 3 and ending == "an error":
             raise MemoryError
         if run.progress.step == 3 and ending == "a signal":

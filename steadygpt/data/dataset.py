@@ -23,6 +23,7 @@ from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO, DataSettings
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key special_tokens"
+NO_DATA = "No data was named. Pass --dataset=my.txt, or a config: try `quickstart`."
 
 
 @dataclass
@@ -110,7 +111,7 @@ def dataset_folder(asked: Mapping[str, Any]) -> Path | None:
 def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
     """Paths become absolute, and a named dataset fills in the keys that are unset. A model has its own tokenizer."""
     if not settings.dataset:
-        raise BadInput("No data was named. Pass --dataset=my.txt, or a config: try `quickstart`.")
+        raise BadInput(NO_DATA)
     dataset = sources.anchored(settings.dataset, settings.data_dir)
     named = sources.description(dataset, settings.data_dir)
     if has_model:

@@ -5,19 +5,20 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from steadygpt import old_formats
-from steadygpt.data.packing import Plan, check_fit, document_windows
+from steadygpt.data.dataset import NO_DATA, open_dataset
+from steadygpt.data.packing import Plan, check_fit, document_windows, fitting_block_size
 from steadygpt.data.token_files import Dataset, Split, check_ids
-from steadygpt.distributed import World
 from steadygpt.errors import BadInput
-from steadygpt.keys import BatchSettings
+from steadygpt.keys import DataSettings, Settings
 
 IGNORE = -1  # a target that the loss leaves out, as in model.py
 
@@ -37,36 +38,12 @@ class Batch(NamedTuple):
     inputs: Tensor  # (B, T)
     targets: Tensor  # (B, T), int64, IGNORE where the loss doesn't look
     positions: Tensor | None  # (B, T) in packed rows: 0 at each document's start
-    tokens: int  # inputs that aren't padding
-    counted: int  # targets that aren't IGNORE
-
-    def on(self, device: torch.device, index_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The model's arguments. On CUDA the copies come from pinned memory, and don't make the host wait."""
-
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-        positions = None if self.positions is None else move(self.positions)
-        return move(self.inputs.to(index_dtype)), move(self.targets), positions
 
 
-class Step(NamedTuple):
-    """What one update learns from. The batches are this rank's, and the counts are of all ranks."""
-
-    batches: list[Batch]
-    tokens: int  # inputs that aren't padding
-    targets: int  # that the loss counts
-    positions: int  # inputs, padding and all
-    seed: int  # of its dropout
-
-    @classmethod
-    def of(cls, batches: list[Batch], seed: int, world: World) -> "Step":
-        tokens, targets, positions = world.sum(
-            sum(batch.tokens for batch in batches),
-            sum(batch.counted for batch in batches),
-            sum(batch.inputs.numel() for batch in batches),
-        )
-        return cls(batches, tokens, targets, positions, seed)
+def row_lengths(targets: Tensor) -> Tensor:
+    """The tokens of each row, up to its last target. Nothing is learnt from the rest, so it counts as padding."""
+    columns = torch.arange(1, targets.size(1) + 1, device=targets.device)
+    return (columns * (targets != IGNORE)).amax(1)
 
 
 def mix(*numbers: int) -> int:
@@ -113,17 +90,10 @@ class Rows:
         row = shuffled(index // group, count // group, mix(seed, epoch)) * group + index % group
         if self.plan is not None:
             return self.plan[row] if row < self.count else []
-        # Each pass lays its windows round the text as a ring, from a fresh start. The last one
-        # reaches back over the one before, and ignores the targets that they share.
+        # Each epoch treats the text as a ring, and cuts it into windows from a new offset. The last window
+        # overlaps the one before, and ignores the targets that they share.
         overlap = max(0, (row + 1) * size - length)
         return [((mix(seed, epoch, 1) + row * size - overlap) % length, size, overlap)]
-
-    def training_steps(self, done: int, seed: int, settings: BatchSettings, world: World) -> Iterator[list[Batch]]:
-        """This rank's micro-batches for each step, after `done` rows."""
-        share = settings.rows_per_step // world.size
-        for first in itertools.count(done + world.rank * share, settings.rows_per_step):
-            rows = (self.training_row(n, seed, settings.rows_per_step) for n in range(first, first + share))
-            yield list(self.batches(rows, settings.batch_size))
 
     def spread(self, limit: int) -> Iterator[Row]:
         """At most `limit` rows, evenly spaced and always the same. All of them cover each target once."""
@@ -145,14 +115,9 @@ class Rows:
                     scored_before = self.block_size - stride if start > first else 0
                     yield [(start, min(self.block_size, last - start), scored_before)]
 
-    def batches(self, rows: Iterable[Row], batch_size: int) -> Iterator[Batch]:
-        rows = iter(rows)
-        while group := list(itertools.islice(rows, batch_size)):
-            yield self.assemble(group)
-
     def assemble(self, rows: list[Row]) -> Batch:
         split, lengths = self.split, [sum(piece[1] for piece in row) for row in rows]
-        shape = len(rows), self.block_size if self.batching in ("packed", "padded") else max(1, *lengths)
+        shape = len(rows), self.block_size if self.batching in ("packed", "padded") or not rows else max(1, *lengths)
         inputs, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         targets = np.full(shape, IGNORE, np.int64)
         for i, row in enumerate(rows):
@@ -170,19 +135,47 @@ class Rows:
                 at += length
         check_ids(np.maximum(inputs, targets), self.vocab_size)
         restarts = torch.from_numpy(positions) if self.batching == "packed" else None
-        counted = int((targets != IGNORE).sum())
-        return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), restarts, sum(lengths), counted)
+        return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), restarts)
 
 
-def validation_rows(data: Dataset, batching: str, block_size: int) -> Rows:
-    """Documents score the same however they are batched, so validation packs them."""
-    return Rows(data.val, "stream" if batching == "stream" else "packed", block_size, data.tokenizer.vocab_size)
+class Data:
+    """A dataset in a run's rows, as train.py sees it."""
 
+    def __init__(self, dataset: Dataset, cfg: Settings, scratch: Path | None = None) -> None:
+        self.dataset, self.cfg, self.tokenizer = dataset, cfg, dataset.tokenizer
+        self.scratch = scratch  # where a dry run prepares tokens
+        self.others: dict[DataSettings, Data] = {}
 
-def prefetched(steps: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
-    """Build the next step's batches on a thread while the device works on this one's."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(steps.__next__)
-        while True:
-            ready, coming = coming.result(), pool.submit(steps.__next__)
-            yield ready
+    @property
+    def has_text(self) -> bool:
+        """False if no dataset was named, which suits a train.py that makes its own batches."""
+        return bool(self.dataset.settings.dataset)
+
+    def cut(self, split: Split, batching: str) -> Rows:
+        if not self.has_text:
+            raise BadInput(NO_DATA)
+        return Rows(split, batching, self.cfg.model.block_size, self.tokenizer.vocab_size)
+
+    @cached_property
+    def train(self) -> Rows:
+        return self.cut(self.dataset.train, self.cfg.batching)
+
+    @cached_property
+    def val(self) -> Rows:
+        """Documents score the same however they are batched, so validation packs them."""
+        return self.cut(self.dataset.val, "stream" if self.cfg.batching == "stream" else "packed")
+
+    def batch(self, rows: Iterable[int]) -> Batch:
+        """The training rows with these numbers. Each epoch has every row once, in a new order."""
+        return self.train.assemble([self.train.training_row(n, self.cfg.seed, self.cfg.rows_per_step) for n in rows])
+
+    def open(self, name: str, **keys: Any) -> "Data":
+        """Another dataset, in the same tokens and with the same batching. `keys` are Data keys, such as text_key."""
+        settings = DataSettings(dataset=name, data_dir=self.cfg.data_dir, **keys)
+        if settings not in self.others:
+            dataset = open_dataset(settings, self.tokenizer, scratch=self.scratch)
+            if self.cfg.batching == "stream" and fitting_block_size(dataset):
+                raise BadInput(f"{name} holds chats, which batching=stream would split. Make it the main dataset.")
+            check_data_fits(dataset, self.cfg.batching, self.cfg.model.block_size)
+            self.others[settings] = Data(dataset, self.cfg, self.scratch)
+        return self.others[settings]

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention as plain_attention
+
+from steadygpt.device import GPU, Device, current_gpu
 
 LONG = 256  # keys from which cutting the queries into strips pays
 SHORT = 512  # keys up to which the written-out formula wins in bf16
@@ -181,7 +183,7 @@ class QuickAttention:
     def choose(self, call: Call) -> Tensor:
         for kernel in self.kernels:
             if kernel.applies(call):
-                if kernel.assumes:  # it held at start-up, but a mask may change as training goes on
+                if kernel.assumes:  # it held on the first batch, but a mask may change as training goes on
                     torch._assert_async(kernel.assumes(call.mask), "This mask needs --plain_path=true.")
                 return kernel.run(call)
         return call.plain()
@@ -190,3 +192,42 @@ class QuickAttention:
 def is_usual(query: Tensor, key: Tensor, mask: Tensor) -> bool:
     whole_mask = mask.ndim == 4 and mask.shape[2:] == (query.size(-2), key.size(-2))
     return query.ndim == 4 and whole_mask and mask.dtype == torch.bool
+
+
+class Recorder(QuickAttention):
+    """Attends plainly, and keeps the calls."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+    def choose(self, call: Call) -> Tensor:
+        self.calls.append(call)
+        return call.with_repeated_heads().plain()
+
+
+def attend_with(model: nn.Module, attend: QuickAttention) -> None:
+    for module in model.modules():
+        current = getattr(module, "attend", None)
+        if current is plain_attention or isinstance(current, QuickAttention):
+            vars(module)["attend"] = attend
+
+
+def candidates(device: Device, block_size: int, training: bool, compiled: bool = False) -> list[Kernel]:
+    """In order of preference. MPS gets none, and so always the model's own mask."""
+    if device.where.type == "cuda" and training:
+        return for_training_on(current_gpu(), device.dtype, compiled)
+    if device.where.type == "cuda":
+        return [STACKED_HEADS, REPEATED_HEADS]
+    kernels = []
+    if device.device == "cpu" and device.dtype == "bfloat16":
+        kernels += [WRITTEN_OUT] if training else [ONE_TOKEN, WRITTEN_OUT]
+    if device.device == "cpu" and block_size >= LONG:
+        kernels.append(STRIPS)
+    return kernels
+
+
+def for_training_on(gpu: GPU, dtype: str, compiled: bool) -> list[Kernel]:
+    unpacked = FLASH if gpu.runs_flash(dtype) else CAUSAL
+    if compiled and gpu.runs_flex:
+        return [unpacked, FLEX, REPEATED_HEADS]
+    return [unpacked, REPEATED_HEADS]

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from steadygpt.data.loader import IGNORE
 from steadygpt.device import Device
 from steadygpt.fast.compile import LARGE_VOCABULARY, in_training
 from steadygpt.fast.linear import blas_is_slow, matrix_gradient, product
-from steadygpt.fast.self_check import close, passes, some_tokens, stand_in
+from steadygpt.fast.stand_in import close, passes, some_tokens
 
 if TYPE_CHECKING:
     from model import GPT
@@ -87,41 +86,9 @@ def in_chunks(model: GPT, tokens: int) -> None:
     in_training(model, "loss", lambda own_loss: functools.partial(chunked_loss, tokens, own_loss))
 
 
-def chunks_agree(model: GPT, device: Device) -> bool:
-    """They do if the loss is a sum over rows, and not if it holds a mean or sets one row against another."""
-    trial = stand_in(model, device.where).train()
-    for p in trial.parameters():
-        p.requires_grad_(p.is_floating_point())
-    outside_blocks = [p for name, p in trial.named_parameters() if p.requires_grad and not name.startswith("blocks.")]
-    tokens = some_tokens(model, 2, 8, device)
-    targets = tokens.flip(1).long()
-    targets[0, 0] = IGNORE
-
-    def loss_and_gradients() -> tuple[Tensor, list[Tensor]]:
-        device.seed(0)  # for dropout
-        loss = trial(tokens, targets)
-        grads = torch.autograd.grad(loss, outside_blocks, materialize_grads=True)
-        return loss.detach(), [along_rows(grad) for grad in grads]
-
-    plain_loss, plain_grads = loss_and_gradients()
-    in_chunks(trial, tokens.size(1))
-    loss, grads = loss_and_gradients()
-    return close(loss, plain_loss, 2e-6) and all(close(a, b, 1e-4) for a, b in zip(grads, plain_grads, strict=True))
-
-
-def along_rows(grad: Tensor) -> Tensor:
-    """A number for each row of a matrix, which is enough to compare, and far less to keep."""
-    return grad @ torch.arange(grad.size(-1)).to(grad).cos() if grad.ndim > 1 else grad
-
-
 def wants_chunks(model: GPT, dtype: str) -> bool:
     # fp16 gradients need the loss scale, which comes only after the chunks have been differentiated.
     return model.config.vocab_size > LARGE_VOCABULARY and dtype != "float16" and not model.config.plain_path
-
-
-def chunks_apply(model: GPT, device: Device) -> bool:
-    wanted = wants_chunks(model, device.dtype)
-    return wanted and passes("the chunked loss", lambda: chunks_agree(model, device), device.where)
 
 
 def centred_linear(head: nn.Linear, x: Tensor) -> Tensor:
@@ -143,7 +110,7 @@ def head_stands_alone(model: GPT, device: Device) -> bool:
     return passes(
         "the head on scored positions alone",
         lambda: close(model.logits(model.features(tokens)[0]), model(tokens)[0], 1e-6),
-        device.where,
+        device,
     )
 
 

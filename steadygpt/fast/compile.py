@@ -83,7 +83,7 @@ def compile_model(model: GPT, device: torch.device) -> None:
     compile_ = compiler(device)
     for block in dict.fromkeys(model.blocks):  # a block may stand in the list more than once
         in_training(block, "forward", compile_)
-    # A small softmax isn't worth the wait, and a CPU has lean_operations.py.
+    # A small softmax isn't worth the wait, and on a CPU the chunked loss has leaner operations.
     if model.config.vocab_size > LARGE_VOCABULARY and device.type != "cpu":
         in_training(model, "loss", compile_)
 

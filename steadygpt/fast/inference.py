@@ -6,15 +6,25 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from steadygpt.device import Device
 from steadygpt.errors import BadInput
+from steadygpt.fast.attention import (
+    ONE_TOKEN,
+    STACKED_HEADS,
+    Call,
+    Kernel,
+    QuickAttention,
+    Recorder,
+    attend_with,
+    candidates,
+)
 from steadygpt.fast.linear import CentredHead, Prepacked, quick_linear
-from steadygpt.fast.self_check import Trial, candidates, close, copy_with, lazy_trial, passes, use_kernels
+from steadygpt.fast.stand_in import close, copy_with, passes, some_tokens, stand_in
 from steadygpt.keys import AUTO
 
 if TYPE_CHECKING:
@@ -66,12 +76,12 @@ class InferenceSettings(Device):
         trial = lazy_trial(model, 2, block if decodes and affordable else 4, device)
         use_kernels(prepared, candidates(device, block, training=False), trial, device)
         padded = device.device != "cpu"  # a GPU reads empty slots too
-        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded), device.where)
+        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded), device)
         vars(prepared)["uses_cache"] = cached or not decodes
         if device.rounds or (on_cpu and not small):
             one_row = one_row and uses_cache(prepared)  # without a cache, each token reads the whole context
             quick = copy_with(prepared, lambda p: p.data, device.where)
-            if passes("each quick linear layer", lambda: device.swap_layers(quick, trial(), one_row), device.where):
+            if passes("each quick linear layer", lambda: device.swap_layers(quick, trial(), one_row), device):
                 return quick, device
             device = replace(device, dtype="float32", quantize=AUTO)
         return prepared, device
@@ -102,6 +112,53 @@ class InferenceSettings(Device):
         if uses_cache(model):  # its type must suit the keys and values that the layers now give
             model.features(tokens, torch.zeros_like(tokens).long(), model.new_cache(1, 1, self.floats))
         return close(model(tokens).float().log_softmax(-1), expected, 0.5 if self.rounds else 1e-3)
+
+
+class Trial(NamedTuple):
+    """One plain pass of the model's stand-in, against which fast paths are tried."""
+
+    model: GPT
+    tokens: Tensor
+    logits: Tensor
+    calls: list[Call]  # of attention
+
+
+def lazy_trial(model: GPT, rows: int, length: int, device: Device) -> Callable[[], Trial]:
+    """It is made inside the first check that needs it, so a model that can't take it only loses its fast paths."""
+
+    @functools.cache
+    @torch.no_grad()
+    def trial() -> Trial:
+        twin, tokens, recorder = stand_in(model, device.where), some_tokens(model, rows, length, device), Recorder()
+        attend_with(twin, recorder)
+        logits = twin(tokens)
+        attend_with(twin, QuickAttention([]))
+        return Trial(twin, tokens, logits, recorder.calls)
+
+    return trial
+
+
+def agrees(kernel: Kernel, calls: list[Call]) -> bool:
+    """On each layer's own mask and scale. In fp32, where a small difference shows."""
+    for call in calls:
+        if kernel in (ONE_TOKEN, STACKED_HEADS):
+            call = call._replace(q=call.q[:, :, -1:], mask=call.mask[:, :1, -1:])
+        if kernel.assumes and not kernel.assumes(call.mask):
+            return False
+        if not close(kernel.run(call), call.plain(), 1e-4):
+            return False
+    return True
+
+
+@torch.no_grad()
+def use_kernels(model: GPT, kernels: list[Kernel], trial: Callable[[], Trial], device: Device) -> None:
+    """Give the model those of the kernels that agree with its own attention."""
+
+    def usable(kernel: Kernel) -> bool:
+        return passes(kernel.name, lambda: agrees(kernel, trial().calls), device)
+
+    if kernels:
+        attend_with(model, QuickAttention(list(filter(usable, kernels))))
 
 
 @torch.no_grad()
@@ -167,7 +224,7 @@ def cuda_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def replay(*args: Tensor) -> Tensor:
         if not inputs:
             inputs.extend(arg.clone() for arg in args)
-            passes("the CUDA graph", record, args[0].device)
+            passes("the CUDA graph", record, Device(str(args[0].device)))
         if not outputs:
             return function(*args)
         for slot, arg in zip(inputs, args, strict=True):

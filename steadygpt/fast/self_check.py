@@ -1,189 +1,180 @@
-"""Checking a fast path against the model's own code before it is used, on a copy with random weights."""
+"""The check of a model on its first real batch: which fast paths match it, whether it leaks, and its FLOPs.
+
+It runs on a stand-in with random weights, since a new model's zeros would hide both differences and leaks. It takes
+only parts of the batch, so it needs less memory than the step. It runs in fp32, where small differences show.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention as plain_attention
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from steadygpt.device import GPU, Device, current_gpu
-from steadygpt.errors import notice_once
-from steadygpt.fast.attention import (
-    CAUSAL,
-    FLASH,
-    FLEX,
-    LONG,
-    ONE_TOKEN,
-    REPEATED_HEADS,
-    STACKED_HEADS,
-    STRIPS,
-    WRITTEN_OUT,
-    Call,
-    Kernel,
-    QuickAttention,
-)
+from steadygpt.data.loader import IGNORE, row_lengths
+from steadygpt.device import Device
+from steadygpt.fast.attention import Call, Kernel, QuickAttention, attend_with
+from steadygpt.fast.compile import checkpoint_activations
+from steadygpt.fast.flops import Flops, count_flops
+from steadygpt.fast.stand_in import close, copy_with, stand_in
 
 if TYPE_CHECKING:
     from model import GPT
 
-PERIOD = 100_003  # of the stand-in's noise: a prime, so that no two rows of a matrix are alike
+WINDOW = 64  # tokens of a row on which gradients are compared and leaks are looked for
+WRAPPERS = ("forward", "no_sync", "loss", "attend")  # attributes that DDP and the fast paths put on a module
+Index = tuple[Tensor, Tensor]  # the rows and the columns of a part of the batch
 
 
-def copy_with(model: GPT, weight: Callable[[nn.Parameter], Tensor], device: torch.device) -> GPT:
-    """A frozen copy in eval mode, with `weight(p)` in place of each parameter p."""
-    replaced: dict[int, Any] = {id(p): nn.Parameter(weight(p), requires_grad=False) for p in model.parameters()}
-    for module in model.modules():
-        for value in tree_leaves(vars(module)):
-            if isinstance(value, Tensor) and not value.is_leaf:  # kept from a forward pass, which deepcopy refuses
-                replaced[id(value)] = value.detach()
-    return copy.deepcopy(model, replaced).to(device).train(False)
+@dataclass
+class Findings:
+    flops: Flops | None = None
+    leak: str = ""
 
 
-def stand_in(model: GPT, device: torch.device) -> GPT:
-    """The model's own code with random weights, since a fresh model's zeros would hide a difference.
-    Its matrices are all views of one run of noise, so it takes no more memory than the largest."""
-    generator = torch.Generator().manual_seed(0)
-    largest = max(p.numel() for p in model.parameters())
-    noise = torch.randn(min(largest, PERIOD), generator=generator) / model.config.n_embd**0.5
-    noise = noise.to(device).repeat(largest // len(noise) + 2)
+class FirstBatch:
+    def __init__(self, model: GPT, device: Device, block_size: int, recomputed: bool) -> None:
+        """Make this before the model is wrapped or sharded, after which it can't be copied."""
+        self.device, self.block_size, self.recomputed = device, block_size, recomputed
+        self.twin = stand_in(model, device.where)
+        self.learning = {name for name, p in model.named_parameters() if p.requires_grad}
+        self.modules = dict(model.named_modules())
 
-    def weight(p: nn.Parameter) -> Tensor:
-        if not p.is_floating_point():
-            return p.data
-        if p.ndim < 2:  # gains stay near 1
-            return (p.data.cpu() + 0.3 * torch.randn(p.shape, generator=generator)).to(p.dtype)
-        first = 16 * int(torch.randint((len(noise) - largest) // 16 + 1, (), generator=generator))
-        return noise[first : first + p.numel()].view_as(p).to(p.dtype)
+    def take(self, arguments: Sequence[Any]) -> None:
+        """`arguments` are those of the model's forward: tokens, targets, positions and any that a fork has added."""
+        tokens, targets, *others = arguments
+        self.targets = tokens.long().roll(-1, 1) if targets is None else targets  # train.py may take only the logits
+        self.arguments = tokens, self.targets, *others
 
-    return copy_with(model, weight, device)
+    def on_part(self, index: Index) -> tuple[GPT, list[Any]]:
+        """A fresh stand-in in train mode, and its arguments for a part of the batch. It gets the attributes that the
+        model has now, and so whatever train.py has put there for this batch, such as a teacher's probabilities."""
+
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor.detach()[index] if tensor.shape[:2] == self.targets.shape else tensor.detach().clone()
+
+        twin = copy_with(self.twin, lambda p: p.data, self.device.where)
+        copies: dict[int, Any] = {id(self.modules[name]): module for name, module in twin.named_modules()}
+        for name, module in twin.named_modules():
+            own = {key: value for key, value in vars(self.modules[name]).items() if key[0] != "_"}
+            own = {key: value for key, value in own.items() if key not in WRAPPERS}
+            copies |= {id(leaf): cut(leaf) for leaf in tree_leaves(own) if isinstance(leaf, Tensor)}
+            vars(module).update(copy.deepcopy(own, copies))
+        for name, p in twin.named_parameters():
+            p.requires_grad_(name in self.learning)
+        attend_with(twin, Forced())
+        self.device.seed(0)  # for dropout
+        return twin.train(), tree_map_only(Tensor, cut, list(self.arguments))
+
+    @functools.cached_property
+    def windows(self) -> Index:
+        """From each of the two rows with the most targets, the tokens up to its last target."""
+        rows = (self.targets != IGNORE).sum(1).argsort(descending=True, stable=True).repeat(2)[:2]
+        length = min(WINDOW, self.targets.size(1))
+        starts = (row_lengths(self.targets)[rows] - length).clamp(min=0)
+        columns = starts[:, None] + torch.arange(length, device=rows.device)
+        if len(self.targets) == 1:  # the two must differ all the same
+            columns[1] = columns[1].flip(0)
+        return rows[:, None], columns
+
+    @functools.cached_property
+    def long_row(self) -> tuple[Flops, list[Tensor]]:
+        """The FLOPs and the attention masks of one unpacked row of block_size tokens. Later batches may be longer
+        than the first, so a short row is repeated."""
+        rows, _ = self.windows
+        columns = torch.arange(self.block_size, device=rows.device) % self.targets.size(1)
+        twin, (tokens, targets, _, *others) = self.on_part((rows[:1], columns[None]))
+        attend_with(twin, attention := Forced())
+        return count_flops(twin, (tokens, targets, None, *others)), attention.masks
+
+    def loss_and_gradients(self, install: Callable[[GPT], None]) -> tuple[Tensor, list[Tensor]]:
+        twin, arguments = self.on_part(self.windows)
+        install(twin)
+        if self.recomputed:
+            checkpoint_activations(twin)
+        gradients = {}
+
+        def shrink(p: Tensor) -> None:
+            gradients[p], p.grad = summarize(p.grad), None
+
+        learning = [p for p in twin.parameters() if p.requires_grad]
+        for p in learning:
+            p.register_post_accumulate_grad_hook(shrink)
+        with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
+            loss = twin(*arguments)
+            loss.backward()
+        return loss.detach(), [gradients[p] if p in gradients else summarize(p) * 0 for p in learning]
+
+    @functools.cached_property
+    def plain(self) -> tuple[Tensor, list[Tensor]]:
+        return self.loss_and_gradients(lambda twin: None)
+
+    def matches(self, install: Callable[[GPT], None]) -> bool:
+        """Whether the loss and each parameter's gradient are the plain ones, after `install` has added a fast path."""
+        plain_loss, plain_gradients = self.plain
+        loss, gradients = self.loss_and_gradients(install)
+        rounding = 1e-6 * torch.cat(plain_gradients).norm()  # all that there is to a gradient that should be zero
+        pairs = zip(gradients, plain_gradients, strict=True)
+        return close(loss, plain_loss, 2e-6) and all((a - b).norm() <= 1e-3 * b.norm() + rounding for a, b in pairs)
+
+    def kernel_matches(self, kernel: Kernel) -> bool:
+        _, masks = self.long_row
+        suits_masks = not kernel.assumes or all(map(kernel.assumes, masks))
+        return suits_masks and self.matches(lambda twin: attend_with(twin, Forced(kernel)))
+
+    @torch.no_grad()
+    def moves(self, index: Index, packed: bool, changed: slice, watched: Tensor) -> bool:
+        """Whether other tokens in the `changed` columns move the logits of the `watched` ones."""
+        logits = []
+        for shift in (0, 1):
+            twin, (tokens, _, _, *others) = self.on_part(index)
+            tokens[:, changed] = (tokens[:, changed] + shift) % twin.config.vocab_size
+            positions = torch.arange(tokens.size(1) // 2, device=tokens.device).repeat(1, 2) if packed else None
+            logits.append(twin.eval()(tokens, None, positions, *others)[0, watched])
+        return not all(close(after, before, 1e-4) for before, after in zip(*logits, strict=True))
+
+    def find_leak(self) -> str:
+        rows, columns = (part[:1] for part in self.windows)
+        scored = (self.targets[rows, columns][0, :-1] != IGNORE).nonzero()[:, 0]
+        middle = (len(scored) + 1) // 2
+        for watched in (scored[:middle], scored[: middle + 1]):  # a leak within blocks can't end at both of these cuts
+            if len(watched) and self.moves((rows, columns), False, slice(int(watched[-1]) + 1, None), watched):
+                return "the model's logits depend on later tokens, so it can read the token that it is to predict."
+
+        half = torch.arange(columns.size(1) // 2, device=rows.device)  # the row's first tokens, as two documents
+        is_packed = self.arguments[2] is not None and len(half) > 0
+        if is_packed and self.moves((rows, half.repeat(1, 2)), True, slice(len(half)), half + len(half)):
+            return (
+                "in packed rows, the model's logits depend on the previous document. Reset whatever mixes tokens "
+                "where `positions` is 0, or use --batching=bucketed."
+            )
+        return ""
 
 
-def some_tokens(model: GPT, rows: int, length: int, device: Device) -> Tensor:
-    shape = rows, min(length, model.config.block_size)
-    tokens = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    return tokens.to(device.where, device.indices)
+class Forced(QuickAttention):
+    """Attends by one kernel wherever the mask allows it, whatever the shapes and the dtype; by default, plainly.
+    It has no dropout, which each kernel would draw in its own way."""
 
-
-def close(fast: Tensor, plain: Tensor, tolerance: float) -> bool:
-    fast, plain = (x.float().nan_to_num(neginf=0) for x in (fast, plain))  # a model may rule some tokens out
-    return fast.shape == plain.shape and bool((fast - plain).norm() <= tolerance * plain.norm())
-
-
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """Its rounding is greater than the differences that the checks look for."""
-    with contextlib.ExitStack() as stack:
-        if torch.backends.cuda.matmul.fp32_precision == "tf32":  # the one reading that works however it was set
-            stack.callback(torch.set_float32_matmul_precision, "high")
-            torch.set_float32_matmul_precision("highest")
-        yield
-
-
-def passes(path: str, check: Callable[[], bool], device: torch.device) -> bool:
-    """Run a check, leaving the random state as it was. A path that differs, or raises, falls back with one notice."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), without_tf32():
-        try:
-            if check():
-                return True
-            reason = "its results differ"
-        except Exception as error:  # an edited model can trip a fast path in any way
-            first_line = str(error).strip().partition("\n")[0]
-            reason = f"{type(error).__name__}: {first_line[:150]}"
-    notice_once(f"note: {path} falls back to model.py's own code ({reason}). Results are right, but slower.")
-    return False
-
-
-class Recorder(QuickAttention):
-    """Attends plainly, and keeps the calls."""
-
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
+    def __init__(self, kernel: Kernel | None = None) -> None:
+        self.kernel = kernel
+        self.masks: list[Tensor] = []
 
     def choose(self, call: Call) -> Tensor:
-        self.calls.append(call)
-        return call.plain()
-
-
-def agrees(kernel: Kernel, calls: list[Call]) -> bool:
-    """On each layer's own mask and scale. In fp32, where a small difference shows."""
-    for call in calls:
+        self.masks.append(call.mask)
         call = call._replace(dropout=0.0)
-        if kernel in (ONE_TOKEN, STACKED_HEADS):
-            call = call._replace(q=call.q[:, :, -1:], mask=call.mask[:, :1, -1:])
-        if kernel.assumes and not kernel.assumes(call.mask):
-            return False
-        with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
-            if not close(kernel.run(call), call.plain(), 1e-4):
-                return False
-    return True
+        if self.kernel and (not self.kernel.assumes or self.kernel.assumes(call.mask)):
+            return self.kernel.run(call)
+        return call.with_repeated_heads().plain()  # on CUDA, grouped heads would build all the scores
 
 
-def candidates(device: Device, block_size: int, training: bool, compiled: bool = False) -> list[Kernel]:
-    """In order of preference. MPS gets none, and so always the model's own mask."""
-    if device.where.type == "cuda" and training:
-        return for_training_on(current_gpu(), device.dtype, compiled)
-    if device.where.type == "cuda":
-        return [STACKED_HEADS, REPEATED_HEADS]
-    kernels = []
-    if device.device == "cpu" and device.dtype == "bfloat16":
-        kernels += [ONE_TOKEN, WRITTEN_OUT]
-    if device.device == "cpu" and block_size >= LONG:
-        kernels.append(STRIPS)
-    return kernels
-
-
-def for_training_on(gpu: GPU, dtype: str, compiled: bool) -> list[Kernel]:
-    unpacked = FLASH if gpu.runs_flash(dtype) else CAUSAL
-    if compiled and gpu.runs_flex:
-        return [unpacked, FLEX, REPEATED_HEADS]
-    return [unpacked, REPEATED_HEADS]
-
-
-def attend_with(model: GPT, attend: QuickAttention) -> None:
-    for module in model.modules():
-        current = getattr(module, "attend", None)
-        if current is plain_attention or isinstance(current, QuickAttention):
-            vars(module)["attend"] = attend
-
-
-class Trial(NamedTuple):
-    """One plain pass of the model's stand-in, against which fast paths are tried."""
-
-    model: GPT
-    tokens: Tensor
-    logits: Tensor
-    calls: list[Call]  # of attention
-
-
-def lazy_trial(model: GPT, rows: int, length: int, device: Device, training: bool = False) -> Callable[[], Trial]:
-    """It is made inside the first check that needs it, so a model that can't take it only loses its fast paths."""
-
-    @functools.cache
-    @torch.no_grad()
-    def trial() -> Trial:
-        twin, tokens, recorder = stand_in(model, device.where), some_tokens(model, rows, length, device), Recorder()
-        attend_with(twin, recorder)
-        logits = twin.train(training)(tokens)
-        attend_with(twin, QuickAttention([]))
-        return Trial(twin, tokens, logits, recorder.calls)
-
-    return trial
-
-
-@torch.no_grad()
-def use_kernels(model: GPT, kernels: list[Kernel], trial: Callable[[], Trial], device: Device) -> None:
-    """Give the model those of the kernels that agree with its own attention."""
-
-    def usable(kernel: Kernel) -> bool:
-        return passes(kernel.name, lambda: agrees(kernel, trial().calls), device.where)
-
-    if kernels:
-        attend_with(model, QuickAttention(list(filter(usable, kernels))))
+def summarize(gradient: Any) -> Tensor:
+    """A number for each row of a matrix, which is enough to compare, and far less to keep."""
+    if gradient.ndim > 1:
+        gradient = gradient @ torch.arange(gradient.size(-1)).to(gradient).cos()
+    return gradient.detach().flatten()

@@ -2,43 +2,95 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+import inspect
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from steadygpt.device import Device, current_gpu, keep_freed_memory
-from steadygpt.fast import chunked_loss, self_check
+from steadygpt.errors import notice_once
+from steadygpt.fast.attention import Kernel, QuickAttention, attend_with, candidates
+from steadygpt.fast.chunked_loss import centre_head, chunk_tokens, in_chunks, wants_chunks
 from steadygpt.fast.compile import checkpoint_activations, compile_model
 from steadygpt.fast.linear import use_lean_layers
+from steadygpt.fast.self_check import Findings, FirstBatch
+from steadygpt.fast.stand_in import describe_error, passes, without_tf32
+from steadygpt.keys import Settings
 
 if TYPE_CHECKING:
     from model import GPT
 
 
-def speed_up(
-    model: GPT, device: Device, *, compiled: bool, recomputed: bool, pretrained: bool, block_size: int = 0
-) -> None:
-    """`compiled` and `recomputed` have keys of their own. plain_path switches off the rest.
-    `block_size` is the rows' length, which may be less than the model's context."""
-    block_size = block_size or model.config.block_size
-    fast = not model.config.plain_path
-    chunks = chunked_loss.chunks_apply(model, device)  # checked before anything is wrapped, so it compiles nothing
-    kernels = self_check.candidates(device, block_size, training=True, compiled=compiled)
-    if fast:
-        # A GPU's causal kernels would ignore a window, which shows only in a row that is longer.
-        length = block_size if device.where.type == "cuda" else 16
-        self_check.use_kernels(model, kernels, self_check.lazy_trial(model, 1, length, device, training=True), device)
-    if fast and device.where.type == "cuda" and current_gpu().has_tf32:
-        torch.set_float32_matmul_precision("high")
-    if fast and device.device == "cpu":
-        keep_freed_memory()
-    if fast and device.device == "cpu" and not compiled:
-        use_lean_layers(model)
+def speed_up_evaluation(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> None:
+    """What assumes nothing about the model, and so needn't wait for the first training batch."""
     if pretrained and device.dtype != "float32":
-        chunked_loss.centre_head(model)
-    if compiled:
+        centre_head(model)
+    if cfg.model.plain_path:
+        return
+    kernels = candidates(device, cfg.model.block_size, training=True)
+    attend_with(model, QuickAttention([kernel for kernel in kernels if not kernel.assumes]))
+    if device.where.type == "cuda" and current_gpu().has_tf32:
+        torch.set_float32_matmul_precision("high")
+    if device.device == "cpu":
+        keep_freed_memory()
+
+
+def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Findings:
+    """The model is checked, and gets the fast paths that match it, when it is first called in training. So the check
+    sees the very arguments and attributes that train.py gives it. The findings are filled in then."""
+    findings = Findings()
+    waiting = [FirstBatch(model, device, cfg.model.block_size, cfg.activation_checkpointing)]
+    speed_up_evaluation(model, cfg, device, pretrained)
+    if cfg.compile:
         compile_model(model, device.where)
-    if chunks:
-        chunked_loss.in_chunks(model, chunked_loss.chunk_tokens(device.where))
-    if recomputed:
+    if cfg.activation_checkpointing:
         checkpoint_activations(model)
+
+    def before_forward(module: Any, args: Any, kwargs: Any) -> None:
+        if waiting and module is model and model.training and torch.is_grad_enabled():  # a copy has this hook too
+            call = inspect.signature(type(model).forward).bind(model, *args, **kwargs)
+            call.apply_defaults()
+            with device.keeping_random_state(), without_tf32(), torch.autocast(device.where.type, enabled=False):
+                check(model, waiting.pop(), call.args[1:], cfg, findings)
+
+    model.register_forward_pre_hook(before_forward, with_kwargs=True)
+    return findings
+
+
+def check(model: GPT, batch: FirstBatch, arguments: Any, cfg: Settings, findings: Findings) -> None:
+    try:
+        batch.take(arguments)
+        findings.leak = batch.find_leak()
+        if findings.leak:
+            notice_once(f"warning: this run's losses can't be trusted: {findings.leak}")
+        findings.flops, _ = batch.long_row
+    except Exception as error:  # an edited model can trip the check in any way
+        notice_once(
+            f"warning: the model can't be checked on a part of its first batch ({describe_error(error)}). "
+            "It runs without fast paths, a leak may go unnoticed, and its FLOPs aren't counted."
+        )
+    else:
+        if not cfg.model.plain_path:
+            add_fast_paths(model, batch, cfg)
+
+
+def add_fast_paths(model: GPT, batch: FirstBatch, cfg: Settings) -> None:
+    device, kernels = batch.device, []
+    for kernel in candidates(device, cfg.model.block_size, training=True, compiled=cfg.compile):
+        if passes(kernel.name, functools.partial(batch.kernel_matches, kernel), device):
+            kernels.append(only_in_training(kernel) if kernel.assumes else kernel)
+    attend_with(model, QuickAttention(kernels))
+
+    wants_lean_layers = device.device == "cpu" and not cfg.compile
+    if wants_lean_layers and passes("each lean layer", lambda: batch.matches(use_lean_layers), device):
+        use_lean_layers(model)
+
+    row_by_row = functools.partial(in_chunks, tokens=1)
+    if wants_chunks(model, device.dtype) and passes("the chunked loss", lambda: batch.matches(row_by_row), device):
+        in_chunks(model, chunk_tokens(device.where))
+
+
+def only_in_training(kernel: Kernel) -> Kernel:
+    """So an evaluation rounds alike, whether or not a step of this command has come before it."""
+    return kernel._replace(applies=lambda call: torch.is_grad_enabled() and kernel.applies(call))

@@ -86,9 +86,9 @@ class Muon(OnDevice):
         stack = local(first).new_empty((len(params), *local(first).shape), dtype=self.stack_dtype)
         share = ok * (1 - group["momentum"])  # zero on a skipped step, which leaves the momentum as it was
         for slot, p in zip(stack, params, strict=True):
-            grad = local(p.grad).nan_to_num_()
+            grad = local(p.grad).nan_to_num_(0, 0, 0)
             momentum = local(self.state[p]["momentum"]).lerp_(grad, share)
-            slot.copy_(grad.lerp_(momentum, group["momentum"]))  # Nesterov's look ahead
+            slot.copy_(grad.lerp(momentum, group["momentum"]))  # Nesterov's look ahead
         matrices = stack.flatten(0, -3)  # each expert of a stack counts as a matrix
         if is_sharded(first) and first.ndim == 2:
             updates = orthogonalize_shards(matrices, rows, self.world.size, self.dtype)

@@ -1,4 +1,4 @@
-"""One guarded step of any optimizers: the learning rate, clipping, and a skip if anything isn't finite.
+"""Several optimizers as one, with loss scaling for fp16, clipping, and a step that is skipped if it isn't finite.
 
 Every decision is made on the device, so with Muon and AdamW a step never waits for the host. Those two are no
 torch.optim.Optimizer, because building one imports the compiler: two seconds of every start.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from steadygpt.distributed import World, is_sharded, local
 from steadygpt.errors import BadInput, Diverged, notice
-from steadygpt.keys import OptimizerSettings
+from steadygpt.keys import Settings
 
 if TYPE_CHECKING:
     from model import GPT
@@ -102,31 +102,26 @@ def changed(now: Group, first: Group) -> Group:
     }
 
 
-class GuardedUpdate:
-    def __init__(
-        self,
-        model: GPT,
-        optimizers: Optimizer | Iterable[Optimizer],
-        settings: OptimizerSettings,
-        world: World,
-        dtype: torch.dtype,
-    ) -> None:
-        self.world, self.grad_clip = world, settings.grad_clip
+class GuardedOptimizer:
+    def __init__(self, model: GPT, optimizers: Optimizer | Iterable[Optimizer], cfg: Settings, world: World) -> None:
+        self.world = world
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.optimizers: list[OnDevice | FromTorch] = []
         self.kinds: list[str] = []  # the optimizer of each group
         for number, optimizer in enumerate([optimizers] if isinstance(optimizers, Optimizer) else optimizers):
             kind = type(optimizer).__name__
             self.kinds += [kind] * len(optimizer.param_groups)
+            for group in optimizer.param_groups:
+                group.setdefault("lr_scale", float(group.get("lr", cfg.learning_rate)) / cfg.learning_rate)
+                group["lr"] = cfg.learning_rate * group["lr_scale"]
             if isinstance(optimizer, OnDevice):
                 self.optimizers.append(optimizer)
             else:
                 self.optimizers.append(FromTorch(optimizer, f"{kind}.{number}", world))
-        self.multiples = [float(group["lr"]) / settings.learning_rate for group in self.groups]
-        self.params = [p for group in self.groups for p in group["params"]]
+        self.params = [p for group in self.param_groups for p in group["params"]]
         self.check_param_groups()
         self.frozen = self.names.keys() - set(self.params)
-        self.scales_loss = dtype == torch.float16
+        self.scales_loss = cfg.dtype == "float16"
         device = self.params[0].device
         self.counts = {key: torch.zeros((), dtype=torch.int64, device=device) for key in ("skipped", "streak", "clean")}
         self.counts["loss_scale"] = torch.ones((), device=device)
@@ -135,7 +130,7 @@ class GuardedUpdate:
         self.begun = 0  # updates that this process has begun
 
     @property
-    def groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> list[Group]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def check_param_groups(self) -> None:
@@ -152,9 +147,9 @@ class GuardedUpdate:
     def describe(self) -> str:
         """A line for each parameter group, as the optimizers have it."""
         lines = []
-        for kind, group in zip(self.kinds, self.groups, strict=True):
+        for kind, group in zip(self.kinds, self.param_groups, strict=True):
             if count := sum(p.numel() for p in group["params"]):
-                rates = f"peak learning rate {float(group['lr']):.3g}, decay {group.get('weight_decay', 0):.3g}"
+                rates = f"peak learning rate {group['lr']:.3g}, decay {group.get('weight_decay', 0):.3g}"
                 lines.append(f"  {group.get('name', 'group'):<9} {count:>13,} parameters: {kind}, {rates}")
         return "\n".join(lines)
 
@@ -165,31 +160,39 @@ class GuardedUpdate:
         """The loss to call backward() on: magnified in fp16, so that small gradients survive."""
         return loss * self.counts["loss_scale"] if self.scales_loss else loss
 
+    def gradients(self) -> list[Tensor]:
+        """Under FSDP, this process's shards."""
+        return [local(p.grad) for p in self.names if p.grad is not None]
+
+    def unscale_gradients(self) -> None:
+        if self.scales_loss:
+            torch._foreach_div_(self.gradients(), self.counts["loss_scale"])
+
+    def clip_gradients(self, max_norm: float) -> Tensor:
+        """Returns their norm before clipping. A `max_norm` of 0 only measures it."""
+        gradients = self.gradients()
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        if self.world.sharded:
+            norm = self.world.sum_on_device(norm.square()).sqrt()
+        if max_norm:
+            torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
     @torch.no_grad()
-    def step(self, lr: float, loss: Tensor, wanted: bool = True) -> Tensor:
-        """Update the weights, unless the loss or a gradient isn't finite. Returns the gradient norm.
-        A step without targets isn't `wanted`: momentum and decay alone must not move the weights."""
+    def step(self, loss: Tensor, grad_norm: Tensor, has_targets: Tensor | bool = True) -> None:
+        """Update the weights, unless the loss or the gradient isn't finite. A step without targets is skipped too:
+        momentum and weight decay alone must not move the weights."""
         if thawed := [self.names[p] for p in self.frozen if p.grad is not None]:
             raise BadInput(f"{thawed[0]} was frozen when the groups were made, so nothing trains it. Freeze it later.")
         self.begun += 1
-        grads = [local(p.grad) for p in self.names if p.grad is not None]
-        norm = torch.stack(torch._foreach_norm(grads)).norm()
-        if self.world.sharded:
-            norm = self.world.sum_on_device(norm.square()).sqrt()
-        scale = self.counts["loss_scale"] if self.scales_loss else 1.0  # a run may have left fp16 on a resume
-        norm = norm / scale
-        ok = (norm + loss).isfinite()
-        clip = (self.grad_clip / (norm + 1e-6)).clamp(max=1) if self.grad_clip else 1.0
-        torch._foreach_mul_(grads, torch.where(ok, clip / scale, 0.0))
-        for group, multiple in zip(self.groups, self.multiples, strict=True):
-            group["lr"] = lr * multiple
-        if wanted:
-            for optimizer in self.optimizers:
-                optimizer.step(ok)
-        self.count(ok, loss.isfinite())
+        is_finite = (loss + grad_norm).isfinite()
+        for optimizer in self.optimizers:
+            optimizer.step(is_finite & has_targets)
+        self.count(is_finite, loss.isfinite())
+
+    def zero_grad(self) -> None:
         for p in self.names:
             p.grad = None
-        return norm
 
     def count(self, ok: Tensor, loss_ok: Tensor) -> None:
         counts, diverged = self.counts, ~ok

@@ -1,4 +1,4 @@
-"""Compute and memory on paper, for MFU and for --dry_run."""
+"""Compute and memory on paper, for --dry_run."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from steadygpt.data.token_files import Dataset
+from steadygpt.errors import notice
 from steadygpt.fast.chunked_loss import chunk_tokens, wants_chunks
+from steadygpt.fast.flops import count_flops
 from steadygpt.keys import Settings
 from steadygpt.optim.muon import block_matrices
-from steadygpt.settings import Facts
+from steadygpt.settings import Facts, estimate_flops
 
 if TYPE_CHECKING:
     from model import GPT
@@ -18,11 +20,17 @@ if TYPE_CHECKING:
 LOGIT_BYTES = 12  # uncompiled, in any dtype: a log-probability and two gradients, all in fp32
 
 
-def flops_per_token(model: GPT, block_size: int) -> int:
-    """Forward and backward: 6 for each weight in a matmul, and attention's two products over the whole block.
-    Every expert counts, whether or not a token is routed to it."""
-    weights = sum(p.numel() for p in block_matrices(model.blocks)) + model.head.weight.numel()
-    return 6 * weights + 12 * len(model.blocks) * model.config.n_head * model.config.head_dim * block_size
+def total_flops(model: GPT, cfg: Settings) -> int:
+    """If every row is full. A dry run's model has shapes but no values, so one that routes tokens by their values
+    can't be counted, and gets the stock model's figure."""
+    block_size = cfg.model.block_size
+    tokens = torch.zeros(1, block_size, dtype=torch.int64, device="meta")
+    try:
+        flops = count_flops(model, (tokens, tokens))
+    except Exception:
+        notice("note: this model can't run without weights, so total_flops is that of the stock model.")
+        return estimate_flops(cfg)
+    return flops.per_token(block_size) * block_size * cfg.rows_per_step * cfg.max_iters
 
 
 def memory_per_device(model: GPT, cfg: Settings, ranks: int) -> int:
@@ -59,7 +67,7 @@ def measure_size(model: GPT, cfg: Settings, data: Dataset, facts: Facts) -> dict
         "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
         "steps": cfg.max_iters,
         "tokens_per_step": rows * block_size,
-        "total_flops": float(flops_per_token(model, block_size) * rows * block_size * cfg.max_iters),
+        "total_flops": float(total_flops(model, cfg) if cfg.dry_run else estimate_flops(cfg)),
         "passes": cfg.max_iters * rows / facts.rows_per_epoch(cfg.batching, block_size, rows),
         "estimated_gb_per_device": round(memory_per_device(model, cfg, facts.processes) / 1e9, 3),
     }

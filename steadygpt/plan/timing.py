@@ -1,28 +1,31 @@
 """Timing this machine: at a stock layer, before there is a model, and then in a warm-up run that is thrown away."""
 
 import gc
+import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
-from steadygpt.data.loader import Rows, Step, validation_rows
+from steadygpt.data.loader import Data
 from steadygpt.data.token_files import Dataset
 from steadygpt.device import Device
 from steadygpt.distributed import World
-from steadygpt.evaluation import evaluate
+from steadygpt.evaluation import score_rows
+from steadygpt.fast.training import speed_up
 from steadygpt.keys import Settings
 
 YARDSTICKS = {"cpu": (2048, 128), "mps": (8192, 512), "cuda": (32768, 768)}  # tokens and width
 YARDSTICK_SECONDS = 0.2
 WARM_UPS = 2  # repetitions that allocate, compile and choose their kernels
-# train.py's: readies a model as the run would, and returns a function that takes one step. The bool is `pretrained`.
-Stepper = Callable[[Any, Any, Device, World, bool], Callable[[Step], object]]
+# train.py's: from a model, its data and the settings, a function that takes one step on the rows that it is given.
+Stepper = Callable[[Any, Data, Any, Device, World], Callable[[range], object]]
 SAVING = 0.02  # seconds by which a checkpoint holds the loop up
 ENDING = 0.3  # seconds for the last save, the sample and the exit
 ENDING_PER_PARAMETER = 4e-8  # and how those grow
@@ -101,7 +104,8 @@ class WarmUpRun:
 
     make_model: Callable[[Settings], Any]
     stepper: Stepper
-    data: Dataset
+    dataset: Dataset
+    scratch: Path | None
     device: Device
     world: World
     pretrained: bool
@@ -112,22 +116,25 @@ class WarmUpRun:
         return costs
 
     def time_a_model(self, cfg: Settings, seconds: float) -> Costs:
-        device, world, tokenizer = self.device, self.world, self.data.tokenizer
+        device, world, data = self.device, self.world, Data(self.dataset, cfg, self.scratch)
         model = self.make_model(cfg)
-        take_step = self.stepper(model, cfg, device, world, self.pretrained)
-        rows = Rows(self.data.train, cfg.batching, cfg.model.block_size, tokenizer.vocab_size)
-        batches = rows.training_steps(0, cfg.seed, cfg, world)
-        step = typical_seconds(lambda: take_step(Step.of(next(batches), 0, world)), seconds, device, world)
+        parameters = sum(p.numel() for p in model.parameters())
+        speed_up(model, cfg, device, self.pretrained)
+        world.parallelize(model, cfg.parallel, device.where)
+        take_step = self.stepper(model, data, cfg, device, world)
+        rows = (range(first, first + cfg.rows_per_step) for first in itertools.count(0, cfg.rows_per_step))
+        step = typical_seconds(lambda: take_step(next(rows)), seconds, device, world)
+        if not data.has_text:
+            return Costs(step, 0, 0, parameters)
 
-        val_rows = validation_rows(self.data, cfg.batching, cfg.model.block_size)
-        some = list(val_rows.spread(cfg.batch_size * world.size))
+        some = list(data.val.spread(cfg.batch_size * world.size))
         batch = typical_seconds(
-            lambda: evaluate(model, val_rows, some, cfg.batch_size, tokenizer, device, world),
+            lambda: score_rows(model, data.val, some, cfg.batch_size, data.tokenizer, device, world),
             seconds / 10,
             device,
             world,
         )
-        return Costs(step, batch / len(some), val_rows.count, sum(p.numel() for p in model.parameters()))
+        return Costs(step, batch / len(some), data.val.count, parameters)
 
     def estimate(self, cfg: Settings, size: dict[str, Any]) -> Costs:
         """For a dry run, which compiles nothing and joins no other rank, and whose model may not fit here."""
@@ -136,5 +143,5 @@ class WarmUpRun:
             return self.measure(replace(cfg, compile=False), seconds=0.3)
         step = flops / self.world.size / layer_flops(self.device, World(), cfg.model.n_embd)
         row = step / cfg.rows_per_step / 3  # the backward pass is two thirds
-        val_rows = validation_rows(self.data, cfg.batching, cfg.model.block_size)
-        return Costs(step, row, val_rows.count, size["parameters"])
+        data = Data(self.dataset, cfg)
+        return Costs(step, row, data.val.count if data.has_text else 0, size["parameters"])

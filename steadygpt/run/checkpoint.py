@@ -24,6 +24,7 @@ MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
 MODEL, OPTIMIZER, EXTRA = "model.safetensors", "optimizer.safetensors", "extra.safetensors"
 FROZEN = "frozen.safetensors"  # beside adapters, the rest of MODEL. A run's checkpoints are links to one such file.
 FILES = (MANIFEST, MODEL, FROZEN, OPTIMIZER, EXTRA, TOKENIZER)  # EXTRA only if train.py keeps more state
+OWN_FILES = {"model": MODEL, "optimizer": OPTIMIZER}  # the entries of train.py's state that don't go into EXTRA
 
 
 class Damaged(BadInput):
@@ -78,7 +79,7 @@ class Checkpoint:
     def restore_all(self, state: State, world: World) -> None:
         holders = by_file(state)
         if EXTRA in self.manifest["files"]:
-            holders.setdefault(EXTRA, Extras(state, (MODEL, OPTIMIZER)))
+            holders.setdefault(EXTRA, Extras(state, OWN_FILES))
         elif EXTRA in holders:
             raise self.misfit(f"it has no state called {holders[EXTRA].names[0]}")
         tensors = [tensor for holder in holders.values() for tensor in take_apart(read_state(holder))[0].values()]
@@ -133,9 +134,9 @@ def memory_of(tensor: Tensor) -> int:
 
 def by_file(state: State) -> dict[str, Any]:
     """What goes into each of a checkpoint's files."""
-    holders = {MODEL: state[MODEL], OPTIMIZER: state[OPTIMIZER]}
+    holders = {file: state[name] for name, file in OWN_FILES.items()}
     if len(state) > len(holders):
-        holders[EXTRA] = Extras(state, (MODEL, OPTIMIZER))
+        holders[EXTRA] = Extras(state, OWN_FILES)
     return holders
 
 

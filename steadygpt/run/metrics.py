@@ -7,18 +7,16 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from steadygpt.atomic import json_line
-from steadygpt.data.loader import Step
 from steadygpt.device import Device
-from steadygpt.distributed import World
+from steadygpt.distributed import World, whole
 from steadygpt.errors import BadInput, notice
-from steadygpt.evaluation import Score
 from steadygpt.keys import Settings
 from steadygpt.progress_bar import Bar
 from steadygpt.run.progress import Progress
@@ -85,7 +83,7 @@ class WandbLog:
                 notice(f"warning: wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
             self.failed = True
 
-    def log(self, row: dict[str, float]) -> None:
+    def log(self, row: dict[str, Any]) -> None:
         if not self.failed:
             with self.ignoring_errors():
                 self.run.log(row)
@@ -94,6 +92,32 @@ class WandbLog:
         if self.run:
             with self.ignoring_errors():
                 self.run.finish(exit_code=exit_code)
+
+
+class Counts(NamedTuple):
+    """Of one step, over all processes."""
+
+    tokens: int  # without padding
+    padding: int
+    flops: int
+
+
+def is_evaluation(row: Mapping[str, Any]) -> bool:
+    return "tokens_per_s" not in row
+
+
+def to_plain(row: Mapping[str, Any], reserved: Collection[str]) -> dict[str, float | str]:
+    """What train.py logs, as Python's own numbers and text."""
+    values: dict[str, float | str] = {}
+    for name, value in row.items():
+        if name in reserved:
+            raise BadInput(f"metrics.jsonl has a field called {name} already. Give yours another name.")
+        try:
+            value = whole(value) if isinstance(value, torch.Tensor) else value
+            values[name] = value if isinstance(value, str) else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise BadInput(f"{name} can't be logged. Make it text, a number or a tensor of one number.") from None
+    return values
 
 
 class Monitor:
@@ -107,12 +131,10 @@ class Monitor:
         self.stack = contextlib.ExitStack()
         self.bar = self.stack.enter_context(Bar("training", cfg.max_iters, "step", progress.step))
         self.trace_step = self.stack.enter_context(profiler(folder / "trace.json" if writes and cfg.profile else None))
-        peak_flops = device.peak_flops()
-        self.peak_tokens_per_s = peak_flops * world.size / record["flops_per_token"] if peak_flops else None
+        self.peak_flops = (device.peak_flops() or 0) * world.size
         self.started = time.perf_counter() - progress.elapsed
         self.last_logged = time.perf_counter()
-        self.steps = self.tokens = self.positions = 0  # since the last training row
-        self.has_loss = True  # the last step had something to predict
+        self.counts: list[Counts] = []  # of each step since the last training row
 
     def close(self, exit_code: int) -> None:
         self.stack.close()
@@ -124,56 +146,43 @@ class Monitor:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave evaluation out of the training speed."""
+        """Leave evaluation and sampling out of the training speed."""
         if self.device.device != "cpu":
             torch.accelerator.synchronize()  # the steps still queued are training's
         start = time.perf_counter()
         yield
         self.last_logged += time.perf_counter() - start
 
-    def count(self, step: Step) -> None:
-        self.steps += 1
-        self.tokens += step.tokens
-        self.positions += step.positions
-        self.has_loss = step.targets > 0
+    def count(self, counts: Counts) -> None:
+        self.counts.append(counts)
         self.bar.advance(1, quiet=True)
         self.trace_step()
 
     def log_step(self, row: Mapping[str, Any]) -> None:
-        numbers = {name: float(value.detach() if hasattr(value, "detach") else value) for name, value in row.items()}
-        if not self.has_loss:
-            numbers["loss"] = math.nan
+        values = to_plain(row, {"step", "tokens", "elapsed", "tokens_per_s", "pad_fraction", "mfu", "val_loss"})
+        if not self.counts[-1].tokens:  # the step had nothing to predict
+            values["loss"] = math.nan
         seconds = time.perf_counter() - self.last_logged  # the device has caught up by now
-        tokens_per_s = self.tokens / seconds
-        speed = {
-            "tokens_per_s": tokens_per_s,
-            "pad_fraction": 1 - self.tokens / self.positions,
-            "elapsed": self.elapsed(),
-        }
-        status = f"loss {numbers['loss']:.4f}, {tokens_per_s:,.0f} tokens/s"
-        if self.peak_tokens_per_s:
-            speed["mfu"] = tokens_per_s / self.peak_tokens_per_s
-            status += f", MFU {speed['mfu']:.1%}"
-        if taken := sorted(numbers.keys() & {"step", "tokens", "val_loss", "val_bpb", *speed}):
-            raise BadInput(f"metrics.jsonl has a field called {taken[0]} already. Give yours another name.")
-        seconds_left = seconds / self.steps * (self.cfg.max_iters - self.progress.step)
+        tokens, padding, flops = map(sum, zip(*self.counts, strict=True))
+        values |= {"tokens_per_s": tokens / seconds, "pad_fraction": padding / (tokens + padding)}
+        status = f"loss {values['loss']:.4f}, {values['tokens_per_s']:,.0f} tokens/s"
+        if self.peak_flops and flops:
+            values["mfu"] = flops / seconds / self.peak_flops
+            status += f", MFU {values['mfu']:.1%}"
+        self.write(values)
+        self.bar.show(status, seconds / len(self.counts) * (self.cfg.max_iters - self.progress.step))
         self.last_logged += seconds
-        self.steps = self.tokens = self.positions = 0
-        self.write(numbers | speed)
-        self.bar.show(status, seconds_left)
+        self.counts.clear()
 
-    def log_eval(self, usual: Score, final: Score | None) -> None:
-        """A run's last row holds its `final` score, and beside it the one that continues the curve."""
-        score = final or usual
-        scores = {"val_loss": score.loss, "val_bpb": score.bpb}
-        if final:
-            scores |= {"curve_loss": usual.loss, "curve_bpb": usual.bpb}
-        self.write(scores | {"elapsed": self.elapsed()})
-        step = self.progress.step
-        notice(f"step {step}: val_loss {score.loss:.4f}, {score.bpb:.4f} bits a byte, on {score.tokens:,} tokens")
+    def log_eval(self, values: dict[str, float | str]) -> None:
+        self.write(values)
+        shown = [
+            f"{key} {value!r}" if isinstance(value, str) else f"{key} {value:.4f}" for key, value in values.items()
+        ]
+        notice(f"step {self.progress.step}: {', '.join(shown) or 'evaluate() returned nothing'}")
 
-    def write(self, values: dict[str, float]) -> None:
-        row = {"step": self.progress.step, "tokens": self.progress.tokens, **values}
+    def write(self, values: dict[str, float | str]) -> None:
+        row = {"step": self.progress.step, "tokens": self.progress.tokens, **values, "elapsed": self.elapsed()}
         if self.path:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json_line(row) + "\n")

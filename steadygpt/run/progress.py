@@ -4,14 +4,17 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from steadygpt.metric import Metric
+
 
 @dataclass
 class History:
     changes: list[dict[str, Any]] = field(default_factory=list)  # the step, key, old and new value of each
     former_bests: list[int] = field(default_factory=list)  # steps that were best before validation changed
-    first_loss: float | None = None  # in validation at step 0, unless the data has changed since
-    last_loss: float | None = None  # in the last validation, on the same windows as the best
-    validated: int | None = None  # the step of the last validation
+    first_value: float | None = None  # of the best_by metric at step 0, unless the data has changed since
+    last_value: float | None = None  # the same at the last evaluation
+    validated: int | None = None  # the step of the last evaluation
+    leak: str = ""  # what the model sees that it shouldn't, as the check of the first batch found
 
 
 @dataclass
@@ -20,26 +23,23 @@ class Progress:
 
     step: int = 0  # updates done
     tokens: int = 0  # real tokens seen
-    rows: int = 0  # the position in the data
+    rows: int = 0  # the data cursor
+    flops: int | None = None  # of those tokens, once the model's have been counted
     elapsed: float = 0.0  # seconds spent in the loop
     eval_rows: int = 0  # fixed at the start, so that the best checkpoint is always chosen on the same windows
     best_step: int | None = None
-    best_loss: float | None = None
+    best_value: float | None = None
     history: History = field(default_factory=History)
 
-    def advance(self, tokens: int, rows: int) -> None:
-        self.step += 1
-        self.tokens += tokens
-        self.rows += rows
-
-    def record_eval(self, loss: float) -> None:
+    def record_eval(self, value: float | None, metric: Metric, can_be_best: bool) -> None:
         """The best is chosen among trained steps, so never step 0."""
-        self.history.validated = self.step
-        self.history.last_loss = loss if math.isfinite(loss) else None
+        self.history.validated, self.history.last_value = self.step, value
         if self.step == 0:
-            self.history.first_loss = self.history.last_loss
-        elif loss < (math.inf if self.best_loss is None else self.best_loss):
-            self.best_step, self.best_loss = self.step, loss
+            self.history.first_value = value
+        elif not can_be_best:
+            self.retire_best()
+        elif metric.cost(value) < metric.cost(self.best_value):
+            self.best_step, self.best_value = self.step, value
 
     @property
     def is_best(self) -> bool:
@@ -49,34 +49,35 @@ class Progress:
         """Validation has changed, so the next evaluation starts afresh. The former best stays on the disk."""
         if self.best_step is not None and self.best_step not in self.history.former_bests:
             self.history.former_bests.append(self.best_step)
-        self.best_step = self.best_loss = None
+        self.best_step = self.best_value = None
 
     @property
     def last_eval_was_interrupted(self) -> bool:
         """Ask this only at a step where an evaluation was due."""
         return self.history.validated not in (None, self.step)
 
-    def has_learnt(self, loss: float, vocab_size: int) -> bool:
-        """Whether a validation loss is better than guessing, and than the run's first."""
-        return loss < 0.99 * math.log(vocab_size) and loss <= (self.history.first_loss or math.inf)
+    def has_learnt(self, value: float, metric: Metric, vocab_size: int) -> bool:
+        """Whether a value is no worse than the run's first and, if it is the validation loss, better than guessing."""
+        beats_guessing = metric.key != "val_loss" or value < 0.99 * math.log(vocab_size)
+        return beats_guessing and metric.cost(value) <= metric.cost(self.history.first_value)
 
-    def loss_warning(self, vocab_size: int) -> str:
-        """What is wrong with the last validation loss, if anything."""
-        first, last, best = self.history.first_loss, self.history.last_loss, self.best_loss
+    def metric_warning(self, metric: Metric, vocab_size: int) -> str:
+        """What is wrong with the last evaluation, if anything."""
+        first, last, best = self.history.first_value, self.history.last_value, self.best_value
         if self.history.validated != self.step:
             return ""
         if last is None:
-            return "its validation loss isn't finite. Try a lower learning_rate."
-        if first is not None and last > first:
+            return f"its {metric.key} isn't finite. Try a lower learning_rate."
+        if metric.cost(last) > metric.cost(first):
             return (
-                f"it ended worse than it began, at a validation loss of {last:.4f} against {first:.4f}. "
+                f"it ended worse than it began, with {metric.key} {last:.4f} against {first:.4f}. "
                 "Try a lower learning_rate or, on little text, fewer steps."
             )
-        if not self.has_learnt(last, vocab_size):
-            return f"its validation loss of {last:.4f} is no better than guessing. Check learning_rate and max_iters."
-        if best is not None and last > best + 0.1 * max(1, best):
+        if not self.has_learnt(last, metric, vocab_size):
+            return f"its {metric.key} of {last:.4f} is no better than guessing. Check learning_rate and max_iters."
+        if best is not None and abs(last - best) > 0.1 * max(1, abs(best)):
             return (
-                f"it ended far above its best, at a validation loss of {last:.4f} against {best:.4f} at step "
+                f"it ended far worse than its best, with {metric.key} {last:.4f} against {best:.4f} at step "
                 f"{self.best_step}. Try fewer steps, more text or a lower learning_rate."
             )
         return ""

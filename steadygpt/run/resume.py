@@ -4,7 +4,7 @@ import contextlib
 import copy
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,14 @@ from steadygpt.run.checkpoint import FILES, Checkpoint, find_checkpoint
 from steadygpt.run.code_snapshot import CodeSnapshot
 from steadygpt.run.progress import Progress
 from steadygpt.run.run_dir import RunDir, read_run_json
-from steadygpt.settings import Facts, learning_rate_at, overlay, resolve
+from steadygpt.settings import Facts, overlay, resolve
 from steadygpt.urls import redact
 
 MACHINE_KEYS = ("device", "dtype", "compile", "backend")  # resolved afresh at each start
 EVAL_WINDOW_KEYS = {"eval_iters", "block_size", "batching"}  # these move the windows on which the best is chosen
 DATA, PACKAGE = "the data's fingerprint", "the steadygpt package"  # what can change besides keys and files
 Changes = dict[str, tuple[Any, Any]]  # the old value and the new
+Schedule = Callable[[int, Any], float]  # train.py's get_lr
 
 
 class Mode(enum.Enum):
@@ -141,8 +142,9 @@ def find_pinned_values(origin: Origin, facts: Facts) -> dict[str, Any]:
     pinned |= {key: settings[key] for key in manifest["plan"]}  # --minutes plans a run only once
 
     # A run keeps the keys that its first dataset.yaml gave it, so its config.yaml must name them if the data has moved.
-    fresh = complete_settings(build(DataSettings, origin.asked), has_model=bool(facts.base_model))
-    pinned |= {key: value for key, value in vars(facts.data).items() if value != getattr(fresh, key)}
+    if facts.data.dataset:
+        fresh = complete_settings(build(DataSettings, origin.asked), has_model=bool(facts.base_model))
+        pinned |= {key: value for key, value in vars(facts.data).items() if value != getattr(fresh, key)}
 
     follow_the_data = {"batching", "max_iters"} if "epochs" in origin.asked else {"batching"}
     return {key: value for key, value in pinned.items() if key not in origin.command.keys() | follow_the_data}
@@ -211,7 +213,7 @@ def refuse_fixed(changes: Changes) -> None:
 
 def refuse_if_no_step_is_left(checkpoint: Checkpoint, cfg: Settings, changes: Changes) -> None:
     step = checkpoint.progress.step
-    fixes_validation = changes.keys() <= {"eval_iters", "val_dataset", DATA}
+    fixes_validation = changes.keys() <= {"eval_iters", "best_by", "val_dataset", DATA}
     if checkpoint.finished and checkpoint.progress.last_eval_was_interrupted and fixes_validation:
         return
     if step >= min(cfg.max_iters, cfg.stop_at or math.inf):
@@ -234,13 +236,13 @@ def check_unsaved_run(run_dir: RunDir, origin: Origin, cfg: Settings, facts: Fac
     notice(f"{run_dir.path} stopped before its first checkpoint, so it starts again, with new metrics.")
 
 
-def announce_changes(checkpoint: Checkpoint, cfg: Settings, changes: Changes) -> None:
+def announce_changes(checkpoint: Checkpoint, cfg: Settings, changes: Changes, get_lr: Schedule) -> None:
     step = checkpoint.progress.step
     if changes:
         notice(f"going on with these changes:{list_changes(changes)}")
     if changes.keys() & {"learning_rate", *keys_of(ScheduleSettings)}:
-        old = learning_rate_at(step, build(Settings, checkpoint.manifest["settings"]))
-        notice(f"the learning rate at step {step} goes from {old:.3g} to {learning_rate_at(step, cfg):.3g}")
+        old_cfg = build(type(cfg), vars(cfg) | checkpoint.manifest["settings"] | {"model": cfg.model})
+        notice(f"the learning rate at step {step} goes from {get_lr(step, old_cfg):.3g} to {get_lr(step, cfg):.3g}")
     if DATA in changes:
         notice("warning: the data has changed, so validation may now hold text that the run has trained on.")
 
@@ -250,12 +252,12 @@ def carry_over_progress(checkpoint: Checkpoint, changes: Changes, mode: Mode) ->
     for key, (old, new) in changes.items():
         if key not in ("init_from", "checkpoint"):
             progress.history.changes.append({"step": progress.step, "key": key, "old": old, "new": new})
-    if DATA in changes:
-        progress.history.first_loss = None
+    if changes.keys() & {DATA, "best_by"}:
+        progress.history.first_value = None
     if changes.keys() & EVAL_WINDOW_KEYS:
         progress.eval_rows = 0  # to be sized again
     if mode is Mode.BRANCH:  # its folder has none of the earlier checkpoints
-        progress.history.former_bests, progress.best_step, progress.best_loss = [], None, None
-    elif changes.keys() & {*EVAL_WINDOW_KEYS, DATA}:
+        progress.history.former_bests, progress.best_step, progress.best_value = [], None, None
+    elif changes.keys() & {*EVAL_WINDOW_KEYS, DATA, "best_by"}:
         progress.retire_best()
     return progress

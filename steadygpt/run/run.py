@@ -5,24 +5,24 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from torch import nn
-
-from steadygpt.data.loader import Rows, Step, mix, prefetched, validation_rows
-from steadygpt.data.token_files import Dataset
+from steadygpt.data.loader import IGNORE, Data, mix, row_lengths
 from steadygpt.device import Device
 from steadygpt.distributed import World
-from steadygpt.errors import Diverged, notice
-from steadygpt.evaluation import Score, evaluate
+from steadygpt.errors import BadInput, Diverged, notice
+from steadygpt.evaluation import Score, score_rows
+from steadygpt.fast.self_check import Findings
+from steadygpt.fast.training import speed_up, speed_up_evaluation
 from steadygpt.keys import Settings
-from steadygpt.plan import scaling
-from steadygpt.run.checkpoint import OPTIMIZER, Checkpoint, checkpoint_folders
+from steadygpt.metric import Metric
+from steadygpt.run.checkpoint import MODEL, Checkpoint
 from steadygpt.run.code_snapshot import CodeSnapshot
-from steadygpt.run.metrics import Monitor, keep_rows_until
+from steadygpt.run.messages import closing_warning, recovery_advice
+from steadygpt.run.metrics import Counts, Monitor, keep_rows_until, to_plain
 from steadygpt.run.progress import Progress
 from steadygpt.run.run_dir import RunDir
 from steadygpt.run.saver import Saver
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from model import GPT
 
 Recipe = TypeVar("Recipe", bound=Settings)  # the class of that name in train.py
+MIN_VALIDATION_TOKENS = 1000  # with fewer, the validation loss is too noisy to choose a checkpoint by
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Run(Generic[Recipe]):
     device: Device
     world: World
     dir: RunDir
-    data: Dataset
+    data: Data
     checkpoint: Checkpoint | None  # that it goes on from
     is_same_run: bool  # that checkpoint is its own, and not another run's
     progress: Progress
@@ -50,11 +51,17 @@ class Run(Generic[Recipe]):
     record: dict[str, Any]  # what every checkpoint's manifest says of the run
     machine: dict[str, Any]  # what run.json says besides
     stop_signal: int = 0  # the number of the signal that stopped the loop
+    findings: Findings = field(default_factory=Findings)  # of the check on the first batch
 
     # These exist inside training().
     signals: StopRequest = field(init=False)
     saver: Saver = field(init=False)
     monitor: Monitor = field(init=False)
+
+    @property
+    def cursor(self) -> int:
+        """The number of the first training row that no step has used."""
+        return self.progress.rows
 
     @property
     def finished(self) -> bool:
@@ -73,25 +80,27 @@ class Run(Generic[Recipe]):
         return self.finished or self.progress.step % self.cfg.eval_interval == 0
 
     @property
+    def sample_is_due(self) -> bool:
+        return self.cfg.sample_interval > 0 and self.progress.step % self.cfg.sample_interval == 0
+
+    @property
     def starts_with_eval(self) -> bool:
         return self.progress.step == 0 or (self.eval_is_due and self.progress.last_eval_was_interrupted)
 
-    def describe(self) -> str:
-        cfg = self.cfg
-        return (
-            f"{self.size['parameters']:,} parameters, {cfg.max_iters:,} steps, {self.size['passes']:.2f} epochs "
-            f"of {self.data.train.length:,} tokens\ndevice {cfg.device}, dtype {cfg.dtype}, "
-            f"compile {str(cfg.compile).lower()}, batching {cfg.batching}, processes {self.world.size}"
-        )
-
     def place(self, model: GPT) -> GPT:
-        """Move a model to the device, sharded under FSDP."""
+        """Ready a model that is only evaluated: move it to the device, sharded under FSDP."""
+        speed_up_evaluation(model, self.cfg, self.device, self.record["pretrained"])
         self.world.place(model, self.cfg.parallel, self.device.where)
         return model
 
-    def parallelize(self, model: GPT) -> nn.Module:
-        """Place the model, and return the module to call in training."""
-        return self.world.parallelize(model, self.cfg.parallel, self.device.where)
+    def prepare(self, model: GPT) -> None:
+        """Ready the model that is trained: its fast paths, its device, and DDP or FSDP."""
+        self.findings = speed_up(model, self.cfg, self.device, self.record["pretrained"])
+        self.world.parallelize(model, self.cfg.parallel, self.device.where)
+
+    def restore_weights(self, model: GPT) -> None:
+        if self.checkpoint:
+            self.checkpoint.restore(MODEL, model, self.world)
 
     @contextlib.contextmanager
     def training(self, state: State) -> Iterator[None]:
@@ -116,11 +125,11 @@ class Run(Generic[Recipe]):
                     yield
                 exit_code = self.exit_code
             except BaseException as error:
-                error.add_note(self.recovery_advice(diverged=isinstance(error, Diverged)))
+                error.add_note(recovery_advice(self, diverged=isinstance(error, Diverged)))
                 raise
             finally:
                 self.monitor.close(exit_code)
-        if self.finished and self.dir.writes and not self.loss_warning():
+        if self.finished and self.dir.writes and not closing_warning(self):
             self.dir.delete_replaced_runs()
 
     @property
@@ -131,11 +140,12 @@ class Run(Generic[Recipe]):
         if self.checkpoint:
             self.checkpoint.restore_all(state, self.world)
             if self.checkpoint.manifest["settings"]["dtype"] != self.cfg.dtype:
-                state[OPTIMIZER].reset_scale()
+                state["optimizer"].reset_scale()
             notice(f"continuing from {self.checkpoint.folder}")
 
-    def make_manifest(self) -> dict[str, Any]:
-        return self.record | {"code": self.code.describe()}
+    def make_manifest(self, progress: Mapping[str, Any]) -> dict[str, Any]:
+        flops_per_token = progress["flops"] // progress["tokens"] if progress["flops"] else None
+        return self.record | {"code": self.code.describe(), "flops_per_token": flops_per_token}
 
     def write_records(self, manifest: Mapping[str, Any]) -> None:
         self.dir.write_records(manifest, self.machine)
@@ -148,7 +158,8 @@ class Run(Generic[Recipe]):
         if self.checkpoint and self.is_same_run:
             self.write_records(self.checkpoint.manifest)
         else:
-            self.write_records(self.make_manifest() | {"history": asdict(self.progress.history)})
+            progress = asdict(self.progress)
+            self.write_records(self.make_manifest(progress) | {"history": progress["history"]})
 
     def repair_logs(self) -> None:
         """With no step to take, only clear away what a killed command left beyond the last checkpoint."""
@@ -156,42 +167,80 @@ class Run(Generic[Recipe]):
             keep_rows_until(self.dir.path / "metrics.jsonl", self.progress.step)
             self.write_records(self.checkpoint.manifest)
 
-    def steps(self) -> Iterator[Step]:
-        """From where the run stands, until it finishes, reaches stop_at or gets a signal."""
-        cfg = self.cfg
-        rows = Rows(self.data.train, cfg.batching, cfg.model.block_size, cfg.model.vocab_size)
-        batches = rows.training_steps(self.progress.rows, cfg.seed, cfg, self.world)
-        if self.device.where.type == "cuda":
-            batches = prefetched(batches)
+    def steps(self) -> Iterator[int]:
+        """From where the run stands, until it finishes, reaches stop_at or gets a signal. Each step starts with the
+        random generators seeded from the seed, the step and the rank, so whatever it draws is the same on a resume."""
         while not self.should_stop:
-            yield Step.of(next(batches), mix(cfg.seed, self.progress.step), self.world)
+            self.device.seed(mix(mix(self.cfg.seed, self.progress.step), self.world.rank, 0))
+            yield self.progress.step
 
-    def count(self, step: Step) -> None:
-        """Call it after each update."""
-        self.progress.advance(step.tokens, self.cfg.rows_per_step)
-        self.monitor.count(step)
+    def count(self, batches: Sequence[Sequence[Any]], cursor: int) -> None:
+        """Call it after each update, with this process's batches and the cursor that the next step starts from."""
+        progress, flops = self.progress, self.findings.flops
+        tokens = padding = work = 0
+        for _, targets, *_ in batches:
+            real = int(row_lengths(targets).sum())
+            tokens += real
+            padding += targets.numel() - real
+            work += real * flops.per_token(targets.size(1)) if flops else 0
+        counts = Counts(*self.world.sum(tokens, padding, work))
+        if flops and progress.flops is None:  # earlier steps weren't counted, so they are taken to be like this one
+            progress.flops = progress.tokens * flops.per_token(self.cfg.model.block_size)
+        progress.flops = (progress.flops or 0) + counts.flops if flops else None
+        progress.step += 1
+        progress.tokens += counts.tokens
+        progress.rows = cursor
+        progress.history.leak = self.findings.leak
+        self.monitor.count(counts)
 
     def log(self, row: Mapping[str, Any]) -> None:
-        """A training row, of numbers or one-element tensors. The host waits for the device here."""
+        """A training row, of numbers, one-element tensors or text. The host waits for the device here."""
         self.refuse_diverged()
         self.monitor.log_step(row)
 
-    @cached_property
-    def val_rows(self) -> Rows:
-        return validation_rows(self.data, self.cfg.batching, self.cfg.model.block_size)
+    @contextlib.contextmanager
+    def evaluating(self, model: GPT) -> Iterator[None]:
+        """Eval mode, with the same random numbers each time and in every process."""
+        model.train(False)
+        self.device.seed(mix(self.cfg.seed))
+        with contextlib.nullcontext() if self.cfg.eval_only else self.monitor.paused():
+            yield
+        self.world.reshard(model)
+        model.train()
 
-    def score(self, model: GPT, final: bool = False) -> Score:
+    def score(self, model: GPT, data: Data, final: bool = False) -> Score:
         """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
-        cfg, rows = self.cfg, self.val_rows
+        cfg, rows = self.cfg, data.val
         count = max(1, cfg.final_eval_tokens // cfg.model.block_size) if final else self.progress.eval_rows
         from_start = final and cfg.final_eval_from == "start"
         chosen = itertools.islice(rows.spread(rows.count), count) if from_start else rows.spread(count)
-        return evaluate(model, rows, chosen, cfg.batch_size, self.data.tokenizer, self.device, self.world)
+        return score_rows(model, rows, chosen, cfg.batch_size, data.tokenizer, self.device, self.world)
 
-    def log_eval(self, score: Score, final: Score | None) -> None:
-        """The best checkpoint is always chosen by `score`, which is on the usual windows."""
-        self.monitor.log_eval(score, final)
-        self.progress.record_eval(score.loss)
+    @cached_property
+    def validation_tokens(self) -> int:
+        """How many targets the usual windows hold."""
+        rows = self.data.val
+        return sum(int((rows.assemble([row]).targets != IGNORE).sum()) for row in rows.spread(self.progress.eval_rows))
+
+    @property
+    def metric(self) -> Metric:
+        return Metric.parse(self.cfg.best_by) if self.cfg.best_by else Metric()
+
+    @property
+    def last_is_best(self) -> bool:
+        return not self.cfg.best_by and self.data.has_text and self.validation_tokens < MIN_VALIDATION_TOKENS
+
+    def log_eval(self, metrics: Mapping[str, Any]) -> None:
+        """The first process's metrics are logged, and all processes choose the best checkpoint by them."""
+        row = self.world.gather(to_plain(metrics, {"step", "tokens", "elapsed", "tokens_per_s", "loss"}))[0]
+        numbers = [key for key, value in row.items() if not isinstance(value, str)]
+        if self.cfg.best_by and self.metric.key not in numbers:
+            raise BadInput(
+                f"best_by={self.cfg.best_by}, but evaluate() in train.py returned no number called {self.metric.key}. "
+                f"Add it there, or use one of: {', '.join(numbers)}."
+            )
+        self.monitor.log_eval(row)
+        self.progress.record_eval(self.metric.on_curve(row), self.metric, can_be_best=not self.last_is_best)
 
     def save_if_due(self) -> None:
         """Write a checkpoint if one is due. Otherwise a new best is kept in host memory, to be written later."""
@@ -206,7 +255,7 @@ class Run(Generic[Recipe]):
             self.saver.hold(self.progress)
 
     def refuse_diverged(self) -> None:
-        self.saver.state[OPTIMIZER].check(self.progress.step)
+        self.saver.state["optimizer"].check(self.progress.step)
 
     @contextlib.contextmanager
     def saving_at_exit(self) -> Iterator[None]:
@@ -225,7 +274,7 @@ class Run(Generic[Recipe]):
         try:
             yield
         except BaseException as error:
-            is_between_updates = saver.state[OPTIMIZER].begun == progress.step - first_step
+            is_between_updates = saver.state["optimizer"].begun == progress.step - first_step
             if self.world.size == 1 and is_between_updates and not isinstance(error, Diverged):
                 try:
                     save()
@@ -233,48 +282,3 @@ class Run(Generic[Recipe]):
                     notice(f"warning: step {progress.step} couldn't be saved. {second}")
             raise
         save()
-
-    def recovery_advice(self, diverged: bool) -> str:
-        """How to go on after an error, from what the folder holds by then."""
-        path, progress = self.dir.path, self.progress
-        steps = sorted(checkpoint_folders(path))
-        if diverged and progress.best_step is not None and progress.best_loss is not None:
-            has_learnt = progress.has_learnt(progress.best_loss, self.cfg.model.vocab_size)
-            steps = [step for step in steps if has_learnt and step <= progress.best_step]  # later ones may be ruined
-        if diverged and steps:
-            advice = f"Branch from one of the steps {steps}, with a lower learning rate: "
-            advice += f"--init_from={path} --checkpoint=STEP --out_dir=NEW --learning_rate=..."
-        elif diverged:
-            advice = "It has no usable checkpoint. Start it again with a lower --learning_rate and --overwrite=true."
-        elif steps:
-            advice = f"The run is saved up to step {steps[-1]}. To go on: --init_from=resume --out_dir={path}"
-        else:
-            advice = "The run has no checkpoint yet, so the same command starts it again."
-        if replaced := self.dir.replaced_runs():
-            advice += f"\nThe previous run is intact in {', '.join(map(str, replaced))}."
-        return advice
-
-    def loss_warning(self) -> str:
-        return self.progress.loss_warning(self.cfg.model.vocab_size)
-
-    def summarize(self, trained: bool) -> str:
-        """`trained` is false if this command had no step to take."""
-        path, progress = self.dir.path, self.progress
-        if self.finished and (warning := self.loss_warning()):
-            notice(f"warning: {path} has finished, but {warning}")
-        state = ("" if trained else "has already ") + ("finished" if self.finished else "stopped")
-        summary = f"{path} {state} at step {progress.step}, after {progress.tokens:,} tokens."
-        if progress.best_step is not None:
-            summary += f" Its best checkpoint is step {progress.best_step}."
-        if not self.finished:
-            return f"{summary} To go on: --init_from=resume --out_dir={path}"
-        if not trained:
-            summary += " To train further, add --init_from=resume and a larger --max_iters."
-        if self.cfg.minutes:
-            is_sized_by_user = not {"n_layer", "n_embd"} & self.record["plan"].keys()
-            tokens_per_parameter = progress.tokens / self.size["parameters"]
-            limit = scaling.limit(
-                self.size["passes"], tokens_per_parameter, is_sized_by_user, self.record["pretrained"]
-            )
-            summary += f"\n{limit}"
-        return summary

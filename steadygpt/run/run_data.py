@@ -8,10 +8,10 @@ from typing import Any
 
 from steadygpt import old_formats
 from steadygpt.cli import build
-from steadygpt.data.dataset import open_dataset
+from steadygpt.data.dataset import NO_DATA, TEXT_KEYS, open_dataset
 from steadygpt.data.sources import anchored, file_name
-from steadygpt.data.token_files import Dataset
-from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.token_files import Dataset, DiskArray, Split
+from steadygpt.data.tokenizer import Tokenizer, check_name, named_tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
 from steadygpt.run.checkpoint import Checkpoint
@@ -22,6 +22,8 @@ ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, {"val_fraction", "va
 
 
 def open_training_data(origin: Origin, asked: Mapping[str, Any], scratch: Path | None) -> Dataset:
+    if not (asked.get("dataset") or (origin.checkpoint and origin.checkpoint.manifest["settings"]["dataset"])):
+        return empty_dataset(origin)
     if origin.checkpoint:
         return reopen_data(origin, origin.checkpoint, scratch)
     if not origin.weights:
@@ -30,6 +32,24 @@ def open_training_data(origin: Origin, asked: Mapping[str, Any], scratch: Path |
     if origin.weights.checkpoint:
         warn_if_trained_on(origin.weights.checkpoint, data)
     return data
+
+
+def empty_dataset(origin: Origin) -> Dataset:
+    """For a train.py that makes its own batches, and needs only a vocabulary. Reading its rows is refused."""
+    settings = build(DataSettings, origin.asked)
+    name = settings.tokenizer or "byte"
+    check_name(name)
+    if origin.checkpoint:
+        tokenizer = origin.checkpoint.tokenizer()
+    elif origin.weights:
+        tokenizer = origin.weights.tokenizer
+    elif name == "char" or name.startswith("bpe:"):
+        raise BadInput(f"{NO_DATA} tokenizer={name} is learnt from it.")
+    else:
+        tokenizer = named_tokenizer(name)
+    nothing = Split(DiskArray([], "<u2"), 0, 0)
+    unused = [(True, f"val_fraction val_dataset {TEXT_KEYS}", "without a dataset")]
+    return Dataset(nothing, nothing, tokenizer, "none", Path(), settings=settings, unused=unused)
 
 
 def reopen_data(origin: Origin, checkpoint: Checkpoint, scratch: Path | None) -> Dataset:

@@ -148,10 +148,12 @@ class RunDir:
         """Make config.yaml and run.json describe this checkpoint, unless they already do."""
         record = {key: manifest[key] for key in ("id", "asked", "settings", "data", "code")}
         record["changes"] = manifest["history"].get("changes", [])
+        record["leak"] = manifest["history"].get("leak", "")
+        record["flops_per_token"] = manifest.get("flops_per_token")
         before = read_run_json(self.path)
         if all(before.get(key) == value for key, value in record.items()):
             return
-        copied = ("plan", "free", "commits", "parameters", "flops_per_token")
+        copied = ("plan", "free", "commits", "parameters")
         record |= {key: manifest[key] for key in copied if key in manifest}
         record["version"] = old_formats.CHECKPOINT_VERSION
         record["started"] = before["started"] if before.get("id") == record["id"] else datetime.now(UTC).isoformat()

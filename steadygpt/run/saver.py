@@ -59,7 +59,7 @@ class Saver:
         cfg: Settings,
         state: State,  # read at each save
         tokenizer_json: str,
-        describe_run: Callable[[], dict[str, Any]],  # for the manifest
+        describe_run: Callable[[dict[str, Any]], dict[str, Any]],  # from the progress, for the manifest
         after_writing: Callable[[dict[str, Any]], None],  # is given the manifest
         writes: bool,  # false on all ranks but the first
     ) -> None:
@@ -86,7 +86,8 @@ class Saver:
         was_evaluated = progress.history.validated == progress.step
         if cfg.always_save_checkpoint is AUTO:
             return was_evaluated and self.is_affordable()
-        return progress.is_best or (was_evaluated and cfg.always_save_checkpoint)
+        last_is_best = progress.best_step is None
+        return progress.is_best or (was_evaluated and (cfg.always_save_checkpoint or last_is_best))
 
     def is_affordable(self) -> bool:
         """Writing counts in full: it takes a core, and the next copy may have to wait for it."""
@@ -156,7 +157,7 @@ class Saver:
                 link_to_earlier(temporary / FROZEN, files[FROZEN], self.run)
             manifest = {"format": "steadygpt checkpoint", "version": CHECKPOINT_VERSION}
             history = progress.pop("history")
-            manifest |= {"progress": progress, "history": history, **self.describe_run(), "files": files}
+            manifest |= {"progress": progress, "history": history, **self.describe_run(progress), "files": files}
             (temporary / MANIFEST).write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}, indent=1))
             if (self.run / "metrics.jsonl").exists():
                 sync(self.run / "metrics.jsonl")  # a checkpoint never runs ahead of its rows

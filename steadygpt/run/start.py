@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -16,12 +17,13 @@ import torch
 
 from steadygpt.cli import build, drop_auto, keys_marked, keys_of, warn_unused
 from steadygpt.data import dry_mode
-from steadygpt.data.loader import Rows, check_data_fits
+from steadygpt.data.dataset import NO_DATA
+from steadygpt.data.loader import Data, Rows, check_data_fits
 from steadygpt.data.packing import fitting_block_size
 from steadygpt.data.token_files import Dataset
 from steadygpt.device import Device
 from steadygpt.distributed import World
-from steadygpt.errors import command_start, notice
+from steadygpt.errors import BadInput, command_start, notice
 from steadygpt.fast.compile import flops_worth_compiling
 from steadygpt.keys import CommandSettings, DataSettings, Settings, setting_groups
 from steadygpt.optim.lora import add_adapters
@@ -56,6 +58,7 @@ def open_run(
     model_config: type,
     recipe: type[Recipe],
     scripts: Path,
+    get_lr: resume.Schedule,
     stepper: Stepper,
 ) -> Iterator[tuple[Run[Recipe], GPT]]:
     """The run that a command asks for, and its model on the CPU. It holds the folder's lock until the end."""
@@ -72,6 +75,8 @@ def open_run(
 
         # 1. The facts. --minutes chooses the tokenizer before the data is opened.
         device = build(Device, asked).resolved(world.local_rank if world.size > 1 else None)
+        if asked.keys() & {"minutes", "epochs"} and not (asked.get("dataset") or checkpoint):
+            raise BadInput(f"{NO_DATA} minutes and epochs are worked out from it.")
         budget = None
         if asked.get("minutes") and not (checkpoint or flags.eval_only):  # a run is planned once
             budget = TimeBudget(asked, groups, device, world, started, chooses_model=not origin.base_model)
@@ -89,9 +94,10 @@ def open_run(
         if facts.chat_length and not checkpoint and "block_size" not in asked:
             notice(f"block_size={cfg.model.block_size}, for the records' lengths")
         check_settings(cfg, facts)
-        check_data_fits(data, cfg.batching, cfg.model.block_size)
+        if cfg.dataset:
+            check_data_fits(data, cfg.batching, cfg.model.block_size)
         new_model = functools.partial(make_model, model_class, origin)
-        warm_up = WarmUpRun(new_model, stepper, data, device, world, pretrained=bool(origin.base_model))
+        warm_up = WarmUpRun(new_model, stepper, data, scratch, device, world, pretrained=bool(origin.base_model))
         if budget:
             cfg, pinned = budget.choose_length(facts, warm_up), budget.plan
         new_keys = drop_auto(origin.command, groups)  # without those that the run remembers
@@ -112,13 +118,14 @@ def open_run(
             size["estimated_seconds"] = round(spent + warm_up.estimate(cfg, size).total(cfg, steps_left), 1)
         machine = describe_machine(device.name(), world.size)
         machine["vocabulary"] = hashlib.sha256(b"\0".join(data.tokenizer.pieces)).hexdigest()
+        rows = Data(data, cfg, scratch)
         run = Run(
-            cfg, device, world, run_dir, data, checkpoint, origin.is_same_run, progress, size, code, record, machine
+            cfg, device, world, run_dir, rows, checkpoint, origin.is_same_run, progress, size, code, record, machine
         )
         if flags.eval_only:
             notice(f"evaluating {checkpoint.folder if checkpoint else cfg.init_from}")
         if checkpoint and (flags.eval_only or not run.should_stop):
-            resume.announce_changes(checkpoint, cfg, changes)
+            resume.announce_changes(checkpoint, cfg, changes, get_lr)
         origin.weights = None  # the model has its own copy
         yield run, model
 
@@ -130,6 +137,11 @@ def gather_facts(
     def training_rows(batching: str, block_size: int) -> Rows:
         return Rows(data.train, batching, block_size, data.tokenizer.vocab_size)
 
+    def rows_per_epoch(batching: str, block_size: int, rows_per_step: int) -> int:
+        if not data.settings.dataset:  # train.py's own batches never run out
+            return sys.maxsize
+        return training_rows(batching, block_size).per_epoch(rows_per_step)
+
     return Facts(
         model_config=model_config,
         recipe=recipe,
@@ -140,7 +152,7 @@ def gather_facts(
         vocab_size=data.tokenizer.vocab_size,
         has_documents=data.has_documents,
         chat_length=fitting_block_size(data),
-        rows_per_epoch=lambda batching, block_size, rows: training_rows(batching, block_size).per_epoch(rows),
+        rows_per_epoch=rows_per_epoch,
         base_model=base_model,
     )
 
@@ -178,7 +190,6 @@ def make_record(
         "model": asdict(model.config),
         "pretrained": bool(facts.base_model),
         "parameters": sum(p.numel() for p in model.parameters()),
-        "flops_per_token": dry_run.flops_per_token(model, cfg.model.block_size),
         "data": data.fingerprint,
         "data_format": data.version,
         "commits": data.commits,

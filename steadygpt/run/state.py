@@ -4,7 +4,7 @@ The tensors go into a safetensors file under their paths. An outline of the nest
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ def write_state(holder: Any, saved: Any) -> Any:
 class Extras:
     """The entries of a run's state besides those that have files of their own."""
 
-    def __init__(self, state: State, others: tuple[str, ...]) -> None:
+    def __init__(self, state: State, others: Container[str]) -> None:
         self.state, self.names = state, [name for name in state if name not in others]
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from steadygpt.cli import keys_of
 from steadygpt.keys import DataSettings
+from steadygpt.metric import Metric
 from steadygpt.studies.results import Result
 from steadygpt.studies.values import name_of, place_of
 
@@ -32,10 +33,10 @@ class Group:
     def seeds(self) -> str:
         return f"{len(self.runs)} of {self.tried}" if self.tried > len(self.runs) else str(self.tried)
 
-    def finals(self, metric: str) -> list[float]:
+    def finals(self, metric: Metric) -> list[float]:
         return [run.final(metric) for run in self.runs]
 
-    def mean(self, metric: str) -> float:
+    def mean(self, metric: Metric) -> float:
         return statistics.fmean(self.finals(metric))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from steadygpt.errors import BadInput
+from steadygpt.metric import Metric
 from steadygpt.studies.groups import Group, count_distinct, follows, is_setting
 from steadygpt.studies.intervals import mean_interval
 from steadygpt.studies.tables import with_interval
@@ -24,10 +25,11 @@ class Point(NamedTuple):
 class Line:
     name: str
     points: list[Point]  # in the order of x
+    metric: Metric
 
     @property
     def best(self) -> Point:
-        return min(self.points, key=lambda point: statistics.fmean(point.losses))
+        return min(self.points, key=lambda point: self.metric.cost(statistics.fmean(point.losses)))
 
     def describe_best(self, key: str) -> str:
         x = f"{self.best.x:.3g}" if key == "flops" else as_text(self.best.x)
@@ -64,7 +66,7 @@ def parting_keys(rows: list[dict[str, Any]], varying: list[str], key: str) -> li
     return others
 
 
-def lines_along(key: str, groups: list[Group], metric: str) -> list[Line]:
+def lines_along(key: str, groups: list[Group], metric: Metric) -> list[Line]:
     varying = list(groups[0].values)
     if key not in COSTS and not (is_setting(key) and count_distinct((g.identity for g in groups), [key]) > 1):
         choices = [*filter(is_setting, varying), *COSTS]
@@ -74,7 +76,7 @@ def lines_along(key: str, groups: list[Group], metric: str) -> list[Line]:
     lines: dict[str, Line] = {}
     for row, group in zip(rows, groups, strict=True):
         name = name_of({other: row[other] for other in others})
-        lines.setdefault(name, Line(name, [])).points.append(Point(row[key], group.finals(metric)))
+        lines.setdefault(name, Line(name, [], metric)).points.append(Point(row[key], group.finals(metric)))
     for line in lines.values():
         line.points.sort(key=lambda point: rank_of(point.x))
     return list(lines.values())

@@ -8,12 +8,13 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from steadygpt.metric import Metric
 from steadygpt.run.metrics import read_rows
 from steadygpt.studies.groups import Group
 from steadygpt.studies.intervals import mean_interval
 from steadygpt.studies.lines import COSTS, Line, is_number
 from steadygpt.studies.results import Result
-from steadygpt.studies.tables import METRICS
+from steadygpt.studies.tables import METRICS, describe_metric
 from steadygpt.studies.values import as_text, rank_of
 
 AXES = {"tokens": "tokens", "elapsed": "seconds"}  # a field of the rows, and its name
@@ -35,9 +36,10 @@ def plain(text: str) -> str:
     return text[:130].replace("$", r"\$")
 
 
-def validation_curve(run: Result, metric: str, axis: str) -> Curve:
+def validation_curve(run: Result, metric: Metric, axis: str) -> Curve:
     points = list(zip(run.evaluations, run.curve(metric), strict=True))
-    if "curve_loss" not in run.evaluations[-1] and len(points) > 1:  # it has only the final score there
+    ends_off_the_curve = metric.key in METRICS and "curve_loss" not in run.evaluations[-1]
+    if ends_off_the_curve and len(points) > 1:
         points = points[:-1]
     if len(points) > 2:  # the untrained model's loss would flatten the rest
         points = points[1:]
@@ -62,12 +64,13 @@ def draw_band(panel: Any, curves: list[Curve], **style: Any) -> None:
     panel.fill_between(xs, ys.min(0), ys.max(0), color=style["color"], alpha=0.2, linewidth=0)
 
 
-def plot_curves(groups: list[Group], metric: str) -> Figure:
+def plot_curves(groups: list[Group], metric: Metric) -> Figure:
+    shows_training = len(groups) == 1 and metric.key == "val_loss"
     columns = 2 if len(groups) > 4 else 1
     figure = Figure(figsize=(11, 4.8 + 0.2 * math.ceil(len(groups) / columns)), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for panel, (axis, name) in zip(panels, AXES.items(), strict=True):
-        if len(groups) == 1:
+        if shows_training:
             curves = [training_curve(run, axis) for run in groups[0].runs]
             draw_band(panel, curves, color="0.6", linewidth=1, label="training")
         for group, style in zip(groups, styles(len(groups)), strict=True):
@@ -83,7 +86,7 @@ def plot_curves(groups: list[Group], metric: str) -> Figure:
     )
     panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     spread = "\n(mean, and range over seeds)" if any(len(group.runs) > 1 for group in groups) else ""
-    panels[0].set_ylabel((METRICS[metric] if len(groups) > 1 else "loss") + spread)
+    panels[0].set_ylabel(("loss" if shows_training else plain(describe_metric(metric))) + spread)
     legend = panels[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower left", ncols=columns, frameon=False, fontsize="small")
     return figure
@@ -111,7 +114,7 @@ def lay_out(panel: Any, key: str, xs: list[Any]) -> dict[str, float]:
     return dict(zip(names, places, strict=True))
 
 
-def plot_lines(lines: list[Line], key: str, metric: str) -> Figure:
+def plot_lines(lines: list[Line], key: str, metric: Metric) -> Figure:
     figure = Figure(figsize=(6.4, 4.4 + 0.2 * len(lines)), layout="constrained")
     panel = figure.subplots()
     distinct = {as_text(point.x): point.x for line in lines for point in line.points}
@@ -126,7 +129,9 @@ def plot_lines(lines: list[Line], key: str, metric: str) -> Figure:
         panel.scatter(xs[best], means[best], s=180, marker="*", color=style["color"], edgecolor="black", zorder=3)
     panel.scatter([], [], s=120, marker="*", color="white", edgecolor="black", label="a line's best")
     has_seeds = any(len(point.losses) > 1 for line in lines for point in line.points)
-    panel.set_ylabel(f"final {METRICS[metric]}" + ("\n(mean, and 95% interval over seeds)" if has_seeds else ""))
+    panel.set_ylabel(
+        f"final {plain(describe_metric(metric))}" + ("\n(mean, and 95% interval over seeds)" if has_seeds else "")
+    )
     panel.grid(alpha=0.3)
     figure.legend(loc="outside lower left", frameon=False, fontsize="small")
     return figure

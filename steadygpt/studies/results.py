@@ -1,17 +1,18 @@
 """Runs, read back and grouped by all that shapes them but their seed."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from steadygpt.atomic import fingerprint, folders_under
 from steadygpt.errors import BadInput, notice
-from steadygpt.run.metrics import read_rows
+from steadygpt.metric import Metric
+from steadygpt.run.metrics import is_evaluation, read_rows
 from steadygpt.run.run_dir import read_run_json
 
 # These move the final loss.
 FREE_KEYS_THAT_MATTER = {"batch_size", "gradient_accumulation_steps", "epochs", "final_eval_tokens", "final_eval_from"}
+EVALUATION_KEYS = {"eval_iters", "best_by"}  # and these don't
 
 
 @dataclass
@@ -25,25 +26,34 @@ class Result:
     finished: bool = True  # else it has stopped or diverged, and has no final score
     parameters: int | None = None
     flops_per_token: int | None = None
+    best_by: str | None = None
 
     @property
     def kind(self) -> str:
         """What a group's runs share. The same tokens under another path are the same data."""
         return fingerprint(self.identity | {"dataset": "", "val_dataset": ""})
 
-    def final(self, metric: str) -> float:
-        """On the whole split."""
-        return self.evaluations[-1][metric]
+    def final(self, metric: Metric) -> float:
+        """For val_loss, on the whole split."""
+        if not self.has(metric):
+            raise BadInput(
+                f"{self.folder} has no final {metric.key}. Leave it out, or name a number that every run's evaluations "
+                "hold, as in --best_by=KEY:max."
+            )
+        return self.evaluations[-1][metric.key]
 
-    def curve(self, metric: str) -> list[float]:
-        """Each evaluation's score on the usual windows. Only the last row has a curve_ field."""
-        scores = [row.get(metric.replace("val_", "curve_"), row[metric]) for row in self.evaluations]
-        return [math.inf if score is None else score for score in scores]
+    def has(self, metric: Metric) -> bool:
+        return self.finished and isinstance(self.evaluations[-1].get(metric.key), int | float)
 
-    def best(self, metric: str) -> float:
-        """An earlier score is on other text than the final one, so it counts only if the curve has risen since."""
+    def curve(self, metric: Metric) -> list[float]:
+        """Each evaluation's score on the usual windows. One that is missing counts as the worst."""
+        return [metric.sign * metric.cost(metric.on_curve(row)) for row in self.evaluations]
+
+    def best(self, metric: Metric) -> float:
+        """An earlier score is on other text than the final one, so it counts only if the curve has worsened since."""
         *earlier, last = (score for row, score in zip(self.evaluations, self.curve(metric), strict=True) if row["step"])
-        return min([self.final(metric), *(score for score in earlier if score < last)])
+        better = [score for score in earlier if metric.cost(score) < metric.cost(last)]
+        return min([self.final(metric), *better], key=metric.cost)
 
     def costs(self) -> dict[str, float | None]:
         if not self.finished:
@@ -63,22 +73,26 @@ def read_result(folder: Path, record: dict[str, Any], source: int) -> Result | N
         return None
     settings = record["settings"]
     rows = [row for row in read_rows(folder / "metrics.jsonl") if row["step"] <= settings["max_iters"]]
-    evaluations = [row for row in rows if "val_loss" in row]
-    finished = any(row["step"] == settings["max_iters"] and row["val_loss"] is not None for row in evaluations[-1:])
+    evaluations = [row for row in rows if is_evaluation(row)]
+    last = evaluations[-1] if evaluations else {}
+    has_diverged = "val_loss" in last and last["val_loss"] is None
+    finished = last.get("step") == settings["max_iters"] and not has_diverged
     if not finished:
         notice(f"warning: {folder} is left out: it hasn't finished, or has diverged.")
-    ignored_keys = (set(record["free"]) - FREE_KEYS_THAT_MATTER) | {"seed", "eval_iters"}
+    if record["leak"]:
+        notice(f"warning: the losses of {folder} can't be trusted: {record['leak']}")
+    ignored_keys = (set(record["free"]) - FREE_KEYS_THAT_MATTER) | {"seed", *EVALUATION_KEYS}
     identity = {key: value for key, value in settings.items() if key not in ignored_keys}
     identity |= {"data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
     identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
     identity |= {"steadygpt/*.py": record["code"]["package"][:8], "changed": describe_changes(record["changes"])}
-    size = record.get("parameters"), record.get("flops_per_token")
-    return Result(folder, settings["seed"], identity, set(record["asked"]), evaluations, source, finished, *size)
+    others = record.get("parameters"), record.get("flops_per_token"), settings.get("best_by")
+    return Result(folder, settings["seed"], identity, set(record["asked"]), evaluations, source, finished, *others)
 
 
 def describe_changes(changes: list[dict[str, Any]]) -> str:
     """A run's settings are those that it ended with, and it may have begun with others."""
-    changes = [change for change in changes if change["key"] != "eval_iters"]
+    changes = [change for change in changes if change["key"] not in EVALUATION_KEYS]
     listed = "; ".join(f"{change['key']} from {change['old']} at step {change['step']}" for change in changes)
     return f"({listed})" if changes else "no"
 

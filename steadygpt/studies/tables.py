@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.atomic import write_text
+from steadygpt.metric import Metric
 from steadygpt.studies.groups import Group
 from steadygpt.studies.intervals import difference_interval, mean_interval
 from steadygpt.studies.values import as_text, in_order
 
 METRICS = {"val_loss": "validation loss", "val_bpb": "validation bits per byte"}
 ONE_SEED = "can't tell: only one seed"
+
+
+def describe_metric(metric: Metric) -> str:
+    return METRICS.get(metric.key, metric.key) + (" (higher is better)" if metric.sign < 0 else "")
 
 
 def aligned(rows: list[list[str]]) -> str:
@@ -32,19 +37,20 @@ def verdict(difference: float, half_width: float | None) -> str:
     return "better" if difference < 0 else "worse"
 
 
-def against(other: Group, group: Group, metric: str) -> list[str]:
-    """The difference of the final losses, and the verdict."""
+def against(other: Group, group: Group, metric: Metric) -> list[str]:
+    """The difference of the final scores, and the verdict."""
     if group is other:
         return ["", ""]
-    difference = difference_interval(other.finals(metric), group.finals(metric))
-    return [with_interval(*difference, sign="+"), verdict(*difference)]
+    difference, half_width = difference_interval(other.finals(metric), group.finals(metric))
+    return [with_interval(difference, half_width, sign="+"), verdict(metric.cost(difference), half_width)]
 
 
-def cost_to_reach(group: Group, metric: str, target: float) -> list[str]:
-    """Mean tokens and seconds at the first evaluation at or below the target, over the runs that got there."""
+def cost_to_reach(group: Group, metric: Metric, target: float) -> list[str]:
+    """Mean tokens and seconds at the first evaluation that is as good as the target, over the runs that got there."""
     rows = []
     for run in group.runs:
-        reached = [row for row, loss in zip(run.evaluations, run.curve(metric), strict=True) if loss <= target]
+        curve = zip(run.evaluations, run.curve(metric), strict=True)
+        reached = [row for row, score in curve if metric.cost(score) <= metric.cost(target)]
         rows += reached[:1]
     if not rows:
         return ["never", "never"]
@@ -53,7 +59,7 @@ def cost_to_reach(group: Group, metric: str, target: float) -> list[str]:
     return [f"{tokens:,.0f}{share}", f"{seconds:.1f}"]
 
 
-def table(groups: list[Group], metric: str) -> str:
+def table(groups: list[Group], metric: Metric) -> str:
     """Each group, beside the first."""
     target = statistics.fmean(run.curve(metric)[-1] for run in groups[0].runs)
     rows = [["group", "seeds", "final", "final - first", "verdict", "best", f"tokens to {target:.4f}", "seconds"]]
@@ -65,9 +71,9 @@ def table(groups: list[Group], metric: str) -> str:
     return aligned(rows)
 
 
-def ranking(groups: list[Group], metric: str) -> str:
-    """Each group, beside the one with the lowest final loss."""
-    ranked = sorted(groups, key=lambda group: group.mean(metric))
+def ranking(groups: list[Group], metric: Metric) -> str:
+    """Each group, beside the one with the best final score."""
+    ranked = sorted(groups, key=lambda group: metric.cost(group.mean(metric)))
     rows = [["rank", "group", "seeds", "final", "final - rank 1", "verdict"]]
     for rank, group in enumerate(ranked, start=1):
         difference, said = against(ranked[0], group, metric)
@@ -84,14 +90,15 @@ def csv_cell(value: Any) -> Any:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def write_csv(groups: list[Group], path: Path) -> None:
+def write_csv(groups: list[Group], metric: Metric, path: Path) -> None:
+    metrics = {each.key: each for each in [*map(Metric, METRICS), metric]}
     rows = []
     for group in groups:
         for run in group.runs:
             row = {key: group.values[key] for key in in_order(group.values)}
             row |= {"seed": run.seed} | run.costs()
-            row |= {metric: run.final(metric) if run.finished else None for metric in METRICS}
-            row |= {f"best_{metric}": run.best(metric) if run.finished else None for metric in METRICS}
+            row |= {key: run.final(each) if run.has(each) else None for key, each in metrics.items()}
+            row |= {f"best_{key}": run.best(each) if run.has(each) else None for key, each in metrics.items()}
             rows.append(row | {"out_dir": run.folder.as_posix()})
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

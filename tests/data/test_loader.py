@@ -1,9 +1,7 @@
-import itertools
 import json
 import random
 import tempfile
 import tracemalloc
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadygpt.data.dataset import open_dataset
-from steadygpt.data.loader import IGNORE, Rows, prefetched, shuffled
+from steadygpt.data.loader import IGNORE, Rows, row_lengths, shuffled
 from steadygpt.data.packing import pack
 from steadygpt.data.token_files import DiskArray, Split
 from steadygpt.distributed import World
-from steadygpt.keys import BatchSettings, DataSettings
+from steadygpt.keys import DataSettings
 
 MODES = ["stream", "packed", "bucketed", "padded"]
 
@@ -53,7 +51,7 @@ def test_each_pass_covers_every_target_once(mode, lengths, seed, epoch):
     batch = rows.assemble([rows.training_row(epoch * count + n, seed, 4) for n in range(count)])
     real = batch.targets != IGNORE
     assert sorted(batch.targets[real].tolist()) == list(range(mode != "stream", split.length))
-    assert ((batch.inputs[real] + 1) % split.length == batch.targets[real]).all() and batch.counted == real.sum()
+    assert ((batch.inputs[real] + 1) % split.length == batch.targets[real]).all()
     if mode == "packed":  # positions restart at each document, and at each piece of a long one
         starts = {at for end, n in zip(np.cumsum(lengths), lengths, strict=True) for at in range(end - n, end, 8)}
         assert set(batch.inputs[real & (batch.positions == 0)].tolist()) == starts
@@ -69,29 +67,32 @@ def test_evaluation_scores_every_target_once(mode, lengths, stride):
         assert sorted(targets[targets != IGNORE].tolist()) == list(range(1, split.length))
 
 
+def batch_of(rows, numbers, rows_per_step):
+    return rows.assemble([rows.training_row(n, 1, rows_per_step) for n in numbers])
+
+
+@given(st.integers(0, 2**60), st.integers(1, 9), st.integers(1, 4), st.integers(1, 9))
+def test_the_processes_share_a_steps_rows_evenly_and_each_row_once(cursor, each, processes, batch_size):
+    rows = range(cursor, cursor + each * processes)
+    shares = [World(rank, processes).share(rows, batch_size) for rank in range(processes)]
+    assert [n for share in shares for part in share for n in part] == list(rows)
+    assert len({tuple(map(len, share)) for share in shares}) == 1 and max(map(len, shares[0])) <= batch_size
+
+
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_a_step_holds_the_same_targets_on_any_number_of_ranks(mode, ranks):
-    rows, settings = Rows(numbered([3, 11, 5, 8] * 9), mode, 8, 999), BatchSettings(4, 3, mode)
-
-    def targets(size):
-        steps = zip(
-            *(prefetched(rows.training_steps(0, 1, settings, World(i, size))) for i in range(size)), strict=True
-        )
-        return [
-            Counter(t for batch in sum(step, []) for t in batch.targets.flatten().tolist() if t != IGNORE)
-            for step in itertools.islice(steps, 9)
-        ]
-
-    assert targets(ranks) == targets(1)
+@given(st.lists(st.integers(1, 30), min_size=9, max_size=30))
+def test_the_tokens_counted_from_targets_are_those_that_were_read(mode, lengths):
+    rows = Rows(numbered(lengths), mode, 8, 999)
+    pieces = [rows.training_row(n, 1, 4) for n in range(rows.per_epoch(4))]
+    assert row_lengths(rows.assemble(pieces).targets).tolist() == [sum(piece[1] for piece in row) for row in pieces]
 
 
 @pytest.mark.parametrize(("mode", "least", "most"), [("padded", 0.65, 0.75), ("bucketed", 0, 0.1), ("packed", 0, 0.03)])
 def test_padding_on_lengths_like_gsm8ks(mode, least, most):
     chance = random.Random(0)
     rows = Rows(numbered([int(chance.lognormvariate(4.95, 0.38)) for _ in range(1200)]), mode, 512, 10**6)
-    steps = itertools.islice(rows.training_steps(0, 1, BatchSettings(16, 1, mode), World()), rows.per_epoch(16) // 16)
-    tokens, positions = np.sum([(batch.tokens, batch.inputs.numel()) for (batch,) in steps], axis=0)
+    steps = [batch_of(rows, range(first, first + 16), 16).targets for first in range(0, rows.per_epoch(16) - 15, 16)]
+    tokens, positions = np.sum([(int((y != IGNORE).sum()), y.numel()) for y in steps], axis=0)
     assert least <= 1 - tokens / positions <= most
 
 
@@ -101,10 +102,10 @@ def test_memory_and_resuming_dont_grow_with_the_dataset():
         file.truncate(2**36)  # sparse: it takes no room
     tracemalloc.start()
     rows = Rows(Split(DiskArray([Path("train.bin")], "<u2"), 0, 2**35), "stream", 64, 10)
-    (batch,) = next(rows.training_steps(2**50, 1, BatchSettings(4, 1, "stream"), World()))
+    batch = batch_of(rows, range(2**50, 2**50 + 4), 4)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert batch.tokens == 256 and peak < 1 << 20
+    assert batch.inputs.numel() == 256 and peak < 1 << 20
 
 
 def test_the_loss_counts_only_responses_and_their_end_tokens():

@@ -1,11 +1,10 @@
 import pytest
 import torch
-from helpers import CPU, gradients, random_model
+from helpers import gradients, random_model, with_fast_paths
 from torch.nn import functional as F
 
 from model import GPT
 from steadygpt.device import Device
-from steadygpt.fast import self_check
 from steadygpt.fast.attention import (
     CAUSAL,
     FLASH,
@@ -17,7 +16,6 @@ from steadygpt.fast.attention import (
     WRITTEN_OUT,
     QuickAttention,
 )
-from steadygpt.fast.training import speed_up
 
 
 def watched(kernel, ran):
@@ -94,24 +92,33 @@ def edited(visible, **config):
     return model
 
 
-def test_flash_attention_steps_aside_for_a_window_in_one_layer(capsys):
-    for window, kept in ((99, [FLASH, FLEX]), (31, [FLEX])):
-        model = edited(lambda self, layer, q, k, start, n=window: (k <= q) & (k > q - (n if layer else 99)))
-        self_check.use_kernels(model, [FLASH, FLEX], self_check.lazy_trial(model, 1, 32, CPU), CPU)
-        assert model.blocks[0].attn.attend.kernels == kept
+def kernels_of(model):
+    return [kernel.name for kernel in model.blocks[0].attn.attend.kernels]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_flash_attention_falls_back_for_a_window_longer_than_the_first_batch(packed, capsys, monkeypatch):
+    monkeypatch.setattr("steadygpt.fast.training.candidates", lambda *_, **__: [FLASH, REPEATED_HEADS])
+    tokens = torch.arange(16).view(2, 8)
+    for window, kept in ((99, [FLASH, REPEATED_HEADS]), (31, [REPEATED_HEADS])):
+        model = edited(lambda self, layer, q, k, start, n=window: (k <= q) & (k >= start) & (k > q - n * 9**layer))
+        with_fast_paths(model).train()(tokens, tokens, tokens % 4 if packed else None)
+        assert kernels_of(model) == [kernel.name for kernel in kept]
     assert capsys.readouterr().err.count("flash attention falls back") == 1
 
 
-def test_strips_step_aside_for_a_model_that_sees_ahead(capsys):
+def test_strips_fall_back_for_a_model_that_sees_ahead(capsys):
     fast, plain = (edited(lambda self, layer, q, k, start: k <= q + 2, block_size=256) for _ in range(2))
-    speed_up(fast, CPU, compiled=False, recomputed=False, pretrained=False)
+    with_fast_paths(fast)
     tokens = torch.randint(70, (1, 256))
-    assert torch.equal(fast(tokens), plain(tokens)) and "attention in strips falls back" in capsys.readouterr().err
+    torch.testing.assert_close(fast.train()(tokens), plain(tokens), atol=1e-4, rtol=0)
+    assert "attention in strips falls back" in capsys.readouterr().err
 
 
 def test_a_mask_that_changes_after_the_check_stops_the_run():
     model = edited(lambda self, layer, q, k, start: k <= q + getattr(self, "ahead", 0), block_size=256)
-    speed_up(model, CPU, compiled=False, recomputed=False, pretrained=False)
+    with_fast_paths(model)
+    model.train()(torch.randint(70, (1, 256)))
     model.ahead = 1
     with pytest.raises(RuntimeError, match="plain_path"):
         model.train()(torch.randint(70, (1, 256)))
@@ -126,8 +133,9 @@ def test_a_scale_added_to_the_models_call_is_obeyed(dtype, length, tolerance):
         return model
 
     fast, tokens, device = random_model(block_size=length), torch.randint(70, (2, length)), Device("cpu", dtype)
-    speed_up(fast, device, compiled=False, recomputed=False, pretrained=False)
-    assert (STRIPS if length == 256 else WRITTEN_OUT) in fast.blocks[0].attn.attend.kernels
+    with_fast_paths(fast, device)
+    fast.train()(tokens, tokens)
+    assert (STRIPS if length == 256 else WRITTEN_OUT).name in kernels_of(fast)
     with device.autocast():
         loss = scaled(fast)(tokens, tokens)
     plain, unscaled = scaled(random_model(block_size=length)), random_model(block_size=length)

@@ -3,16 +3,15 @@ import warnings
 
 import pytest
 import torch
-from helpers import CPU, gradients, random_model
+from helpers import CPU, gradients, random_model, with_fast_paths
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 from model import GPT, IGNORE, add_loss
 from steadygpt.device import Device
-from steadygpt.fast.chunked_loss import centre_head
+from steadygpt.fast.chunked_loss import centre_head, in_chunks
 from steadygpt.fast.compile import in_training
-from steadygpt.fast.training import speed_up
 
 
 class Capped(GPT):
@@ -73,7 +72,7 @@ def compare(kind, device=CPU, tolerance=1e-5, frozen_head=False, **config):
     for model in models:
         model.__class__ = kind
         model.head.requires_grad_(not frozen_head)
-    speed_up(fast, device, compiled=False, recomputed=False, pretrained=False)
+    with_fast_paths(fast, device)
     tokens, rows = torch.randint(4200, (35, 32), generator=torch.Generator().manual_seed(0)), []
     targets = tokens.flip(1).masked_fill(tokens < 1000, IGNORE)
     fast.head.register_forward_hook(lambda module, inputs, logits: rows.append(logits.shape[:-1].numel()))
@@ -102,7 +101,8 @@ def test_the_chunked_loss_with_a_tied_or_frozen_head(options, dtype, tolerance):
 
 def test_the_lean_operations_are_the_ones_that_run():
     model, tokens = random_model(4200).train(), torch.randint(4200, (35, 32))
-    speed_up(model, CPU, compiled=False, recomputed=False, pretrained=False)
+    with_fast_paths(model)
+    model(tokens, tokens)  # the first call, which is checked
     with torch.profiler.profile() as trace:
         model(tokens, tokens)
     calls = {event.key: event.count for event in trace.key_averages()}
@@ -110,24 +110,23 @@ def test_the_lean_operations_are_the_ones_that_run():
 
 
 @pytest.mark.parametrize("kind", [AddsAMean, ComparesRows, KeepsABlocksOutput])
-def test_it_steps_aside_for_a_loss_that_is_no_sum_over_rows(kind, capsys):
+def test_it_falls_back_for_a_loss_that_is_no_sum_over_rows(kind, capsys):
     assert compare(kind) == 35 * 32 and capsys.readouterr().err.count("the chunked loss falls back") == 1
 
 
 def test_a_loss_with_terms_is_traced_as_it_would_be_for_a_gpu(monkeypatch):
-    graphs, real_compile, real_speed_up = [], torch.compile, speed_up
+    graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    def with_compiled_loss(model, device, **_):
-        in_training(model, "loss", lambda loss: real_compile(loss, backend=backend))
-        monkeypatch.setattr("steadygpt.fast.chunked_loss.chunks_apply", lambda *_: True)
-        real_speed_up(model, device, compiled=False, recomputed=False, pretrained=False)
+    def with_compiled_loss(model, device):
+        in_training(model, "loss", lambda loss: torch.compile(loss, backend=backend))
+        in_chunks(model, 512)
 
     monkeypatch.setattr("steadygpt.fast.chunked_loss.lean_operations_apply", lambda *_: False)
-    monkeypatch.setitem(globals(), "speed_up", with_compiled_loss)
+    monkeypatch.setitem(globals(), "with_fast_paths", with_compiled_loss)
     compare(WithTerms)
     assert any("cross_entropy" in graph and "logsumexp" in graph for graph in graphs)
 
@@ -162,19 +161,17 @@ def test_a_pretrained_head_far_from_zero_stays_precise_in_bf16():
     model.head.weight.data += 20 * torch.randn(32)  # shifts each position's logits alike, as in GPT-2
     expected, errors = model(tokens).log_softmax(-1), []
     for pretrained in (False, True):
-        speed_up(model, device, compiled=False, recomputed=False, pretrained=pretrained)
+        with_fast_paths(model, device, pretrained)
         with device.autocast():
             errors.append((model(tokens).float().log_softmax(-1) - expected).abs().mean())
     assert errors[1] < 0.02 < 0.1 < errors[0]
 
 
-@pytest.mark.parametrize("wrapping", ["compiled", "recomputed"])
+@pytest.mark.parametrize("wrapping", ["compile", "activation_checkpointing"])
 def test_a_deep_copy_runs_its_own_weights(wrapping, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, options: function)
     model, tokens = random_model(4200).train(), torch.randint(4200, (35, 32))
-    speed_up(
-        model, Device("cpu", "bfloat16"), **{"compiled": False, "recomputed": False, wrapping: True}, pretrained=True
-    )
+    with_fast_paths(model, Device("cpu", "bfloat16"), pretrained=True, **{wrapping: True})(tokens, tokens)
     assert "forward" in vars(model.blocks[0])
     twin, expected = copy.deepcopy(model), model(tokens, tokens)
     for p in model.parameters():
@@ -195,6 +192,6 @@ def test_recomputing_a_block_counts_nothing_twice():
         model, tokens = random_model().train(), torch.arange(16).view(2, 8)
         model.blocks[0].attn.register_buffer("level", torch.zeros(()))
         model.blocks[0].attn.register_forward_hook(with_memory)
-        speed_up(model, CPU, compiled=False, recomputed=recomputed, pretrained=False)
+        with_fast_paths(model, activation_checkpointing=recomputed)
         found.append((gradients(model, model(tokens, tokens)), copy.deepcopy(model).blocks[0].attn.level))
     assert_close(found[1], found[0])

@@ -6,9 +6,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from model import GPT
-from steadygpt.fast.inference import InferenceSettings, cache_agrees
+from steadygpt.fast.inference import InferenceSettings, cache_agrees, lazy_trial
 from steadygpt.fast.linear import Columns, Prepacked, is_x86
-from steadygpt.fast.self_check import lazy_trial
 
 
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import CPU, random_model, step_on, update_for
+from helpers import CPU, apply_gradients, optimizer_for, random_model, step_on
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
@@ -16,7 +16,7 @@ from steadygpt.distributed import World
 from steadygpt.errors import BadInput
 from steadygpt.optim.muon import Muon
 from steadygpt.run.state import put_together, take_apart
-from steadygpt.settings import learning_rate_at
+from train import get_lr
 
 
 def test_the_cosine_schedule_is_torchs():
@@ -25,17 +25,19 @@ def test_the_cosine_schedule_is_torchs():
     sgd = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     theirs = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 100, 0.1)
     for step in range(10, 111):
-        assert learning_rate_at(step, cfg) == pytest.approx(theirs.get_last_lr()[0])
+        assert get_lr(step, cfg) == pytest.approx(theirs.get_last_lr()[0])
         sgd.step()
         theirs.step()
-    assert [learning_rate_at(step, cfg) for step in (0, 9)] == [1 / 11, 10 / 11]
+    assert [get_lr(step, cfg) for step in (0, 9)] == [1 / 11, 10 / 11]
 
 
 @pytest.mark.parametrize(("name", "fused"), [("adamw", True), ("adamw", False), ("muon", True)])
 def test_the_optimizer_moves_weights_as_torchs_do(name, fused):
     ours = random_model()
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
-    update = update_for(ours, plain_path=not fused, optimizer=name, beta1=0.8, embedding_lr_scale=3, head_lr_scale=0.5)
+    optimizer = optimizer_for(
+        ours, plain_path=not fused, optimizer=name, beta1=0.8, embedding_lr_scale=3, head_lr_scale=0.5
+    )
     oracles = []
     for key, p in theirs.named_parameters():
         matrix = key.startswith("blocks.") and p.ndim == 2
@@ -49,7 +51,7 @@ def test_the_optimizer_moves_weights_as_torchs_do(name, fused):
         for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
             b.grad = torch.randn_like(a)
             a.grad = b.grad.clone()
-        assert_close(update.step(0.01, torch.ones(())), nn.utils.clip_grad_norm_(theirs.parameters(), 1.0))
+        assert_close(apply_gradients(optimizer), nn.utils.clip_grad_norm_(theirs.parameters(), 1.0))
         for oracle in oracles:
             oracle.step()
     for a, b, c in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
@@ -122,19 +124,19 @@ NAMES = [
 )
 def test_any_torch_optimizer_is_scheduled_clipped_and_resumed_exactly(kind):
     def guarded(model):
-        return update_for(model, optimizers=kind(model.parameters(), lr=0.004), learning_rate=0.02, grad_clip=0.5)
+        return optimizer_for(model, optimizers=kind(model.parameters(), lr=0.004), learning_rate=0.02)
 
     ours, theirs, tokens = random_model(), random_model(), torch.randint(70, (2, 8))
-    update, plain = guarded(ours), kind(theirs.parameters(), lr=0.004)
+    optimizer, plain = guarded(ours), kind(theirs.parameters(), lr=0.004)
     resumed = random_model()
     for rate in (0.02, 0.01, 0.005):
-        tensors, metadata = take_apart(update.state_dict())
+        tensors, metadata = take_apart(optimizer.state_dict())
         save_file(tensors, "state.safetensors", metadata)
         resumed.load_state_dict(ours.state_dict())
         with safe_open(Path("state.safetensors"), "pt", backend="pread") as file:
             (again := guarded(resumed)).load_state_dict(put_together(file, file.get_tensor))
-        step_on(ours, update, tokens, tokens, lr=rate)()
-        step_on(resumed, again, tokens, tokens, lr=rate)()
+        step_on(ours, optimizer, tokens, tokens, lr=rate, grad_clip=0.5)()
+        step_on(resumed, again, tokens, tokens, lr=rate, grad_clip=0.5)()
         assert_close(resumed.state_dict(), ours.state_dict(), atol=0, rtol=0)
 
         (theirs(tokens, tokens) / 16).backward()
@@ -155,16 +157,16 @@ def test_every_trainable_parameter_is_in_exactly_one_group():
         ([model.parameters(), nn.Linear(2, 2).parameters()], "the model lacks"),
     ]:
         with pytest.raises(BadInput, match=said):
-            update_for(model, optimizers=[torch.optim.SGD(some) for some in params])
+            optimizer_for(model, optimizers=[torch.optim.SGD(some) for some in params])
 
 
 def test_a_parameter_that_thaws_outside_the_groups_is_refused():
     model, tokens = random_model(), torch.randint(70, (2, 8))
     model.head.requires_grad_(False)
-    update = update_for(model)
+    optimizer = optimizer_for(model)
     model.head.requires_grad_(True)
     with pytest.raises(BadInput, match="head.weight was frozen"):
-        step_on(model, update, tokens, tokens)()
+        step_on(model, optimizer, tokens, tokens)()
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw", "RMSprop"])
@@ -172,21 +174,21 @@ def test_a_parameter_that_thaws_outside_the_groups_is_refused():
 def test_a_non_finite_gradient_changes_nothing_but_the_counts(name, poison):
     model, tokens = random_model(), torch.randint(70, (2, 8))
     optimizers = [torch.optim.RMSprop(model.parameters())] if name == "RMSprop" else None
-    update = update_for(model, optimizers=optimizers, optimizer=None if optimizers else name)
+    optimizer = optimizer_for(model, optimizers=optimizers, optimizer=None if optimizers else name)
     for step in range(2):
-        before = copy.deepcopy(take_apart(model.state_dict() | update.state_dict())[0])
+        before = copy.deepcopy(take_apart(model.state_dict() | optimizer.state_dict())[0])
         model(tokens, tokens).backward()
         model.blocks[0].mlp.up.weight.grad[0, 0] += poison if step else 0
-        update.step(0.01, torch.ones(()))
-    after, _ = take_apart(model.state_dict() | update.state_dict())
+        apply_gradients(optimizer)
+    after, _ = take_apart(model.state_dict() | optimizer.state_dict())
     assert {key for key in before if not torch.equal(before[key], after[key])} == {"skipped", "streak"}
 
 
 def test_fp16_overflows_lower_the_scale_and_are_no_divergence():
     model = random_model()
-    update = update_for(model, "float16")
+    optimizer = optimizer_for(model, "float16")
     for step in range(8):
         model.norm.weight.grad = torch.full((32,), math.inf)
-        update.step(0.01, torch.ones(()))
-        update.check(step)
-    assert (update.counts["loss_scale"], update.counts["skipped"]) == (2**8, 0)
+        apply_gradients(optimizer)
+        optimizer.check(step)
+    assert (optimizer.counts["loss_scale"], optimizer.counts["skipped"]) == (2**8, 0)

@@ -55,7 +55,7 @@ def arrange(kind, when):
             os.kill(os.getpid(), getattr(signal, kind))
 
     def forward(self, *arguments, whole=model.GPT.forward):
-        if next(count) == when:
+        if len(arguments[0]) > 2 and next(count) == when:  # the check of the first batch takes two rows at most
             raise ZeroDivisionError("a planted bug")
         return whole(self, *arguments)
 
@@ -126,7 +126,7 @@ def check_nothing_went_unannounced(before, said):
             home = Path(run.parts[0])
             if after.get(home) and after[home][-1] is now:  # the run goes on, so a better one must have come
                 assert not is_final(manifest) and windows_of(now) == windows_of(then)
-                assert now["progress"]["best_loss"] < then["progress"]["best_loss"]
+                assert now["progress"]["best_value"] < then["progress"]["best_value"]
                 seen["bests beaten"] += 1
                 continue
             assert f"deleting {run if run != home else home / 'replaced'}" in said

@@ -17,7 +17,7 @@ def test_a_new_setting_metric_and_parameter_are_a_line_each(text):
             ),
             ("return self.norm(x)", "return self.norm(x) * self.gain"),
         ],
-        train=[('"grad_norm": grad_norm}', '"grad_norm": grad_norm, "gain": model.gain}')],
+        train=[('{"lr": lr}', '{"lr": lr, "gain": model.gain}')],
     )
     assert "first value of a learnt gain" in run(scripts / "train.py", "--help").out
     ok("train", *TINY, text, "--out_dir=out/a")

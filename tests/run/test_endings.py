@@ -87,6 +87,8 @@ def fail_once(monkeypatch, when):
     forward, passes = model.GPT.forward, []
 
     def failing(self, *arguments):
+        if len(arguments[0]) <= 2:  # the check of the first batch
+            return forward(self, *arguments)
         if when(self.training, sum(passes)):
             monkeypatch.setattr(model.GPT, "forward", forward)
             raise MemoryError

@@ -90,7 +90,7 @@ def test_a_run_that_ends_worse_than_it_began_says_so_and_eval_prints_json(text):
 def test_a_run_that_ends_far_above_its_best_says_so_and_a_good_one_doesnt(text):
     assert "warning" not in ok("train", *TINY, text, "--out_dir=good").err
     Path("my.txt").write_text(prose(6), encoding="utf-8")  # which is soon learnt by heart
-    assert "far above its best" in ok("train", *TINY, text, "--max_iters=60", "--val_fraction=0.5").err
+    assert "far worse than its best" in ok("train", *TINY, text, "--max_iters=60", "--val_fraction=0.5").err
 
 
 def test_compare_keeps_a_changed_run_apart(text):

@@ -19,8 +19,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import train
 from steadygpt import atomic
 from steadygpt.keys import Settings
+from steadygpt.metric import Metric
 from steadygpt.run import saver as saving
-from steadygpt.run.checkpoint import FILES, MODEL, OPTIMIZER, find_checkpoint
+from steadygpt.run.checkpoint import FILES, MODEL, find_checkpoint
 from steadygpt.run.progress import Progress
 from steadygpt.run.saver import Saver
 
@@ -30,9 +31,9 @@ ROUTINE = [*TINY, "--always_save_checkpoint=auto", "--keep_checkpoints=99"]
 
 def saver_of(weight, run=RUN, **options):
     about = {"settings": {"keep_every": 0, "keep_checkpoints": 3, "max_iters": 10**9}}
-    holders = {MODEL: {"weight": weight}, OPTIMIZER: {}}
+    holders = {"model": {"weight": weight}, "optimizer": {}}
     return Saver(
-        run, Settings(checkpoint_interval=0, **options), holders, "{}", lambda: about, lambda _: None, writes=True
+        run, Settings(checkpoint_interval=0, **options), holders, "{}", lambda _: about, lambda _: None, writes=True
     )
 
 
@@ -41,10 +42,10 @@ def loop(saver, weight, losses, between=lambda: None):
     progress = Progress()
     with contextlib.closing(saver), mock.patch("os.fsync"):
         for loss in losses:
-            progress.advance(1, 1)
+            progress.step += 1
             weight.fill_(progress.step)
             between()
-            progress.record_eval(loss)
+            progress.record_eval(loss, Metric(), can_be_best=True)
             if saver.is_due(progress):
                 saver.save(progress)
             elif progress.is_best:
@@ -126,14 +127,14 @@ def test_on_a_slow_disk_a_run_saves_its_best_its_end_and_what_was_asked_for(text
 
 def test_a_run_that_dies_in_an_update_writes_the_best_that_it_held_and_goes_on_from_there(text, monkeypatch):
     monkeypatch.setattr(saving, "ROUTINE_SHARE", 0)
-    count = train.GuardedUpdate.count
+    count = train.GuardedOptimizer.count
 
     def failing(update, *args):
         if update.begun == 10:
             raise MemoryError
         count(update, *args)
 
-    with mock.patch.object(train.GuardedUpdate, "count", failing):
+    with mock.patch.object(train.GuardedOptimizer, "count", failing):
         result = call("train", *ROUTINE, text)
     assert result.status == 1 and "saved up to step 8" in result.err and saved_steps(RUN) == [8]
     ok("train", *ROUTINE, text)

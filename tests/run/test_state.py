@@ -15,8 +15,8 @@ from steadygpt.run.state import put_together, take_apart
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.integers(0, 3).map(torch.arange)
 KEYS = st.sampled_from(["a", "tensor", "dict", 1, 2.5, (1, 2)])
 NESTS = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner))
-STATE = "    state = {MODEL: result, OPTIMIZER: update}"
-COUNTED = "            run.count(step)\n"
+STATE = '    state = {"model": result, "optimizer": optimizer}'
+COUNTED = "and move the data cursor\n"
 
 
 @given(NESTS)
@@ -61,9 +61,9 @@ def test_state_is_read_when_it_is_saved(text):
         ],
         train=[
             (STATE, STATE.replace("}", ', "losses": torch.zeros(0), "seen": 0}')),
-            (COUNTED, COUNTED + '            state["losses"] = torch.cat([state["losses"], loss[None]])\n'),
-            (COUNTED, COUNTED + '            state["seen"] += step.tokens\n'),
-            ('"lr": lr,', '"lr": lr, "seen": state["seen"],'),
+            (COUNTED, COUNTED + '            state["losses"] = torch.cat([state["losses"], stats["loss"][None]])\n'),
+            (COUNTED, COUNTED + '            state["seen"] += batches[0][0].numel()\n'),
+            ('{"lr": lr}', '{"lr": lr, "seen": state["seen"]}'),
         ],
     )
     with scripts_of(clone):

@@ -5,15 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import TINY, ok, prose, refused, rows
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.colors import to_hex
-from torch.utils.flop_counter import FlopCounterMode
 
-from model import GPT, GPTConfig
-from steadygpt.plan.dry_run import flops_per_token
+from steadygpt.metric import Metric
 from steadygpt.studies import plots
 from steadygpt.studies.groups import arrange
 from steadygpt.studies.lines import lines_along
@@ -43,11 +40,11 @@ def cells_of(text):
 def test_the_table_and_the_ranking():
     finals = [(2.0, 2.1, 2.2), (0.9, 1.0, 1.1), (2.1, 2.2, 2.3), (3.0,), (1.0, 1.1, 1.2)]
     groups = arrange([made_up(losses, k=k) for k, losses in enumerate(finals)])
-    a, b, c, d, _ = cells_of(table(groups, "val_loss"))
+    a, b, c, d, _ = cells_of(table(groups, Metric()))
     assert a[:4] == ["k=0", "3", "2.1000 ± 0.2484", "2.1000 ± 0.2484"]  # 4.303 × 0.1 / √3
     assert b[3:] == ["-1.1000 ± 0.2267", "better", "1.0000 ± 0.2484", "500", "4.0"]
     assert c[4] == "within noise" and d[4:] == ["can't tell: only one seed", "3.0000", "never", "never"]
-    assert [(row[1], row[-1]) for row in cells_of(ranking(groups, "val_loss"))] == [
+    assert [(row[1], row[-1]) for row in cells_of(ranking(groups, Metric()))] == [
         ("k=1", "the best"),
         ("k=4", "can't be told from the best"),
         ("k=0", "worse"),
@@ -59,9 +56,9 @@ def test_the_table_and_the_ranking():
 def test_an_earlier_score_is_the_best_only_if_the_curve_has_risen():
     (run,) = made_up([2.0])
     run.evaluations[1]["val_loss"] = 1.6  # below the final score, since its windows are easier
-    assert run.best("val_loss") == 2.0
+    assert run.best(Metric()) == 2.0
     run.evaluations[1]["val_loss"] = 1.4
-    assert run.best("val_loss") == 1.4
+    assert run.best(Metric()) == 1.4
 
 
 @given(st.permutations([(cap, name) for cap in (None, 5, 30.5) for name in ("bpe:512", "bpe:1024")]))
@@ -72,7 +69,7 @@ def test_groups_are_named_and_ordered_by_their_values_whatever_ran_first(order):
 
 def shape_of(key, *settings):
     groups = arrange([made_up([1], **values) for values in settings])
-    return {line.name: [point.x for point in line.points] for line in lines_along(key, groups, "val_loss")}
+    return {line.name: [point.x for point in line.points] for line in lines_along(key, groups, Metric())}
 
 
 def test_which_groups_lie_on_one_line():
@@ -95,9 +92,9 @@ def test_which_groups_lie_on_one_line():
 )
 def test_the_plot_against_a_key(xs, scale):
     groups = arrange([made_up([2 + abs(i - 1), 2.2 + abs(i - 1)], k=x) for i, x in enumerate(xs)])
-    (line,) = lines_along("k", groups, "val_loss")
+    (line,) = lines_along("k", groups, Metric())
     assert line.describe_best("k") == f"best at k={xs[1]}: 2.1000 ± 1.2706"
-    (panel,) = plots.plot_lines([line], "k", "val_loss").axes
+    (panel,) = plots.plot_lines([line], "k", Metric()).axes
     bars, star, _ = panel.collections
     assert panel.get_xscale() == scale and [label.get_text() for label in panel.get_xticklabels()][1] == str(xs[1])
     assert star.get_offsets().tolist() == [pytest.approx([panel.get_xticks()[1], 2.1])]
@@ -107,7 +104,7 @@ def test_the_plot_against_a_key(xs, scale):
 def test_no_colour_repeats_and_the_final_score_is_off_the_line():
     groups = arrange([made_up([k + 1], k=k) for k in range(24)])
     del groups[0].runs[0].evaluations[-1]["curve_loss"]  # as release 0.1 logged it
-    curves = plots.plot_curves(groups, "val_loss").axes[0].lines
+    curves = plots.plot_curves(groups, Metric()).axes[0].lines
     assert len({to_hex(curve.get_color()) for curve in curves}) == 24
     assert [list(curve.get_ydata()) for curve in curves[:2]] == [[2.5, 1.5], [2.5, 1.5]]
     assert [list(curve.get_xdata()) for curve in curves[:2]] == [[0, 500], [500, 1000]]
@@ -116,14 +113,6 @@ def test_no_colour_repeats_and_the_final_score_is_off_the_line():
 @given(st.text())
 def test_no_text_in_a_csv_is_a_formula(text):
     assert not re.match(r"\s*[=+@-]", csv_cell(text)) and csv_cell(text).endswith(text) and csv_cell(-1.5) == -1.5
-
-
-@pytest.mark.parametrize("shape", [{}, {"head_dim": 8, "n_kv_head": 1}, {"arch": "gpt2"}])
-def test_flops_are_those_that_torch_counts(shape):
-    model, tokens = GPT(GPTConfig(n_embd=32, n_head=2, vocab_size=70, **shape)), torch.zeros(1, 64, dtype=torch.int64)
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(tokens, tokens).backward()
-    assert flops_per_token(model, 64) * 64 == counter.get_total_flops()
 
 
 @pytest.fixture(scope="module")
@@ -178,10 +167,10 @@ def test_the_first_path_is_the_baseline(study):
 
 def test_one_runs_plot_has_its_training_loss_and_a_curve_on_one_text(study):
     run = study / "0.03-1"
-    training, validation = plots.plot_curves(arrange(read_groups([run])), "val_loss").axes[0].lines
+    training, validation = plots.plot_curves(arrange(read_groups([run])), Metric()).axes[0].lines
     assert list(training.get_ydata()) == pytest.approx([row["loss"] for row in rows(run)])
-    best_loss = json.loads((run / "checkpoints/step_12/manifest.json").read_bytes())["progress"]["best_loss"]
-    assert validation.get_ydata()[-1] == best_loss != rows(run, "val_loss")[-1]["val_loss"]
+    best_value = json.loads((run / "checkpoints/step_12/manifest.json").read_bytes())["progress"]["best_value"]
+    assert validation.get_ydata()[-1] == best_value != rows(run, "val_loss")[-1]["val_loss"]
 
 
 @pytest.mark.parametrize(

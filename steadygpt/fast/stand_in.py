@@ -1,0 +1,88 @@
+"""What the checks of the fast paths share: a copy of the model with random weights, and falling back with a notice."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from steadygpt.device import Device
+from steadygpt.errors import notice_once
+
+if TYPE_CHECKING:
+    from model import GPT
+
+PERIOD = 100_003  # of the stand-in's noise: a prime, so that no two rows of a matrix are alike
+
+
+def copy_with(model: GPT, weight: Callable[[nn.Parameter], Tensor], device: torch.device) -> GPT:
+    """A frozen copy in eval mode, with `weight(p)` in place of each parameter p."""
+    replaced: dict[int, Any] = {id(p): nn.Parameter(weight(p), requires_grad=False) for p in model.parameters()}
+    for module in model.modules():
+        for value in tree_leaves(vars(module)):
+            if isinstance(value, Tensor) and not value.is_leaf:  # kept from a forward pass, which deepcopy refuses
+                replaced[id(value)] = value.detach()
+    return copy.deepcopy(model, replaced).to(device).train(False)
+
+
+def stand_in(model: GPT, device: torch.device) -> GPT:
+    """The model's own code with random weights, since a fresh model's zeros would hide a difference.
+    Its matrices are all views of one run of noise, so it takes no more memory than the largest."""
+    generator = torch.Generator().manual_seed(0)
+    largest = max(p.numel() for p in model.parameters())
+    noise = torch.randn(min(largest, PERIOD), generator=generator) / model.config.n_embd**0.5
+    noise = noise.to(device).repeat(largest // len(noise) + 2)
+
+    def weight(p: nn.Parameter) -> Tensor:
+        if not p.is_floating_point():
+            return p.data
+        if p.ndim < 2:  # gains stay near 1
+            return (p.data.cpu() + 0.3 * torch.randn(p.shape, generator=generator)).to(p.dtype)
+        first = 16 * int(torch.randint((len(noise) - largest) // 16 + 1, (), generator=generator))
+        return noise[first : first + p.numel()].view_as(p).to(p.dtype)
+
+    return copy_with(model, weight, device)
+
+
+def some_tokens(model: GPT, rows: int, length: int, device: Device) -> Tensor:
+    shape = rows, min(length, model.config.block_size)
+    tokens = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    return tokens.to(device.where, device.indices)
+
+
+def close(fast: Tensor, plain: Tensor, tolerance: float) -> bool:
+    fast, plain = (x.float().nan_to_num(neginf=0) for x in (fast, plain))  # a model may rule some tokens out
+    return fast.shape == plain.shape and bool((fast - plain).norm() <= tolerance * plain.norm())
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Its rounding is greater than the differences that the checks look for."""
+    with contextlib.ExitStack() as stack:
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":  # the one reading that works however it was set
+            stack.callback(torch.set_float32_matmul_precision, "high")
+            torch.set_float32_matmul_precision("highest")
+        yield
+
+
+def describe_error(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:150]}"
+
+
+def passes(path: str, check: Callable[[], bool], device: Device) -> bool:
+    """Run a check, leaving the random state as it was. A path that differs, or raises, falls back with one notice."""
+    with device.keeping_random_state(), without_tf32():
+        try:
+            if check():
+                return True
+            reason = "its results differ"
+        except Exception as error:  # an edited model can trip a fast path in any way
+            reason = describe_error(error)
+    notice_once(f"note: {path} falls back to model.py's own code, which is slower ({reason}).")
+    return False

@@ -1,0 +1,77 @@
+"""What a run says as it starts, after an error and at its end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from steadygpt.errors import notice
+from steadygpt.plan import scaling
+from steadygpt.run.checkpoint import checkpoint_folders
+
+if TYPE_CHECKING:
+    from steadygpt.run.run import Run
+
+
+def describe(run: Run) -> str:
+    cfg = run.cfg
+    lines = [f"{run.size['parameters']:,} parameters, {cfg.max_iters:,} steps"]
+    if run.data.has_text:
+        lines[0] += f", {run.size['passes']:.2f} epochs of {run.data.dataset.train.length:,} tokens"
+        lines.append(f"each evaluation scores {run.validation_tokens:,} tokens")
+        if run.last_is_best:
+            lines[1] += ", too few to choose by, so the last checkpoint counts as the best"
+    lines.append(
+        f"device {cfg.device}, dtype {cfg.dtype}, compile {str(cfg.compile).lower()}, batching {cfg.batching}, "
+        f"processes {run.world.size}"
+    )
+    return "\n".join(lines)
+
+
+def recovery_advice(run: Run, diverged: bool) -> str:
+    """How to go on after an error, from what the folder holds by then."""
+    path, progress = run.dir.path, run.progress
+    steps = sorted(checkpoint_folders(path))
+    if diverged and progress.best_step is not None and progress.best_value is not None:
+        has_learnt = progress.has_learnt(progress.best_value, run.metric, run.cfg.model.vocab_size)
+        steps = [step for step in steps if has_learnt and step <= progress.best_step]  # later ones may be ruined
+    if diverged and steps:
+        advice = f"Branch from one of the steps {steps}, with a lower learning rate: "
+        advice += f"--init_from={path} --checkpoint=STEP --out_dir=NEW --learning_rate=..."
+    elif diverged:
+        advice = "It has no usable checkpoint. Start it again with a lower --learning_rate and --overwrite=true."
+    elif steps:
+        advice = f"The run is saved up to step {steps[-1]}. To go on: --init_from=resume --out_dir={path}"
+    else:
+        advice = "The run has no checkpoint yet, so the same command starts it again."
+    if replaced := run.dir.replaced_runs():
+        advice += f"\nThe previous run is intact in {', '.join(map(str, replaced))}."
+    return advice
+
+
+def closing_warning(run: Run) -> str:
+    if run.progress.history.leak:
+        return f"its losses can't be trusted: {run.progress.history.leak}"
+    if run.progress.history.last_value is None and not (run.cfg.best_by or run.data.has_text):
+        return ""  # it has no metric
+    return run.progress.metric_warning(run.metric, run.cfg.model.vocab_size)
+
+
+def summarize(run: Run, trained: bool) -> str:
+    """`trained` is false if this command had no step to take."""
+    path, progress = run.dir.path, run.progress
+    if (run.finished or progress.history.leak) and (warning := closing_warning(run)):
+        notice(f"warning: {path} has {'finished' if run.finished else 'stopped'}, but {warning}")
+    state = ("" if trained else "has already ") + ("finished" if run.finished else "stopped")
+    summary = f"{path} {state} at step {progress.step}, after {progress.tokens:,} tokens."
+    if progress.best_step is not None:
+        summary += f" Its best checkpoint is step {progress.best_step}."
+    if not run.finished:
+        return f"{summary} To go on: --init_from=resume --out_dir={path}"
+    if not trained:
+        summary += " To train further, add --init_from=resume and a larger --max_iters."
+    if run.cfg.minutes:
+        is_sized_by_user = not {"n_layer", "n_embd"} & run.record["plan"].keys()
+        tokens_per_parameter = progress.tokens / run.size["parameters"]
+        limit = scaling.limit(run.size["passes"], tokens_per_parameter, is_sized_by_user, run.record["pretrained"])
+        summary += f"\n{limit}"
+    return summary

@@ -27,7 +27,7 @@ from steadygpt.fast.stand_in import close, copy_with, stand_in
 if TYPE_CHECKING:
     from model import GPT
 
-WINDOW = 64  # tokens of a row on which gradients are compared and leaks are looked for
+WINDOW = 32  # tokens of a row on which gradients are compared and leaks are looked for
 WRAPPERS = ("forward", "no_sync", "loss", "attend")  # attributes that DDP and the fast paths put on a module
 Index = tuple[Tensor, Tensor]  # the rows and the columns of a part of the batch
 
@@ -36,6 +36,7 @@ Index = tuple[Tensor, Tensor]  # the rows and the columns of a part of the batch
 class Findings:
     flops: Flops | None = None
     leak: str = ""
+    seconds: float = 0.0  # that the check took
 
 
 class FirstBatch:
@@ -85,31 +86,42 @@ class FirstBatch:
 
     @functools.cached_property
     def long_row(self) -> tuple[Flops, list[Tensor]]:
-        """The FLOPs and the attention masks of one unpacked row of block_size tokens. Later batches may be longer
-        than the first, so a short row is repeated."""
+        """The FLOPs of the logits, and the attention masks, for one unpacked row of block_size tokens. Later batches
+        may be longer than the first, so a short row is repeated."""
         rows, _ = self.windows
         columns = torch.arange(self.block_size, device=rows.device) % self.targets.size(1)
-        twin, (tokens, targets, _, *others) = self.on_part((rows[:1], columns[None]))
+        twin, (tokens, _, _, *others) = self.on_part((rows[:1], columns[None]))
         attend_with(twin, attention := Forced())
-        return count_flops(twin, (tokens, targets, None, *others)), attention.masks
+        return count_flops(twin, (tokens, None, None, *others)), attention.masks
+
+    def flops(self) -> Flops:
+        """What the loss adds to the logits, such as another head, is counted on a window, which takes less memory."""
+        rows, columns = self.windows
+        twin, (tokens, targets, *others) = self.on_part((rows[:1], columns[:1]))
+        with_loss, without = (count_flops(twin, (tokens, y, *others)).in_layers for y in (targets, None))
+        of_logits, _ = self.long_row
+        return Flops(of_logits.in_layers + with_loss - without, of_logits.per_key)
 
     def loss_and_gradients(self, install: Callable[[GPT], None]) -> tuple[Tensor, list[Tensor]]:
         twin, arguments = self.on_part(self.windows)
         install(twin)
         if self.recomputed:
             checkpoint_activations(twin)
-        gradients = {}
-
-        def shrink(p: Tensor) -> None:
-            gradients[p], p.grad = summarize(p.grad), None
-
         learning = [p for p in twin.parameters() if p.requires_grad]
+        gradients = {id(p): p.new_zeros(p.shape[:-1].numel() if p.ndim > 1 else p.numel()) for p in learning}
+
+        def shrink(p: Any) -> None:
+            """Keep a number for each row of a matrix, which is enough to compare, and free the gradient at once."""
+            summary = p.grad @ torch.arange(p.size(-1)).to(p).cos() if p.ndim > 1 else p.grad
+            gradients[id(p)] += summary.flatten()
+            p.grad = None
+
         for p in learning:
             p.register_post_accumulate_grad_hook(shrink)
         with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
             loss = twin(*arguments)
             loss.backward()
-        return loss.detach(), [gradients[p] if p in gradients else summarize(p) * 0 for p in learning]
+        return loss.detach(), list(gradients.values())
 
     @functools.cached_property
     def plain(self) -> tuple[Tensor, list[Tensor]]:
@@ -171,10 +183,3 @@ class Forced(QuickAttention):
         if self.kernel and (not self.kernel.assumes or self.kernel.assumes(call.mask)):
             return self.kernel.run(call)
         return call.with_repeated_heads().plain()  # on CUDA, grouped heads would build all the scores
-
-
-def summarize(gradient: Any) -> Tensor:
-    """A number for each row of a matrix, which is enough to compare, and far less to keep."""
-    if gradient.ndim > 1:
-        gradient = gradient @ torch.arange(gradient.size(-1)).to(gradient).cos()
-    return gradient.detach().flatten()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
+import time
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -49,10 +51,13 @@ def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Fin
 
     def before_forward(module: Any, args: Any, kwargs: Any) -> None:
         if waiting and module is model and model.training and torch.is_grad_enabled():  # a copy has this hook too
+            start = time.perf_counter()
             call = inspect.signature(type(model).forward).bind(model, *args, **kwargs)
             call.apply_defaults()
             with device.keeping_random_state(), without_tf32(), torch.autocast(device.where.type, enabled=False):
                 check(model, waiting.pop(), call.args[1:], cfg, findings)
+            gc.collect()  # frees the stand-in, which the fast paths' wrappers hold in cycles
+            findings.seconds = time.perf_counter() - start
 
     model.register_forward_pre_hook(before_forward, with_kwargs=True)
     return findings
@@ -64,7 +69,7 @@ def check(model: GPT, batch: FirstBatch, arguments: Any, cfg: Settings, findings
         findings.leak = batch.find_leak()
         if findings.leak:
             notice_once(f"warning: this run's losses can't be trusted: {findings.leak}")
-        findings.flops, _ = batch.long_row
+        findings.flops = batch.flops()
     except Exception as error:  # an edited model can trip the check in any way
         notice_once(
             f"warning: the model can't be checked on a part of its first batch ({describe_error(error)}). "

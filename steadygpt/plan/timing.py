@@ -82,6 +82,7 @@ class Costs:
     row: float  # of validation
     held_out: int  # rows that there are to validate on
     parameters: int
+    check: float = 0.0  # of the first batch
 
     def validation(self, cfg: Settings) -> float:
         return self.row * min(self.held_out, cfg.eval_iters * cfg.batch_size) + SAVING
@@ -92,7 +93,7 @@ class Costs:
     def besides_steps(self, cfg: Settings, validations: int) -> float:
         """`validations` leaves out the one at step 0."""
         ending = ENDING + ENDING_PER_PARAMETER * self.parameters
-        return (1 + validations) * self.validation(cfg) + self.row * self.last_rows(cfg) + ending
+        return self.check + (1 + validations) * self.validation(cfg) + self.row * self.last_rows(cfg) + ending
 
     def total(self, cfg: Settings, steps: int) -> float:
         return steps * self.step + self.besides_steps(cfg, math.ceil(steps / cfg.eval_interval))
@@ -119,7 +120,7 @@ class WarmUpRun:
         device, world, data = self.device, self.world, Data(self.dataset, cfg, self.scratch)
         model = self.make_model(cfg)
         parameters = sum(p.numel() for p in model.parameters())
-        speed_up(model, cfg, device, self.pretrained)
+        findings = speed_up(model, cfg, device, self.pretrained)
         world.parallelize(model, cfg.parallel, device.where)
         take_step = self.stepper(model, data, cfg, device, world)
         rows = (range(first, first + cfg.rows_per_step) for first in itertools.count(0, cfg.rows_per_step))
@@ -134,7 +135,7 @@ class WarmUpRun:
             device,
             world,
         )
-        return Costs(step, batch / len(some), data.val.count, parameters)
+        return Costs(step, batch / len(some), data.val.count, parameters, slowest(findings.seconds, world))
 
     def estimate(self, cfg: Settings, size: dict[str, Any]) -> Costs:
         """For a dry run, which compiles nothing and joins no other rank, and whose model may not fit here."""

@@ -10,13 +10,14 @@ from helpers import CPU, TINY, fork, ok, random_model, scripts_of, settings_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from model import GPT, IGNORE, GPTConfig
 from steadygpt.errors import notice_once
-from steadygpt.fast import linear
+from steadygpt.fast import linear, self_check
 from steadygpt.fast.training import speed_up
 from steadygpt.optim.lora import add_adapters
 
@@ -161,3 +162,17 @@ def test_the_check_changes_nothing_and_takes_no_more_than_a_row_at_once():
     assert max(sizes) == 300 and torch.equal(before, torch.get_rng_state())
     assert (model.norm.calls, model.norm.history) == (1, [random.Random(1).random()])
     assert all(p.grad is None for p in model.parameters())
+
+
+def test_the_stand_in_is_freed_after_the_check(monkeypatch):
+    noise, stand_in = [], self_check.stand_in
+
+    def watched(*arguments):
+        twin = stand_in(*arguments)
+        noise.append(StorageWeakRef(twin.head.weight.untyped_storage()))
+        return twin
+
+    monkeypatch.setattr(self_check, "stand_in", watched)
+    model = random_model(4200, block_size=256)
+    findings_of(model, torch.arange(64).view(2, 32))
+    assert noise[0].expired()

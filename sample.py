@@ -30,7 +30,7 @@ from steadygpt.convert.load import LoadSettings
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import Device
 from steadygpt.errors import notice, run_script
-from steadygpt.fast.inference import InferenceSettings, cuda_graph, to_read, uses_cache
+from steadygpt.fast.inference import InferenceSettings, cuda_graph, round_up_for_mps, uses_cache
 from steadygpt.keys import AUTO, Count, Natural, NonNegative
 
 
@@ -88,7 +88,7 @@ def generate_each(model: GPT, prompts: list[list[int]], options: Sampling, devic
     for step in range(options.max_new_tokens):
         logits = decoder.prefill_prompts() if step == 0 else decoder.decode_one_token()
         if options.repetition_penalty != 1:
-            seen = decoder.tokens[:, : to_read(decoder.end, device.where)]
+            seen = decoder.tokens[:, : round_up_for_mps(decoder.end, device.where)]
             logits = penalize(logits.float(), seen.long(), options.repetition_penalty)
         tokens = draw(logits, options, generator).to(device.indices)
         decoder.append(tokens)
@@ -105,7 +105,7 @@ def next_logits(model: GPT, cache: Tensor, tokens: Tensor, slots: Tensor) -> Ten
 
 
 @dataclass
-class Group:
+class SamePrompt:
     """Neighbouring rows with one prompt."""
 
     rows: slice
@@ -113,7 +113,10 @@ class Group:
 
 
 class Decoder:
-    """The tokens of a batch of samples, and their KV cache."""
+    """The tokens of a batch of samples, and their KV cache, (n_layer, 2, B, H, slots, D).
+
+    A full context is cut to its later half and prefilled again. Sliding it would discard the cache at each token.
+    """
 
     def __init__(self, model: GPT, prompts: list[list[int]], max_new_tokens: int, device: Device) -> None:
         self.model, self.block = model, model.config.block_size
@@ -122,17 +125,17 @@ class Decoder:
         rows = [prompt[:1] * (self.end - len(prompt)) + prompt + prompt[:1] * max_new_tokens for prompt in prompts]
         self.tokens = torch.tensor(rows, dtype=device.indices, device=device.where)
         self.slots = torch.zeros(len(prompts), 1, dtype=torch.int64, device=device.where)  # of each row's last token
-        self.groups: list[Group] = []
+        self.groups: list[SamePrompt] = []
         first = 0
         for prompt, copies in itertools.groupby(prompts):
             count = len(list(copies))
-            self.groups.append(Group(slice(first, first + count), min(len(prompt), self.block)))
+            self.groups.append(SamePrompt(slice(first, first + count), min(len(prompt), self.block)))
             first += count
-        self.cache, self.replay = None, None
+        self.cache, self.graph = None, None
         if uses_cache(model):
             self.cache = model.new_cache(len(prompts), min(self.block, self.tokens.size(1)), device.floats)
-            if self.tokens.is_cuda:  # a graph has fixed shapes, so it reads the whole cache
-                self.replay = cuda_graph(functools.partial(next_logits, model, self.cache))
+            if self.tokens.is_cuda:  # a CUDA graph has fixed shapes, so it reads the whole cache
+                self.graph = cuda_graph(functools.partial(next_logits, model, self.cache))
 
     def prefill(self, rows: slice, context: int) -> Tensor:
         """Run some rows' last `context` tokens through the model, and return the logits that follow."""
@@ -160,7 +163,7 @@ class Decoder:
         self.end += 1
 
     def decode_one_token(self) -> Tensor:
-        """The logits (B, V) after the newest tokens. A full context is cut to its later half, and prefilled."""
+        """The logits (B, V) after the newest tokens."""
         full = [group for group in self.groups if group.context == self.block]
         for group in self.groups:
             group.context = max(1, self.block // 2) if group.context == self.block else group.context + 1
@@ -169,10 +172,10 @@ class Decoder:
         self.slots.add_(1).remainder_(self.block)  # a full row wraps round, and its result is replaced below
         newest = self.tokens[:, self.end - 1 : self.end]
         slots = self.slots if len(self.groups) > 1 else self.slots[:1]  # one group shares its mask and angles
-        if self.replay:
-            logits = self.replay(newest, slots)
+        if self.graph:
+            logits = self.graph(newest, slots)
         else:
-            keys = to_read(max(group.context for group in self.groups), newest.device)
+            keys = round_up_for_mps(max(group.context for group in self.groups), newest.device)
             logits = next_logits(self.model, self.cache[..., :keys, :], newest, slots)
         for group in full:
             logits[group.rows] = self.prefill(group.rows, group.context)
@@ -209,7 +212,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     talks = options.chat and options.start is None
     device.resolved()  # an absent device is named before a large model is read
     model, tokenizer = build(LoadSettings, asked).build(GPT)
-    rules = [
+    rules = [  # when, which keys then have no effect, and why
         (options.temperature == 0, "top_k top_p min_p seed", "at temperature=0"),
         (talks and options.num_samples > 1, "num_samples", "in a conversation"),
         (not tokenizer.chat, "system" if talks else "system chat", "on a model that knows no chats"),

@@ -87,7 +87,7 @@ class OwnForward(nn.Module):
 
 
 def call_through_ddp(model: nn.Module) -> None:
-    """In training, model(...) now goes through DDP. So train.py has one `model`, and no edit can call the wrong one."""
+    """In training, model(...) now goes through DDP. So train.py has one `model`, and no wrapper beside it."""
     # A step may leave parameters unused, such as an expert that no token chose.
     ddp = nn.parallel.DistributedDataParallel(
         OwnForward(model), gradient_as_bucket_view=True, find_unused_parameters=True

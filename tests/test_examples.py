@@ -66,9 +66,10 @@ def test_addition_is_learnt_with_no_dataset_and_its_best_is_by_exact_match():
         result = ok("train", *flags, "--dtype=float32", "--eval_interval=70", "--out_dir=sums")
         answer = ok("sample", "--out_dir=sums", "--start=17+25=", "--max_new_tokens=3", "--temperature=0", "--json")
         assert ok("train", "--init_from=resume", "--out_dir=sums", "--eval_only").json["exact_match"] > 0.9
-        assert ok("train", *flags, "--dry_run").json["passes"] == pytest.approx(0)
+        assert ok("train", *flags, "--dry_run").json["passes"] == 0
+        assert "No data was named" in refused("train", "--init_from=resume", "--out_dir=sums", "--epochs=2")
     evaluations = rows("sums", "exact_match")
-    best = max(evaluations, key=lambda row: row["exact_match"])
+    best = max(reversed(evaluations), key=lambda row: row["exact_match"])
     assert [row["step"] for row in evaluations] == list(range(0, 351, 70)) and evaluations[0]["exact_match"] < 0.1
     assert f"best checkpoint is step {best['step']}." in result.out and "warning" not in result.err
     assert json.loads(answer.out.splitlines()[0])["completion"] == "240" and evaluations[-1]["tokens"] == 350 * 64 * 8

@@ -171,7 +171,14 @@ def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, pla
     monkeypatch.setattr(attention, "STRIPS", attention.STRIPS._replace(run=strips))
     monkeypatch.setattr(HeadProduct, "apply", head)
     rollouts, generate = [], LanguageModel.generate
-    monkeypatch.setattr(LanguageModel, "generate", lambda *a, **k: rollouts.append(generate(*a, **k)) or rollouts[-1])
+
+    def recorded_generate(lm, *args, **options):
+        texts = generate(lm, *args, **options)
+        if lm.model.training:
+            rollouts.append(texts)
+        return texts
+
+    monkeypatch.setattr(LanguageModel, "generate", recorded_generate)
     Path("my.txt").write_text(prose(300) + (RARE if large else "") + prose(150, 1), encoding="utf-8")
     flags = [*SETUP, *kind.flags.split(), f"--plain_path={plain}"]
     if kind is Reward:

@@ -100,6 +100,44 @@ def test_under_ddp_there_is_one_model_for_attributes_and_calls(text):
         assert found == pytest.approx(expected, rel=1e-3)
 
 
+def test_noise_that_makes_the_processes_weights_differ_stops_the_run_unsaved(text):
+    noise = "    for p in model.parameters():\n        p.grad += 0.003 * torch.randn_like(p.grad)\n"
+    with pytest.raises(AssertionError, match="By step 1, the processes' weights differ"):
+        on_two_processes(fork(train=[(GRADIENTS, noise + GRADIENTS)]) / "train.py", *TINY, text)
+    assert not list(Path("out/my").glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize("ending", ["", " + model.added_loss(y)"])
+def test_a_loss_from_the_logits_warns_if_it_leaves_out_an_added_term(text, ending):
+    own = f"(nn.functional.cross_entropy(model(x, positions=positions).mT, y, reduction='sum'){ending})"
+    term = "return self.norm(x)", "add_loss(self, 'size', x.square().mean(-1))\n        return self.norm(x)"
+    said = train_fork(text, "--max_iters=2", train=[("model(x, y, positions)", own)], model=[term]).err
+    assert ("size was given to add_loss" in said) == (not ending) == ("size" not in rows("out/my")[0])
+
+
+def test_a_step_that_never_calls_the_model_gets_a_warning(text):
+    edit = "model(x, y, positions)", "model.loss(model.features(x, positions), y)"
+    assert "never called model(...)" in train_fork(text, "--max_iters=1", train=[edit]).err
+
+
+def test_a_metric_that_never_moves_gets_a_warning_and_the_last_checkpoint(text):
+    with scripts_of(fork(train=[(METRICS, '    return {"exact": 0}\n')])):
+        result = ok("train", *TINY, text, "--best_by=exact:max")
+        assert "best checkpoint is step 12." in result.out and "no better than at the start" in result.err
+        assert "warning" not in ok("train", *TINY, text, "--best_by=auto", "--out_dir=no_metric").err
+
+
+def test_a_loss_that_is_a_mean_gets_a_warning(text):
+    assert "returns a mean" in train_fork(text, "--max_iters=1", model=[('reduction="sum"', "label_smoothing=0.1")]).err
+
+
+def test_a_second_pass_over_each_batch_doubles_the_flops(text):
+    ok("train", *TINY, text, "--max_iters=2", "--out_dir=stock")
+    train_fork(text, "--max_iters=2", train=[("model(x, y, positions)", "(model(x, y) + model(x, y)) / 2")])
+    twice, once = (json.loads(Path(run, "run.json").read_bytes())["flops_per_token"] for run in ("out/my", "stock"))
+    assert twice == 2 * once
+
+
 def test_what_evaluate_returns_is_in_each_evaluations_row_and_is_measured_without_dropout(text):
     more = '    metrics |= {"note": "=é", "size": model.head.weight.norm(), "training": model.training}\n'
     train_fork(text, "--log_interval=5", "--stop_at=9", train=[(METRICS, more + METRICS)])

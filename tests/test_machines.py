@@ -35,7 +35,7 @@ from steadygpt.device import Device
 from steadygpt.errors import BadInput, RunFailed, exit_status
 from steadygpt.fast.attention import CAUSAL, FLASH, FLEX, REPEATED_HEADS, QuickAttention, attend_with, candidates
 from steadygpt.fast.compile import compile_model, flops_worth_compiling
-from steadygpt.fast.inference import lazy_trial, to_read, use_kernels
+from steadygpt.fast.inference import lazy_trial, round_up_for_mps, use_kernels
 from steadygpt.fast.stand_in import passes
 from steadygpt.fast.training import speed_up_evaluation
 from steadygpt.run.start import open_run
@@ -245,7 +245,7 @@ def test_on_mps_decoding_meets_few_shapes_and_draws_the_same(monkeypatch):
     model, shapes = random_model(block_size=300), set()
     settings = {"temperature": 0, "max_new_tokens": 350, "num_samples": 2, "repetition_penalty": 1.3}
     expected, penalize = generated(model, [5, 6], **settings), sample.penalize
-    monkeypatch.setattr(sample, "to_read", lambda filled, _: to_read(filled, torch.device("mps")))
+    monkeypatch.setattr(sample, "round_up_for_mps", lambda filled, _: round_up_for_mps(filled, torch.device("mps")))
     monkeypatch.setattr(sample, "penalize", lambda *args: shapes.add(args[1].size(1)) or penalize(*args))
     model.blocks[0].register_forward_pre_hook(lambda block, args: shapes.add(args[1].mask.size(-1)))
     assert generated(model, [5, 6], **settings) == expected

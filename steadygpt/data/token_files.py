@@ -6,7 +6,6 @@ import itertools
 import json
 import pickle
 import re
-import threading
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -59,7 +58,6 @@ class DiskArray:
         sizes = [(path.stat().st_size - header) // self.dtype.itemsize for path in paths]
         self.bounds = [0, *itertools.accumulate(sizes)]
         self.opened: tuple[int, Any] = (-1, None)
-        self.lock = threading.Lock()  # the prefetching thread reads too
 
     def __len__(self) -> int:
         return self.bounds[-1]
@@ -70,19 +68,18 @@ class DiskArray:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         data = b""
-        with self.lock:
-            while start < stop:
-                i = bisect.bisect_right(self.bounds, start) - 1
-                if self.opened[0] != i:
-                    self.__del__()
-                    self.opened = i, self.paths[i].open("rb")
-                count, file = min(stop, self.bounds[i + 1]) - start, self.opened[1]
-                file.seek(self.header + (start - self.bounds[i]) * self.dtype.itemsize)
-                part = file.read(count * self.dtype.itemsize)
-                if len(part) < count * self.dtype.itemsize:
-                    raise BadInput(f"{self.paths[i]} has shrunk since it was opened. Restore it.")
-                data += part
-                start += count
+        while start < stop:
+            i = bisect.bisect_right(self.bounds, start) - 1
+            if self.opened[0] != i:
+                self.__del__()
+                self.opened = i, self.paths[i].open("rb")
+            count, file = min(stop, self.bounds[i + 1]) - start, self.opened[1]
+            file.seek(self.header + (start - self.bounds[i]) * self.dtype.itemsize)
+            part = file.read(count * self.dtype.itemsize)
+            if len(part) < count * self.dtype.itemsize:
+                raise BadInput(f"{self.paths[i]} has shrunk since it was opened. Restore it.")
+            data += part
+            start += count
         return np.frombuffer(data, self.dtype)
 
 

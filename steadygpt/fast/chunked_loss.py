@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from steadygpt.device import Device
+from steadygpt.errors import notice_once
 from steadygpt.fast.compile import LARGE_VOCABULARY, in_training
 from steadygpt.fast.linear import blas_is_slow, matrix_gradient, product
 from steadygpt.fast.stand_in import close, passes, some_tokens
@@ -46,6 +47,9 @@ def chunked_loss(tokens: int, own_loss: Callable[..., Tensor], model: GPT, x: Te
     look along it."""
     if targets.numel() <= tokens or not x.requires_grad:
         return own_loss(model, x, targets)
+    if len(targets) > 1 and (name := find_batch_tensor(model, targets.shape)):
+        notice_once(f"note: the chunked loss falls back to model.py's own code, since {name} holds the whole batch.")
+        return own_loss(model, x, targets)
     rows = max(1, tokens // targets.size(1))
     from_blocks = model.added_loss(targets)
     weights = [p for p in model.parameters() if p.requires_grad]
@@ -64,6 +68,16 @@ def chunked_loss(tokens: int, own_loss: Callable[..., Tensor], model: GPT, x: Te
         x_grads.append(differentiate(loss, x_part, weights, weight_grads))
     gradients = [torch.cat(x_grads), *weight_grads.values()]
     return WithGradients.apply(total, gradients, x, *weight_grads) + from_blocks
+
+
+def find_batch_tensor(model: GPT, shape: torch.Size) -> str:
+    """The name of any tensor (B, T, ...) on a module, such as a teacher's probabilities. If the loss read it, now or
+    later in the run, each chunk would meet all of its rows."""
+    for module in model.modules():
+        for name, value in (vars(module) | module._buffers).items():
+            if isinstance(value, Tensor) and value.shape[:2] == shape:
+                return name
+    return ""
 
 
 def lean_operations_apply(model: GPT, x: Tensor) -> bool:

@@ -175,7 +175,7 @@ def cache_agrees(trial: Trial, ragged: bool, padded: bool) -> bool:
     return close(model.logits(x[:, -1]), trial.logits[last], 1e-4)
 
 
-def to_read(filled: int, device: torch.device) -> int:
+def round_up_for_mps(filled: int, device: torch.device) -> int:
     """How much of a growing tensor to read. MPS builds a graph for each shape that it meets, so it gets only a few."""
     return max(64, 1 << (filled - 1).bit_length()) if device.type == "mps" else filled
 

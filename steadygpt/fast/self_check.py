@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 WINDOW = 32  # tokens of a row on which gradients are compared and leaks are looked for
 WRAPPERS = ("forward", "no_sync", "loss", "attend")  # attributes that DDP and the fast paths put on a module
-Index = tuple[Tensor, Tensor]  # the rows and the columns of a part of the batch
+Index = tuple[Tensor, ...]  # the rows and the columns of a part of the batch
 
 
 @dataclass
@@ -37,6 +37,7 @@ class Findings:
     flops: Flops | None = None
     leak: str = ""
     seconds: float = 0.0  # that the check took
+    work: int = 0  # the FLOPs of the model's calls in training, padding included, since the run last took them
 
 
 class FirstBatch:
@@ -50,12 +51,13 @@ class FirstBatch:
     def take(self, arguments: Sequence[Any]) -> None:
         """`arguments` are those of the model's forward: tokens, targets, positions and any that a fork has added."""
         tokens, targets, *others = arguments
-        self.targets = tokens.long().roll(-1, 1) if targets is None else targets  # train.py may take only the logits
-        self.arguments = tokens, self.targets, *others
+        if targets is None or (targets == IGNORE).all():  # train.py takes only the logits, or the rows are all prompt
+            targets = tokens.long().roll(-1, 1)
+        self.targets, self.arguments = targets, (tokens, targets, *others)
 
     def on_part(self, index: Index) -> tuple[GPT, list[Any]]:
-        """A fresh stand-in in train mode, and its arguments for a part of the batch. It gets the attributes that the
-        model has now, and so whatever train.py has put there for this batch, such as a teacher's probabilities."""
+        """A fresh stand-in in train mode, and its arguments for a part of the batch. It gets the model's public
+        attributes as they are now, and so what train.py has put there for this batch, such as a teacher's output."""
 
         def cut(tensor: Tensor) -> Tensor:
             return tensor.detach()[index] if tensor.shape[:2] == self.targets.shape else tensor.detach().clone()
@@ -85,25 +87,29 @@ class FirstBatch:
         return rows[:, None], columns
 
     @functools.cached_property
-    def long_row(self) -> tuple[Flops, list[Tensor]]:
-        """The FLOPs of the logits, and the attention masks, for one unpacked row of block_size tokens. Later batches
-        may be longer than the first, so a short row is repeated."""
+    @torch.no_grad()
+    def masks(self) -> list[Tensor]:
+        """Each attention mask of an unpacked row. It has block_size tokens, since later batches may be longer."""
         rows, _ = self.windows
         columns = torch.arange(self.block_size, device=rows.device) % self.targets.size(1)
-        twin, (tokens, _, _, *others) = self.on_part((rows[:1], columns[None]))
+        twin, (tokens, *_) = self.on_part((rows[:1], columns[None]))
         attend_with(twin, attention := Forced())
-        return count_flops(twin, (tokens, None, None, *others)), attention.masks
+        twin.features(tokens)
+        return attention.masks
 
     def flops(self) -> Flops:
-        """What the loss adds to the logits, such as another head, is counted on a window, which takes less memory."""
-        rows, columns = self.windows
-        twin, (tokens, targets, *others) = self.on_part((rows[:1], columns[:1]))
+        """Those of the logits are counted on a whole row. What the loss adds, such as another head, is counted on a
+        window, which takes less memory."""
+        rows, columns = (part[:1] for part in self.windows)
+        twin, (tokens, _, *others) = self.on_part((rows[:, 0],))
+        of_logits = count_flops(twin, (tokens, None, *others))
+        twin, (tokens, targets, *others) = self.on_part((rows, columns))
         with_loss, without = (count_flops(twin, (tokens, y, *others)).in_layers for y in (targets, None))
-        of_logits, _ = self.long_row
         return Flops(of_logits.in_layers + with_loss - without, of_logits.per_key)
 
     def loss_and_gradients(self, install: Callable[[GPT], None]) -> tuple[Tensor, list[Tensor]]:
         twin, arguments = self.on_part(self.windows)
+        arguments[1][1, :-1:2] = IGNORE  # later rows may have unequal numbers of targets
         install(twin)
         if self.recomputed:
             checkpoint_activations(twin)
@@ -136,9 +142,17 @@ class FirstBatch:
         return close(loss, plain_loss, 2e-6) and all((a - b).norm() <= 1e-3 * b.norm() + rounding for a, b in pairs)
 
     def kernel_matches(self, kernel: Kernel) -> bool:
-        _, masks = self.long_row
-        suits_masks = not kernel.assumes or all(map(kernel.assumes, masks))
+        suits_masks = not kernel.assumes or all(map(kernel.assumes, self.masks))
         return suits_masks and self.matches(lambda twin: attend_with(twin, Forced(kernel)))
+
+    @torch.no_grad()
+    def loss_is_a_mean(self) -> bool:
+        """A sum doubles when a row is repeated."""
+        losses = []
+        for copies in (1, 2):
+            twin, arguments = self.on_part(tuple(part[[0] * copies] for part in self.windows))
+            losses.append(twin.eval()(*arguments))
+        return bool(losses[0] > 0) and close(losses[1], losses[0], 1e-3)
 
     @torch.no_grad()
     def moves(self, index: Index, packed: bool, changed: slice, watched: Tensor) -> bool:
@@ -151,7 +165,7 @@ class FirstBatch:
             logits.append(twin.eval()(tokens, None, positions, *others)[0, watched])
         return not all(close(after, before, 1e-4) for before, after in zip(*logits, strict=True))
 
-    def find_leak(self) -> str:
+    def find_leak(self, validates_packed: bool) -> str:
         rows, columns = (part[:1] for part in self.windows)
         scored = (self.targets[rows, columns][0, :-1] != IGNORE).nonzero()[:, 0]
         middle = (len(scored) + 1) // 2
@@ -160,11 +174,11 @@ class FirstBatch:
                 return "the model's logits depend on later tokens, so it can read the token that it is to predict."
 
         half = torch.arange(columns.size(1) // 2, device=rows.device)  # the row's first tokens, as two documents
-        is_packed = self.arguments[2] is not None and len(half) > 0
+        is_packed = (validates_packed or self.arguments[2] is not None) and len(half) > 0
         if is_packed and self.moves((rows, half.repeat(1, 2)), True, slice(len(half)), half + len(half)):
             return (
                 "in packed rows, the model's logits depend on the previous document. Reset whatever mixes tokens "
-                "where `positions` is 0, or use --batching=bucketed."
+                "where `positions` is 0, or ignore the documents with --batching=stream."
             )
         return ""
 

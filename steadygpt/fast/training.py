@@ -41,7 +41,7 @@ def speed_up_evaluation(model: GPT, cfg: Settings, device: Device, pretrained: b
 def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Findings:
     """The model is checked, and gets the fast paths that match it, when it is first called in training. So the check
     sees the very arguments and attributes that train.py gives it. The findings are filled in then."""
-    findings = Findings()
+    findings, signature = Findings(), inspect.signature(type(model).forward)
     waiting = [FirstBatch(model, device, cfg.model.block_size, cfg.activation_checkpointing)]
     speed_up_evaluation(model, cfg, device, pretrained)
     if cfg.compile:
@@ -50,14 +50,19 @@ def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Fin
         checkpoint_activations(model)
 
     def before_forward(module: Any, args: Any, kwargs: Any) -> None:
-        if waiting and module is model and model.training and torch.is_grad_enabled():  # a copy has this hook too
+        if not (module is model and model.training and torch.is_grad_enabled()):  # a copy has this hook too
+            return
+        call = signature.bind(model, *args, **kwargs)
+        call.apply_defaults()
+        _, tokens, *others = call.args
+        if waiting:
             start = time.perf_counter()
-            call = inspect.signature(type(model).forward).bind(model, *args, **kwargs)
-            call.apply_defaults()
             with device.keeping_random_state(), without_tf32(), torch.autocast(device.where.type, enabled=False):
-                check(model, waiting.pop(), call.args[1:], cfg, findings)
+                check(model, waiting.pop(), (tokens, *others), cfg, findings)
             gc.collect()  # frees the stand-in, which the fast paths' wrappers hold in cycles
             findings.seconds = time.perf_counter() - start
+        if findings.flops:
+            findings.work += tokens.numel() * findings.flops.per_token(tokens.size(1))
 
     model.register_forward_pre_hook(before_forward, with_kwargs=True)
     return findings
@@ -66,9 +71,14 @@ def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Fin
 def check(model: GPT, batch: FirstBatch, arguments: Any, cfg: Settings, findings: Findings) -> None:
     try:
         batch.take(arguments)
-        findings.leak = batch.find_leak()
+        findings.leak = batch.find_leak(validates_packed=cfg.batching != "stream")
         if findings.leak:
             notice_once(f"warning: this run's losses can't be trusted: {findings.leak}")
+        if batch.loss_is_a_mean():
+            notice_once(
+                "warning: GPT.loss returns a mean, but train_step divides it by the number of targets, so the loss and "
+                'its gradient are far too small. Return a sum, as with reduction="sum".'
+            )
         findings.flops = batch.flops()
     except Exception as error:  # an edited model can trip the check in any way
         notice_once(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from steadygpt.distributed import World, is_sharded, local
-from steadygpt.errors import BadInput, Diverged, notice
+from steadygpt.errors import BadInput, Diverged, RunFailed, notice
 from steadygpt.keys import Settings
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def changed(now: Group, first: Group) -> Group:
 
 class GuardedOptimizer:
     def __init__(self, model: GPT, optimizers: Optimizer | Iterable[Optimizer], cfg: Settings, world: World) -> None:
-        self.world = world
+        self.model, self.world = model, world
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.optimizers: list[OnDevice | FromTorch] = []
         self.kinds: list[str] = []  # the optimizer of each group
@@ -184,11 +184,21 @@ class GuardedOptimizer:
         momentum and weight decay alone must not move the weights."""
         if thawed := [self.names[p] for p in self.frozen if p.grad is not None]:
             raise BadInput(f"{thawed[0]} was frozen when the groups were made, so nothing trains it. Freeze it later.")
+        if not self.begun:
+            self.warn_about_unused_terms()
         self.begun += 1
         is_finite = (loss + grad_norm).isfinite()
         for optimizer in self.optimizers:
             optimizer.step(is_finite & has_targets)
         self.count(is_finite, loss.isfinite())
+
+    def warn_about_unused_terms(self) -> None:
+        waiting = [term for module in self.model.modules() for term in getattr(module, "added_losses", [])]
+        if unused := [name for name, value in waiting if value.requires_grad]:
+            notice(
+                f"warning: {unused[0]} was given to add_loss, but never reached the loss. Where train.py works out its "
+                "own loss from the logits, add model.added_loss(y) to it."
+            )
 
     def zero_grad(self) -> None:
         for p in self.names:
@@ -207,6 +217,8 @@ class GuardedOptimizer:
 
     def check(self, step: int) -> None:
         """Read the count of skipped updates on the host, and end a run that has diverged."""
+        if self.world.is_parallel and not self.world.sharded:
+            self.check_replicas(step)
         skipped, streak = torch.stack([self.counts["skipped"], self.counts["streak"]]).tolist()
         if streak >= MAX_SKIPS:
             raise Diverged(
@@ -218,6 +230,18 @@ class GuardedOptimizer:
                 f"warning: by step {step}, {skipped} updates were skipped for a loss or gradient that wasn't finite."
             )
             self.reported = skipped
+
+    @torch.no_grad()
+    def check_replicas(self, step: int) -> None:
+        """DDP relies on every process making the same update. Different machines may round differently."""
+        sums = torch.stack([p.sum() for p in self.params]).cpu()
+        tolerance = 1e-4 * torch.stack(torch._foreach_norm(self.params)).cpu()
+        differs = ((sums - self.world.gather(sums)[0]).abs() > tolerance).any()
+        if self.world.max(int(differs))[0]:
+            raise RunFailed(
+                f"By step {step}, the processes' weights differ. An edit changes gradients or weights differently in "
+                "each. If it draws random numbers, draw them from a torch.Generator that is seeded with the step."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = dict(self.counts)

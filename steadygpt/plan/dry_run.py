@@ -68,7 +68,7 @@ def measure_size(model: GPT, cfg: Settings, data: Dataset, facts: Facts) -> dict
         "steps": cfg.max_iters,
         "tokens_per_step": rows * block_size,
         "total_flops": float(total_flops(model, cfg) if cfg.dry_run else estimate_flops(cfg)),
-        "passes": cfg.max_iters * rows / facts.rows_per_epoch(cfg.batching, block_size, rows),
+        "passes": cfg.max_iters * rows / facts.rows_per_epoch(cfg.batching, block_size, rows) if cfg.dataset else 0,
         "estimated_gb_per_device": round(memory_per_device(model, cfg, facts.processes) / 1e9, 3),
     }
     return size | ({"estimated_tokens": data.train.length} if data.is_guess else {})

@@ -51,8 +51,6 @@ def recovery_advice(run: Run, diverged: bool) -> str:
 def closing_warning(run: Run) -> str:
     if run.progress.history.leak:
         return f"its losses can't be trusted: {run.progress.history.leak}"
-    if run.progress.history.last_value is None and not (run.cfg.best_by or run.data.has_text):
-        return ""  # it has no metric
     return run.progress.metric_warning(run.metric, run.cfg.model.vocab_size)
 
 

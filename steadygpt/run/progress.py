@@ -13,6 +13,7 @@ class History:
     former_bests: list[int] = field(default_factory=list)  # steps that were best before validation changed
     first_value: float | None = None  # of the best_by metric at step 0, unless the data has changed since
     last_value: float | None = None  # the same at the last evaluation
+    has_metric: bool = True  # false if that evaluation returned no val_loss, and best_by is unset
     validated: int | None = None  # the step of the last evaluation
     leak: str = ""  # what the model sees that it shouldn't, as the check of the first batch found
 
@@ -32,13 +33,13 @@ class Progress:
     history: History = field(default_factory=History)
 
     def record_eval(self, value: float | None, metric: Metric, can_be_best: bool) -> None:
-        """The best is chosen among trained steps, so never step 0."""
+        """The best is chosen among trained steps, so never step 0. Of equals, it is the latest."""
         self.history.validated, self.history.last_value = self.step, value
         if self.step == 0:
             self.history.first_value = value
         elif not can_be_best:
             self.retire_best()
-        elif metric.cost(value) < metric.cost(self.best_value):
+        elif value is not None and metric.cost(value) <= metric.cost(self.best_value):
             self.best_step, self.best_value = self.step, value
 
     @property
@@ -57,14 +58,14 @@ class Progress:
         return self.history.validated not in (None, self.step)
 
     def has_learnt(self, value: float, metric: Metric, vocab_size: int) -> bool:
-        """Whether a value is no worse than the run's first and, if it is the validation loss, better than guessing."""
+        """Whether a value is better than the run's first and, if it is the validation loss, than guessing."""
         beats_guessing = metric.key != "val_loss" or value < 0.99 * math.log(vocab_size)
-        return beats_guessing and metric.cost(value) <= metric.cost(self.history.first_value)
+        return beats_guessing and metric.cost(value) < metric.cost(self.history.first_value)
 
     def metric_warning(self, metric: Metric, vocab_size: int) -> str:
         """What is wrong with the last evaluation, if anything."""
         first, last, best = self.history.first_value, self.history.last_value, self.best_value
-        if self.history.validated != self.step:
+        if self.history.validated != self.step or not self.history.has_metric:
             return ""
         if last is None:
             return f"its {metric.key} isn't finite. Try a lower learning_rate."
@@ -74,7 +75,8 @@ class Progress:
                 "Try a lower learning_rate or, on little text, fewer steps."
             )
         if not self.has_learnt(last, metric, vocab_size):
-            return f"its {metric.key} of {last:.4f} is no better than guessing. Check learning_rate and max_iters."
+            baseline = "guessing" if metric.key == "val_loss" and last != first else "at the start"
+            return f"its {metric.key} of {last:.4f} is no better than {baseline}. Check learning_rate and max_iters."
         if best is not None and abs(last - best) > 0.1 * max(1, abs(best)):
             return (
                 f"it ended far worse than its best, with {metric.key} {last:.4f} against {best:.4f} at step "

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from steadygpt.data.loader import IGNORE, Data, mix, row_lengths
 from steadygpt.device import Device
 from steadygpt.distributed import World
-from steadygpt.errors import BadInput, Diverged, notice
+from steadygpt.errors import BadInput, Diverged, notice, notice_once
 from steadygpt.evaluation import Score, score_rows
 from steadygpt.fast.self_check import Findings
 from steadygpt.fast.training import speed_up, speed_up_evaluation
@@ -176,21 +176,23 @@ class Run(Generic[Recipe]):
 
     def count(self, batches: Sequence[Sequence[Any]], cursor: int) -> None:
         """Call it after each update, with this process's batches and the cursor that the next step starts from."""
-        progress, flops = self.progress, self.findings.flops
-        tokens = padding = work = 0
-        for _, targets, *_ in batches:
-            real = int(row_lengths(targets).sum())
-            tokens += real
-            padding += targets.numel() - real
-            work += real * flops.per_token(targets.size(1)) if flops else 0
-        counts = Counts(*self.world.sum(tokens, padding, work))
-        if flops and progress.flops is None:  # earlier steps weren't counted, so they are taken to be like this one
-            progress.flops = progress.tokens * flops.per_token(self.cfg.model.block_size)
-        progress.flops = (progress.flops or 0) + counts.flops if flops else None
+        progress, findings = self.progress, self.findings
+        if not findings.seconds:
+            notice_once(
+                "warning: the step never called model(...), so the model isn't checked for leaks, gets no fast paths "
+                "and has no FLOPs counted. With several processes, only that call exchanges the gradients."
+            )
+        tokens = sum(int(row_lengths(y).sum()) for _, y, *_ in batches)
+        size = sum(y.numel() for _, y, *_ in batches)
+        counts = Counts(*self.world.sum(tokens, size - tokens, findings.work * tokens // size))
+        findings.work = 0
+        if findings.flops and progress.flops is None:  # any earlier steps are taken to have had full rows
+            progress.flops = progress.tokens * findings.flops.per_token(self.cfg.model.block_size)
+        progress.flops = (progress.flops or 0) + counts.flops if findings.flops else None
         progress.step += 1
         progress.tokens += counts.tokens
         progress.rows = cursor
-        progress.history.leak = self.findings.leak
+        progress.history.leak = findings.leak
         self.monitor.count(counts)
 
     def log(self, row: Mapping[str, Any]) -> None:
@@ -240,6 +242,7 @@ class Run(Generic[Recipe]):
                 f"Add it there, or use one of: {', '.join(numbers)}."
             )
         self.monitor.log_eval(row)
+        self.progress.history.has_metric = self.metric.key in numbers
         self.progress.record_eval(self.metric.on_curve(row), self.metric, can_be_best=not self.last_is_best)
 
     def save_if_due(self) -> None:

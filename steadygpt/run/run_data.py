@@ -21,8 +21,13 @@ from steadygpt.urls import redact
 ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, {"val_fraction", "val_dataset"}]  # one replaces the others
 
 
+def has_dataset(origin: Origin) -> bool:
+    saved = origin.checkpoint.manifest["settings"] if origin.checkpoint else {}
+    return bool(origin.asked.get("dataset") or saved.get("dataset"))
+
+
 def open_training_data(origin: Origin, asked: Mapping[str, Any], scratch: Path | None) -> Dataset:
-    if not (asked.get("dataset") or (origin.checkpoint and origin.checkpoint.manifest["settings"]["dataset"])):
+    if not has_dataset(origin):
         return empty_dataset(origin)
     if origin.checkpoint:
         return reopen_data(origin, origin.checkpoint, scratch)

@@ -35,7 +35,7 @@ from steadygpt.run.code_snapshot import CodeSnapshot, describe_machine
 from steadygpt.run.progress import Progress
 from steadygpt.run.resume import Origin
 from steadygpt.run.run import Recipe, Run
-from steadygpt.run.run_data import open_training_data
+from steadygpt.run.run_data import has_dataset, open_training_data
 from steadygpt.run.run_dir import RunDir, choose_folder
 from steadygpt.settings import (
     Facts,
@@ -75,7 +75,7 @@ def open_run(
 
         # 1. The facts. --minutes chooses the tokenizer before the data is opened.
         device = build(Device, asked).resolved(world.local_rank if world.size > 1 else None)
-        if asked.keys() & {"minutes", "epochs"} and not (asked.get("dataset") or checkpoint):
+        if asked.keys() & {"minutes", "epochs"} and not has_dataset(origin):
             raise BadInput(f"{NO_DATA} minutes and epochs are worked out from it.")
         budget = None
         if asked.get("minutes") and not (checkpoint or flags.eval_only):  # a run is planned once

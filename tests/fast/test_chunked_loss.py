@@ -46,6 +46,12 @@ class AddsAMean(GPT):
         return super().loss(x, targets) + 1e-4 * self.logits(x).logsumexp(-1).square().mean()
 
 
+class WeighsRowsByTheirTargets(GPT):
+    def loss(self, x, targets):
+        add_loss(self, "z", 0.1 * self.logits(x).logsumexp(-1).square().mean())
+        return super().loss(x, targets)
+
+
 class LooksAlongTheRow(GPT):
     def loss(self, x, targets):
         late = targets.masked_fill(torch.arange(targets.size(1)) < 16, IGNORE)
@@ -109,9 +115,27 @@ def test_the_lean_operations_are_the_ones_that_run():
     assert calls["HeadProductBackward"] == calls["SummedCrossEntropyBackward"] == 3
 
 
-@pytest.mark.parametrize("kind", [AddsAMean, ComparesRows, KeepsABlocksOutput])
+@pytest.mark.parametrize("kind", [AddsAMean, WeighsRowsByTheirTargets, ComparesRows, KeepsABlocksOutput])
 def test_it_falls_back_for_a_loss_that_is_no_sum_over_rows(kind, capsys):
     assert compare(kind) == 35 * 32 and capsys.readouterr().err.count("the chunked loss falls back") == 1
+
+
+@pytest.mark.parametrize("as_buffer", [False, True])
+def test_it_falls_back_when_the_model_is_given_a_tensor_of_the_whole_batch_later_in_the_run(as_buffer, capsys):
+    class Weighted(GPT):
+        def loss(self, x, targets):
+            return super().loss(x if self._weights is None else x * self._weights, targets)
+
+    fast, plain = models = [random_model(4200, block_size=512).train() for _ in range(2)]
+    tokens, weights = torch.randint(4200, (3, 512)), torch.rand(3, 512, 1)
+    for model in models:
+        model.__class__ = Weighted
+        (model.register_buffer if as_buffer else model.__setattr__)("_weights", None)
+    with_fast_paths(fast)(tokens, tokens)
+    assert not capsys.readouterr().err
+    fast._weights = plain._weights = weights
+    assert_close(fast(tokens, tokens), plain(tokens, tokens))
+    assert "_weights holds the whole batch" in capsys.readouterr().err
 
 
 def test_a_loss_with_terms_is_traced_as_it_would_be_for_a_gpu(monkeypatch):

@@ -72,13 +72,25 @@ def test_a_leak_is_named_and_a_sound_model_has_none(mix, plain, packed, length, 
         assert expected in leak and bool(leak) == bool(expected)
 
 
+def test_a_leak_is_found_in_a_first_batch_that_is_all_prompt():
+    x = torch.arange(16).view(2, 8)
+    assert LATER in findings_of(with_mixing(lambda x, _: shifted(x, -1)), x, torch.full_like(x, IGNORE)).leak
+
+
 def test_a_prompt_that_sees_itself_whole_is_no_leak():
     model, x = random_model(), torch.arange(32).view(2, 16)
     model.__class__ = type("Prefix", (GPT,), {"visible": lambda self, layer, q, k, start: (k <= q) | (k < 8)})
     assert findings_of(model, x, x.masked_fill(torch.arange(16) < 7, IGNORE)).leak == ""
 
 
-@pytest.mark.parametrize(("shift", "flags", "said"), [(-1, [], LATER), (1, ["--documents=line"], PREVIOUS)])
+@pytest.mark.parametrize(
+    ("shift", "flags", "said"),
+    [
+        (-1, [], LATER),
+        (1, ["--documents=line"], PREVIOUS),
+        (1, ["--documents=line", "--batching=bucketed"], PREVIOUS),  # validation packs its rows all the same
+    ],
+)
 def test_a_leak_is_warned_of_at_the_start_at_the_end_and_in_a_comparison(text, shift, flags, said):
     with scripts_of(fork(model=[(BLOCK, f"        x = x + F.pad(x, (0, 0, {shift}, {-shift}))\n{BLOCK}")])):
         stopped = ok("train", *TINY, text, *flags, "--stop_at=2").err
@@ -142,7 +154,7 @@ def test_a_model_that_takes_only_whole_batches_runs_plainly_with_a_warning(capsy
 
 
 def test_the_check_changes_nothing_and_takes_no_more_than_a_row_at_once():
-    model, sizes = random_model(4200, block_size=300), []
+    model, sizes = random_model(4200, block_size=600), []
     model.norm.calls, model.norm.history = torch.zeros(()), []
 
     def count(module, inputs, logits):

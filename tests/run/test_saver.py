@@ -92,7 +92,7 @@ def test_whichever_saves_are_left_out_no_best_is_lost(steps):
     loop(saver, weight, losses)
     best = find_checkpoint(RUN, "best", FILES)
     with best.open(MODEL) as file:
-        assert file.get_tensor("weight") == best.progress.step == 1 + losses.index(min(losses))
+        assert file.get_tensor("weight") == best.progress.step == len(losses) - losses[::-1].index(min(losses))
 
 
 def best_at_step_8():

@@ -15,8 +15,8 @@ from steadygpt.run.state import put_together, take_apart
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.integers(0, 3).map(torch.arange)
 KEYS = st.sampled_from(["a", "tensor", "dict", 1, 2.5, (1, 2)])
 NESTS = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner))
-STATE = '    state = {"model": result, "optimizer": optimizer}'
-COUNTED = "and move the data cursor\n"
+STATE = '    state = {"model": eval_model, "optimizer": optimizer}'
+COUNTED = "updates are done\n"
 
 
 @given(NESTS)

@@ -127,6 +127,9 @@ class FirstBatch:
         with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
             loss = twin(*arguments)
             loss.backward()
+        for module in twin.modules():  # a wrapper refers to its module, and that cycle would keep the weights in memory
+            for name in WRAPPERS:
+                vars(module).pop(name, None)
         return loss.detach(), list(gradients.values())
 
     @functools.cached_property

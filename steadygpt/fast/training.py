@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import time
 from typing import TYPE_CHECKING, Any
@@ -59,7 +58,6 @@ def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Fin
             start = time.perf_counter()
             with device.keeping_random_state(), without_tf32(), torch.autocast(device.where.type, enabled=False):
                 check(model, waiting.pop(), (tokens, *others), cfg, findings)
-            gc.collect()  # frees the stand-in, which the fast paths' wrappers hold in cycles
             findings.seconds = time.perf_counter() - start
         if findings.flops:
             findings.work += tokens.numel() * findings.flops.per_token(tokens.size(1))

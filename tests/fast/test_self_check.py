@@ -1,5 +1,6 @@
 """The check of the first batch: leaks, FLOPs, and what it may cost. Each fast path's own tests show it falling back."""
 
+import gc
 import json
 import random
 from pathlib import Path
@@ -186,5 +187,9 @@ def test_the_stand_in_is_freed_after_the_check(monkeypatch):
 
     monkeypatch.setattr(self_check, "stand_in", watched)
     model = random_model(4200, block_size=256)
-    findings_of(model, torch.arange(64).view(2, 32))
-    assert noise[0].expired()
+    gc.disable()
+    try:
+        findings_of(model, torch.arange(64).view(2, 32))
+        assert noise[0].expired()
+    finally:
+        gc.enable()

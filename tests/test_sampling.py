@@ -129,6 +129,13 @@ def samples(*flags):
     return [json.loads(line) for line in ok("sample", "--json", *flags).out.splitlines()]
 
 
+def test_the_plain_path_is_float32_where_bfloat16_is_faster(trained, monkeypatch):
+    flags = [f"--out_dir={trained}", "--max_new_tokens=20", "--plain_path"]
+    expected = samples(*flags, "--dtype=float32")
+    monkeypatch.setattr("steadygpt.device.fastest_dtype", lambda device: "bfloat16")
+    assert samples(*flags) == expected
+
+
 def test_the_command(trained):
     flags = [f"--out_dir={trained}", "--max_new_tokens=60", "--start=the king"]
     first = samples(*flags)

@@ -6,7 +6,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,10 @@ class InferenceSettings(Device):
         if self.plain_path and (self.quantize or self.dtype not in (AUTO, "float32")):
             raise ValueError("plain_path runs in float32. Leave it out, or leave out dtype and quantize.")
 
+    def resolved(self, local_rank: int | None = None) -> Self:
+        """The plain path is in float32, whatever the device would choose."""
+        return Device.resolved(replace(self, dtype="float32") if self.plain_path else self, local_rank)
+
     @property
     def rounds(self) -> bool:
         return self.dtype != "float32" or bool(self.quantize)
@@ -62,7 +66,7 @@ class InferenceSettings(Device):
         on_cpu = self.device == "cpu" or (self.device is AUTO and not torch.accelerator.is_available())
         weights = sum(p.numel() for p in model.parameters())
         small = on_cpu and weights < SMALL
-        prefers_float32 = self.dtype is AUTO and (small or self.plain_path)
+        prefers_float32 = self.dtype is AUTO and small
         device = (replace(self, dtype="float32") if prefers_float32 else self).resolved()
         if device.quantize and device.device != "cpu":
             raise BadInput("quantize=int8 is for CPUs. Leave it out, or add --device=cpu.")

@@ -8,18 +8,30 @@ if __name__ == "__main__":
 
     before_imports()
 
+import csv
+import io
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from steadygpt.atomic import write_text
 from steadygpt.cli import build, convert_all, split_arguments
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.metric import Metric
-from steadygpt.studies.groups import Group, arrange, count_distinct
-from steadygpt.studies.lines import lines_along
-from steadygpt.studies.results import by_kind, comparable, read_results
-from steadygpt.studies.tables import describe_metric, ranking, table, write_csv
-from steadygpt.studies.values import name_of
+from steadygpt.metric import METRIC_NAMES, Metric
+from steadygpt.studies.results import (
+    Group,
+    aligned,
+    count_distinct,
+    difference_interval,
+    make_groups,
+    mean_interval,
+    name_of,
+    read_results,
+    short_text,
+    with_interval,
+)
 
 
 @dataclass
@@ -43,26 +55,109 @@ VALIDATION = ("dataset", "val_dataset", "val_fraction", "final_eval_tokens", "fi
 
 
 def have_same_tokens(groups: list[Group]) -> bool:
-    return count_distinct((group.identity for group in groups), ["vocabulary"]) == 1
+    return len({run.record["vocabulary"] for group in groups for run in group.runs}) == 1
 
 
 def choose_metric(asked: str, groups: list[Group]) -> Metric:
-    theirs = sorted({run.best_by for group in groups for run in group.runs if run.best_by})
+    theirs = sorted({best_by for group in groups for run in group.runs if (best_by := run.settings.get("best_by"))})
     if not asked and len(theirs) > 1:
         raise BadInput(f"These runs are judged by {' and '.join(theirs)}. Choose one with --best_by.")
     metric = Metric.parse(asked or (theirs[0] if theirs else "val_loss:min"))
     return metric._replace(key="val_bpb") if metric.key == "val_loss" and not have_same_tokens(groups) else metric
 
 
+def verdict(difference: float, half_width: float | None) -> str:
+    if half_width is None:
+        return "can't tell: only one seed"
+    if abs(difference) <= half_width:
+        return "within noise"
+    return "better" if difference < 0 else "worse"
+
+
+def against(other: Group, group: Group, metric: Metric) -> list[str]:
+    """The difference of the final scores, and the verdict."""
+    if group is other:
+        return ["", ""]
+    difference, half_width = difference_interval(other.finals(metric), group.finals(metric))
+    return [with_interval(difference, half_width, sign="+"), verdict(metric.cost(difference), half_width)]
+
+
+def count_seeds(group: Group) -> str:
+    tried = len({run.settings["seed"] for run in group.all_runs})
+    return f"{len(group.runs)} of {tried}" if tried > len(group.runs) else str(tried)
+
+
+def cost_to_reach(group: Group, metric: Metric, target: float) -> list[str]:
+    """Mean tokens and seconds at the first evaluation that is as good as the target, over the runs that got there."""
+    rows = []
+    for run in group.runs:
+        curve = zip(run.evaluations, run.curve(metric), strict=True)
+        reached = [row for row, score in curve if metric.cost(score) <= metric.cost(target)]
+        rows += reached[:1]
+    if not rows:
+        return ["never", "never"]
+    share = f" ({len(rows)} of {len(group.runs)})" if len(rows) < len(group.runs) else ""
+    tokens, seconds = (statistics.fmean(row[key] for row in rows) for key in ("tokens", "elapsed"))
+    return [f"{tokens:,.0f}{share}", f"{seconds:.1f}"]
+
+
+def table(groups: list[Group], metric: Metric) -> str:
+    """Each group, beside the first."""
+    target = statistics.fmean(run.curve(metric)[-1] for run in groups[0].runs)
+    rows = [["group", "seeds", "final", "final - first", "verdict", "best", f"tokens to {target:.4f}", "seconds"]]
+    for group in groups:
+        final = with_interval(*mean_interval(group.finals(metric)))
+        best = with_interval(*mean_interval([run.best(metric) for run in group.runs]))
+        cost = cost_to_reach(group, metric, target)
+        rows.append([group.name, count_seeds(group), final, *against(groups[0], group, metric), best, *cost])
+    return aligned(rows)
+
+
+def ranking(groups: list[Group], metric: Metric) -> str:
+    """Each group, beside the one with the best final score."""
+    ranked = sorted(groups, key=lambda group: metric.cost(group.mean(metric)))
+    rows = [["rank", "group", "seeds", "final", "final - rank 1", "verdict"]]
+    for rank, group in enumerate(ranked, start=1):
+        difference, said = against(ranked[0], group, metric)
+        said = said.replace("within noise", "can't be told from the best") or "the best"
+        rows.append([str(rank), group.name, count_seeds(group), f"{group.mean(metric):.4f}", difference, said])
+    return aligned(rows)
+
+
 def report(groups: list[Group], metric: Metric) -> None:
     if by_folder := [group for group in groups if group.values and group.name != name_of(group.values)]:
         print("".join(f"{group.name}: {name_of(group.values)}\n" for group in by_folder))
     reason = ", since the tokenizers differ" if metric.key == "val_bpb" and not have_same_tokens(groups) else ""
-    print(f"{describe_metric(metric)}{reason}: means with 95% intervals\n{table(groups, metric)}")
+    print(f"{metric.describe()}{reason}: means with 95% intervals\n{table(groups, metric)}")
     if len(groups) > 2:
         print(f"\n{ranking(groups, metric)}")
-    if apart := [key for key in VALIDATION if count_distinct((group.identity for group in groups), [key]) > 1]:
-        print(f"\nThe groups differ in {' and '.join(apart)}, so their losses may be measured on different text.")
+    settings = [run.settings for group in groups for run in group.runs]
+    if apart := [key for key in VALIDATION if count_distinct(settings, [key]) > 1]:
+        print(f"\nThe runs differ in {' and '.join(apart)}, so their losses may be measured on different text.")
+
+
+def csv_cell(value: Any) -> Any:
+    """A spreadsheet takes text that starts so for a formula, unless an apostrophe leads it."""
+    if value is None or type(value) in (int, float):
+        return value
+    text = short_text(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def write_csv(groups: list[Group], metric: Metric, path: Path) -> None:
+    metrics = {each.key: each for each in [*map(Metric, METRIC_NAMES), metric]}
+    rows = []
+    for group in groups:
+        for run in sorted(group.all_runs, key=lambda run: run.settings["seed"]):
+            row = group.values | {"seed": run.settings["seed"]} | run.costs()
+            row |= {key: run.final(each) if run.has(each) else None for key, each in metrics.items()}
+            row |= {f"best_{key}": run.best(each) if run.has(each) else None for key, each in metrics.items()}
+            rows.append(row | {"out_dir": run.folder.as_posix()})
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(csv_cell, rows[0]))
+    writer.writerows(map(csv_cell, row.values()) for row in rows)
+    write_text(path, text.getvalue())
 
 
 def file_to_write(name: str | Path) -> Path:
@@ -76,19 +171,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     paths, flags = split_arguments(argv, GROUPS, __doc__)
     s = build(CompareSettings, convert_all(flags, GROUPS))
     paths = paths or ["out"]
-    results = read_results(paths)
-    groups = arrange(comparable(results), unfinished=[result for result in results if not result.finished])
+    all_groups = make_groups(read_results(paths))
+    groups = [group for group in all_groups if group.runs]
     metric = choose_metric(s.best_by, groups)
-    lines = lines_along(s.x, groups, metric) if s.x else []
+    if s.plot or s.x:
+        from steadygpt.studies import plots  # matplotlib is slow to import
+    lines = plots.lines_along(s.x, groups, metric) if s.x else []
 
     report(groups, metric)
     if lines:
         print("", *(line.describe_best(s.x) for line in lines), sep="\n")
     if s.csv:
-        write_csv(arrange(by_kind(results)), metric, file_to_write(s.csv))
+        write_csv(all_groups, metric, file_to_write(s.csv))
     if s.plot or s.x:
-        from steadygpt.studies import plots  # matplotlib is slow to import
-
         figure = plots.plot_lines(lines, s.x, metric) if s.x else plots.plot_curves(groups, metric)
         figure.savefig(file_to_write(s.plot or Path(paths[0], f"{s.x}.png")), dpi=110)
 

@@ -2,7 +2,7 @@
 
 python sweep.py [CONFIG ...] --out_dir=FOLDER --seed=1,2,3 --key=a,b [--jobs=N] [--dry_run]
 
-Takes train.py's keys. Commas in a flag part its values; write \\, for a comma itself.
+Takes train.py's keys. Commas in a flag separate its values; write \\, for a comma itself.
 """
 
 if __name__ == "__main__":
@@ -10,10 +10,6 @@ if __name__ == "__main__":
 
     before_imports()
 
-import contextlib
-import io
-import json
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,13 +20,13 @@ import torch
 import compare
 import train
 from steadygpt.cli import build, convert_all, split_arguments
-from steadygpt.errors import BadInput, command_start, notice, run_script
+from steadygpt.errors import BadInput, notice, run_script
 from steadygpt.keys import Count
 from steadygpt.run.checkpoint import checkpoint_folders
-from steadygpt.studies.cells import Cell, make_cells, split_values
-from steadygpt.studies.jobs import run_cells, threads_each
-from steadygpt.studies.tables import aligned
-from steadygpt.studies.values import name_of
+from steadygpt.run.dry_run import dry_run
+from steadygpt.settings import read_command
+from steadygpt.studies.grid import BAD_INPUT, Cell, make_cells, run_cells, split_values, threads_each
+from steadygpt.studies.results import aligned, name_of
 
 
 @dataclass
@@ -41,20 +37,14 @@ class SweepSettings:
 
 
 GROUPS = [SweepSettings]
-
-
-def dry_run(cell: Cell) -> dict[str, Any]:
-    """In this process, which spares each cell torch's import."""
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        train.main(cell.command)
-    return json.loads(printed.getvalue())
+TRAINER = Path(train.__file__)
 
 
 def steps_done(cell: Cell) -> int:
     return 0 if cell.asked.get("overwrite") else max(checkpoint_folders(cell.folder), default=0)
 
 
-def list_costs(cells: list[Cell], jobs: int, start_up: float) -> str:
+def list_costs(cells: list[Cell], jobs: int) -> str:
     torch.set_num_threads(threads_each(jobs))
     sizes: dict[tuple[str, int], dict[str, Any]] = {}
     rows = [["run", "steps done", "parameters", "tokens", "flops", "GB", "seconds left"]]
@@ -63,11 +53,11 @@ def list_costs(cells: list[Cell], jobs: int, start_up: float) -> str:
         done = steps_done(cell)
         kind = name_of(cell.values | {"seed": None}), done  # every seed costs the same
         if kind not in sizes:
-            sizes[kind] = dry_run(cell)
+            sizes[kind] = dry_run(read_command(cell.command, train.GROUPS, None), train.SCRIPT)
         size = sizes[kind]
         steps, flops = size["steps"], size["total_flops"]
         flops_left += flops * max(0, 1 - done / steps)
-        seconds_left.append(start_up + size["estimated_seconds"] if done < steps else 0)
+        seconds_left.append(size["estimated_seconds"] if done < steps else 0)
         counts = [f"{done:,} of {steps:,}", f"{size['parameters']:,}", f"{steps * size['tokens_per_step']:,}"]
         rows.append(
             [cell.name, *counts, f"{flops:.3g}", str(size["estimated_gb_per_device"]), f"{seconds_left[-1]:,.0f}"]
@@ -77,7 +67,6 @@ def list_costs(cells: list[Cell], jobs: int, start_up: float) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    start_up = time.perf_counter() - command_start()  # which each run takes too
     configs, flags = split_arguments(argv, [*GROUPS, *train.GROUPS], __doc__)
     if len(dict(flags)) < len(flags):
         raise BadInput("A key is set twice. Give its values once, with commas: --key=a,b.")
@@ -89,18 +78,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     cells = make_cells(configs, grid, folder, train.GROUPS)
     jobs = min(s.jobs, len(cells))
     if all(cell.asked.get("dry_run") for cell in cells):
-        print(list_costs(cells, jobs, start_up))
+        print(list_costs(cells, jobs))
         return 0
 
-    failed, stopped = run_cells(Path(train.__file__), cells, jobs)
-    if not stopped and len(failed) < len(cells):
+    if stop_signal := run_cells(TRAINER, cells, jobs):
+        return 128 + stop_signal
+    if any(cell.status == BAD_INPUT for cell in cells):
+        if any(map(steps_done, cells)):
+            notice("If you have changed a key, a sweep keeps its runs when it is given both values: --key=old,new.")
+        return BAD_INPUT
+    failed = [cell for cell in cells if cell.status]
+    if len(failed) < len(cells):
         notice("")
         compare.main([str(folder)])
-    if stopped == 2 and any(map(steps_done, cells)):
-        notice("If you have changed a key, a sweep keeps its runs when it is given both values: --key=old,new.")
     for cell in failed:
-        notice(f"failed: {cell.folder}")
-    return stopped or (1 if failed else 0)
+        notice(f"failed: {cell.folder}, {cell.describe_ending()}")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.harness import Options, Row, Timing, run_command
 from steadygpt.metric import Metric
-from steadygpt.studies.results import read_groups
+from steadygpt.studies.results import read_results
 
 GRID = "quickstart --max_iters=200 --learning_rate=0.02,0.06,0.18 --n_embd=48,96 --seed=1,2 --device=cpu"
 
@@ -18,7 +18,7 @@ def jobs(o: Options, folder: Path) -> Iterator[Row]:
         runs = folder / "runs"
         flags = [f"--jobs={count}", f"--out_dir={runs}", f"--data_dir={runs}/data"]
         run_command(timings[count], "sweep.py", *GRID.split(), *flags)
-        losses[count] = {run.folder.name: run.final(Metric()) for group in read_groups([str(runs)]) for run in group}
+        losses[count] = {run.folder.name: run.final(Metric()) for run in read_results([str(runs)])}
         shutil.rmtree(runs)
     for timing in timings.values():
         timing.peak_gb = 0  # it is the sweep's own, without its runs

@@ -15,7 +15,6 @@ from steadygpt.cli import build
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.fast.training import speed_up
-from steadygpt.keys import DataSettings
 from steadygpt.optim.step import GuardedOptimizer
 from steadygpt.run.progress import Progress
 from steadygpt.run.saver import Saver
@@ -30,10 +29,7 @@ def resolve_without_data(values: dict[str, Any], device: Device) -> Any:
         device=device,
         processes=1,
         flops_worth_compiling=math.inf,
-        data=DataSettings(),
         vocab_size=values["vocab_size"],
-        has_documents=False,
-        chat_length=0,
         rows_per_epoch=lambda *_: 1000,
         base_model={},
     )

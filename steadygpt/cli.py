@@ -12,6 +12,7 @@ import inspect
 import math
 import operator
 import re
+import shlex
 import sys
 import types
 import typing
@@ -268,6 +269,18 @@ def build(group: type[T], values: Mapping[str, Any]) -> T:
         raise BadInput(str(error)) from None
 
 
+def as_text(value: Any) -> str:
+    """As a flag would give it."""
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return ",".join(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    """Quoted, to be pasted into a shell."""
+    return shlex.join(f"--{key}={as_text(value)}" for key, value in values.items())
+
+
 def warn_unused(asked: Mapping[str, Any], groups: Sequence[type], rules: Iterable[tuple[Any, str, str]]) -> None:
     """Each rule is (whether it applies, the keys that it leaves without effect, why)."""
     keys = keys_of(*groups)
@@ -296,7 +309,7 @@ def describe(groups: Sequence[type]) -> Iterator[tuple[str, list[tuple[str, str,
 def default_as_text(key: Key) -> str:
     if key.default is None:
         return "auto" if key.is_auto else "none" if key.optional else ""
-    return ",".join(map(str, key.default)) if key.container else str(key.default).lower()
+    return as_text(key.default)
 
 
 def print_help(groups: Sequence[type], usage: str | None) -> None:

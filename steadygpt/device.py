@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib.util
+import math
 import platform
 import random
 import re
@@ -39,6 +40,7 @@ class GPU:
     sm: int  # its compute capability: 75 on a T4, 89 on an RTX 4090, 90 on an H100
     has_triton: bool = True  # on Windows, torch comes without it
     has_flash: bool = True  # and is built without flash attention
+    memory: float = math.inf  # in bytes
 
     @property
     def dtype(self) -> Literal["float32", "bfloat16", "float16"]:
@@ -73,7 +75,8 @@ def current_gpu() -> GPU:
     major, minor = torch.cuda.get_device_capability()
     has_triton = importlib.util.find_spec("triton") is not None
     has_flash = torch.backends.cuda.is_flash_attention_available()
-    return GPU(torch.cuda.get_device_name(), 10 * major + minor, has_triton, has_flash)
+    memory = torch.cuda.get_device_properties().total_memory
+    return GPU(torch.cuda.get_device_name(), 10 * major + minor, has_triton, has_flash, memory)
 
 
 def start_gpu(index: int) -> None:

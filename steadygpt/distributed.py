@@ -214,9 +214,8 @@ class World:
             model.reshard()
 
     def gradient_sync(self, model: Any, sync: bool) -> contextlib.AbstractContextManager[Any]:
-        """Unless `sync`, gradients stay in their process, as they should until a step's last micro-batch."""
-        if self.sharded:
-            model.set_requires_gradient_sync(sync)
-        elif self.is_parallel and not sync:
+        """Under DDP, gradients stay in their process unless `sync`. FSDP exchanges them after every micro-batch,
+        because until then each process holds whole gradients in place of its shard."""
+        if self.is_parallel and not self.sharded and not sync:
             return model.no_sync()
         return contextlib.nullcontext()

@@ -7,6 +7,7 @@ import importlib
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TextIO
@@ -14,6 +15,7 @@ from typing import Any, NoReturn, TextIO
 from steadygpt.urls import redact
 
 STARTS: list[float] = []  # the moment at which the script began, until its command has taken it
+STOP_WITH_STDIN = "STEADYGPT_STOP_WITH_STDIN"  # an environment variable, by which a sweep ties its trainers to itself
 
 
 class BadInput(Exception):
@@ -110,6 +112,13 @@ def before_imports() -> None:
     gc.disable()  # a third of torch's import time is garbage collection
     on_ctrl_c(exit_at_once)
     open_closed_streams()
+    if os.environ.pop(STOP_WITH_STDIN, ""):
+        threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
+
+
+def stop_when_stdin_closes() -> None:
+    os.read(0, 1)  # nothing is ever written
+    signal.raise_signal(signal.SIGTERM)
 
 
 def command_start() -> float:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from steadygpt.errors import BadInput
 
+METRIC_NAMES = {"val_loss": "validation loss", "val_bpb": "validation bits per byte"}
+
 
 class Metric(NamedTuple):
     key: str = "val_loss"  # a field of the evaluation rows
@@ -17,6 +19,9 @@ class Metric(NamedTuple):
         if not key or goal not in ("min", "max"):
             raise BadInput(f"best_by={best_by} must be KEY:min or KEY:max, as in --best_by=val_loss:min.")
         return cls(key, 1 if goal == "min" else -1)
+
+    def describe(self) -> str:
+        return METRIC_NAMES.get(self.key, self.key) + (" (higher is better)" if self.sign < 0 else "")
 
     def cost(self, value: float | None) -> float:
         """Lower is better, whichever way the metric goes. A value that is missing is the worst."""

@@ -26,10 +26,16 @@ class Bar:
             self.shown = time.monotonic()
             notice(f"{self.label}: {self.done:,}" + (f" of {self.total:,}" if self.total else ""))
 
-    def show(self, status: str, seconds_left: float) -> None:
+    def set_total(self, total: int) -> None:
+        self.total = total
+        if self.bar is not None:
+            self.bar.total = total
+
+    def show(self, status: str, seconds_per_unit: float) -> None:
         if self.bar is not None:
             self.bar.set_postfix_str(status, refresh=False)
         else:
+            seconds_left = seconds_per_unit * ((self.total or 0) - self.done)
             notice(f"step {self.done}/{self.total}: {status}, {tqdm.format_interval(seconds_left)} left")
 
     def __enter__(self) -> Self:

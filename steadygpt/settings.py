@@ -4,6 +4,7 @@
 """
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -67,12 +68,18 @@ class Facts:
     device: DeviceSettings  # as chosen on this machine
     processes: int
     flops_worth_compiling: float  # a run with more wins back the time that compiling takes
-    data: DataSettings  # as the dataset was opened, with the keys of its dataset.yaml
-    vocab_size: int
-    has_documents: bool
-    chat_length: int  # a block_size that holds the chats, or 0 if there are none
-    rows_per_epoch: Callable[[str, int, int], int]  # from the batching, the block_size and the rows in a step
     base_model: Mapping[str, Any]  # the config of the weights that are fine-tuned, or nothing
+    speed: float = 0  # FLOP/s of all processes together. It is measured only to plan a run.
+
+    # The defaults of these are for a run with no dataset.
+    data: DataSettings = DataSettings()  # as the dataset was opened, with the keys of its dataset.yaml
+    vocab_size: int = 0
+    train_tokens: int = 0
+    val_tokens: int = 0
+    text_bytes: int = 0  # the size of the training text. It is measured only to plan a run.
+    has_documents: bool = False
+    chat_length: int = 0  # a block_size that holds the chats, or 0 if there are none
+    rows_per_epoch: Callable[[str, int, int], int] = lambda batching, block_size, rows_per_step: sys.maxsize
 
     @property
     def groups(self) -> list[type]:
@@ -97,7 +104,8 @@ def resolve(asked: Mapping[str, Any], facts: Facts) -> Settings:
     resolve_optimizer(cfg, facts)
     resolve_schedule(cfg, facts)
     cfg.default(eval_interval=min(250, max(10, cfg.max_iters // 20)), checkpoint_interval=0)
-    cfg.default(backend=default_backend(cfg.device), compile=estimate_flops(cfg) > facts.flops_worth_compiling)
+    cfg.default(backend=default_backend(cfg.device))
+    cfg.default(compile=cfg.max_iters * step_flops(cfg) > facts.flops_worth_compiling)
     return build(facts.recipe, vars(cfg))
 
 
@@ -189,14 +197,18 @@ def default_backend(device: str) -> str:
     return "nccl" if device.startswith("cuda") else "gloo"
 
 
-def estimate_flops(cfg: Draft | Settings) -> int:
-    """Of the whole run, for the stock model. It decides whether to compile, before there is a model to count."""
-    model = cfg.model
+def count_stock_weights(model: Any) -> int:
+    """The weights that the stock model multiplies a token by. This serves before there is a model to count."""
     attention = 2 * model.head_dim * (model.n_head + model.n_kv_head)
     mlp = (3 if model.arch == "modern" else 2) * model.mlp_width
-    weights = model.n_embd * (model.n_layer * (attention + mlp) + model.vocab_size)
-    per_token = 6 * weights + 12 * model.n_layer * model.n_head * model.head_dim * model.block_size
-    return per_token * model.block_size * cfg.batch_size * cfg.gradient_accumulation_steps * cfg.max_iters
+    return model.n_embd * (model.n_layer * (attention + mlp) + model.vocab_size)
+
+
+def step_flops(cfg: Draft | Settings) -> int:
+    """For the stock model, on full rows."""
+    model = cfg.model
+    per_token = 6 * count_stock_weights(model) + 12 * model.n_layer * model.n_head * model.head_dim * model.block_size
+    return per_token * model.block_size * cfg.batch_size * cfg.gradient_accumulation_steps
 
 
 def has_adamw_learning_rate(cfg: Settings, facts: Facts) -> bool:

@@ -55,6 +55,7 @@ def plug_in(monkeypatch):
     def pretend(kind):
         name, capability, on_linux = CARDS[kind]
         answers = {"device_count": 2, "set_device": None, "get_device_name": name, "get_device_capability": capability}
+        answers["get_device_properties"] = mock.Mock(total_memory=16e9)
         for question, answer in answers.items():
             monkeypatch.setattr(torch.cuda, question, lambda *_, answer=answer: answer)
         find_spec = importlib.util.find_spec
@@ -109,7 +110,7 @@ def test_float32_gets_no_flash_attention_and_the_plain_path_no_tf32(plug_in):
 def test_a_packed_run_compiles_only_if_it_is_long_and_can(text, plug_in, kind, steps, compiles):
     plug_in(kind)
     given = read_command([text, "--documents=line", f"--max_iters={steps}"], train.GROUPS, None)
-    with open_run(given, GPT, train.GPTConfig, train.Recipe, ROOT, train.get_lr, train.stepper) as (planned, _):
+    with open_run(given, train.SCRIPT) as (planned, _):
         cfg = planned.cfg
     assert (cfg.device, cfg.batching, cfg.backend, cfg.compile) == ("cuda", "packed", "nccl", compiles)
 

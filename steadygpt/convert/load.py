@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from steadygpt.atomic import MARKER, code_hash, read_code
 from steadygpt.convert import from_hf, from_nanogpt
-from steadygpt.data import dry_mode, hub
-from steadygpt.data.tokenizer import SizedTokenizer, Tokenizer
+from steadygpt.data.hub import hub_folder
+from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO
 from steadygpt.optim.lora import merge_adapters
@@ -37,6 +37,7 @@ HUB_FILES = [
     "vocab.json",
     "merges.txt",
 ]
+HUB_ADVICE = "Check the name; without a network, pass a local folder."
 
 
 @dataclass(frozen=True)
@@ -116,25 +117,26 @@ def load_saved(name: str, which: str = "best", dataset: Path | None = None) -> S
         notice(f"warning: checkpoint has no effect: {name} is not a steadygpt run.")
     if path.is_file() or (path / "ckpt.pt").is_file():
         return SavedModel(*from_nanogpt.read_nanogpt(path if path.is_file() else path / "ckpt.pt", dataset))
+    if repo := hub_repo(name):
+        from_hf.read_config(download_config(repo))  # an unsupported model is refused before the large download
+        path = hub_folder(repo, HUB_FILES, "model", HUB_ADVICE)
     if not path.is_dir():
-        repo = f"openai-community/{name}" if re.fullmatch(r"gpt2(-medium|-large|-xl)?", name) else name
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) or Path(repo).parent.is_dir() or repo.endswith(".pt"):
-            raise BadInput(
-                f"There is nothing at {name}. Pass gpt2, a hub name as OWNER/NAME, a folder, a run or a ckpt.pt."
-            )
-        return load_from_hub(repo)
+        raise BadInput(
+            f"There is nothing at {name}. Pass gpt2, a hub name as OWNER/NAME, a folder, a run or a ckpt.pt."
+        )
     return SavedModel(*from_hf.read_folder(path))
 
 
-def load_from_hub(repo: str) -> SavedModel:
-    """A dry run fetches config.json alone, and gets no weights unless they are in the cache."""
-    advice = "Check the name; without a network, pass a local folder."
-    stock = from_hf.read_config(hub.download(repo, HUB_FILES[:1], "model", advice))  # refuse before the large download
-    try:
-        return SavedModel(*from_hf.read_folder(hub.hub_folder(repo, HUB_FILES, "model", advice)))
-    except dry_mode.LeftUndone:
-        config = from_hf.model_config(stock)
-        return SavedModel(config, {}, SizedTokenizer(config["vocab_size"]))
+def hub_repo(name: str) -> str | None:
+    """The repository on the hub that a model's name stands for. It is None for what looks like a local path."""
+    repo = f"openai-community/{name}" if re.fullmatch(r"gpt2(-medium|-large|-xl)?", name) else name
+    is_local = Path(name).expanduser().exists() or Path(repo).parent.is_dir() or repo.endswith(".pt")
+    return repo if re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) and not is_local else None
+
+
+def download_config(repo: str) -> Path:
+    """Returns the model's folder in the cache, which holds its config.json and whatever was downloaded before."""
+    return hub_folder(repo, ["config.json"], "model", HUB_ADVICE)
 
 
 def load_run(run: Path, which: str) -> SavedModel:

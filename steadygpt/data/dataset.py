@@ -1,6 +1,5 @@
 """Opening a dataset's tokens. They are prepared on first use, and cached under a hash of the text and the settings."""
 
-import contextlib
 import functools
 import shutil
 from collections import Counter
@@ -12,13 +11,13 @@ from typing import Any
 from steadygpt import old_formats
 from steadygpt.atomic import commit, fingerprint, own_folder, sha256
 from steadygpt.cli import build
-from steadygpt.data import dry_mode, readers, size_estimate, sources, token_files
+from steadygpt.data import readers, sources, token_files
 from steadygpt.data.chat_template import MARKERS_READ
 from steadygpt.data.prepare import prepare
 from steadygpt.data.readers import Reader, ending
 from steadygpt.data.splits import Splits, find_splits
 from steadygpt.data.token_files import HASHED_BYTES, Dataset, open_prepared
-from steadygpt.data.tokenizer import SizedTokenizer, Tokenizer, check_name, named_tokenizer
+from steadygpt.data.tokenizer import Tokenizer, check_name, named_tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO, DataSettings
 
@@ -44,6 +43,16 @@ class Text:
         found = {path: path.stat() for path in self.files + self.val_files}
         small = sum(found[path].st_size for path in self.files + self.val_files) <= HASHED_BYTES
         return {path: (stat.st_size, stat.st_mtime_ns, sha256(path) if small else "") for path, stat in found.items()}
+
+    def count_bytes(self, limit: float) -> int:
+        """Of the text that is read from the training files. Counting stops once it has passed the limit."""
+        reader, count = Reader(**self.options), 0
+        for path in reader.readable(self.files):
+            for span in reader.spans(path):
+                count += len(span.text.encode())
+                if count > limit:
+                    return count
+        return count
 
     def folder_name(self, tokenizer: Tokenizer | str) -> str:
         def identify(path: Path) -> tuple[str, Any]:
@@ -139,10 +148,7 @@ def open_dataset(
     """
     settings, run = complete_settings(settings, has_model=bool(model_tokenizer)), run or {}
     commits = dict(run.get("commits", {}))
-    try:
-        data = open_tokens(settings, model_tokenizer, whole, scratch, run, commits)
-    except dry_mode.LeftUndone:
-        return guess(settings, model_tokenizer, commits)
+    data = open_tokens(settings, model_tokenizer, whole, scratch, run, commits)
     data.commits = commits
     if model_tokenizer:
         adopt(data, model_tokenizer)
@@ -157,8 +163,6 @@ def open_tokens(
     run: Mapping[str, Any],
     commits: dict[str, str],
 ) -> Dataset:
-    if isinstance(model_tokenizer, SizedTokenizer):
-        raise dry_mode.LeftUndone
     if token_files.is_prepared(Path(settings.dataset)) and not whole:
         unused = [(True, f"tokenizer val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
         return replace(open_prepared(Path(settings.dataset)), settings=replace(settings, tokenizer=AUTO), unused=unused)
@@ -189,31 +193,15 @@ def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
     data.tokenizer.inherit(model_tokenizer)
 
 
-def guess(settings: DataSettings, model_tokenizer: Tokenizer | None, commits: dict[str, str]) -> Dataset:
-    published = is_published(settings.dataset, settings)
-    sizes, val_sizes = size_estimate.divide(sizes_of("dataset", settings, commits), published)
-    if settings.val_dataset:
-        val_sizes = sizes_of("val_dataset", settings, commits)
-    is_text = not size_estimate.are_tokens(sizes)
-    if model_tokenizer:
-        vocab_size = model_tokenizer.vocab_size
-    else:
-        settings = replace(settings, tokenizer=settings.tokenizer or ("char" if is_text else "gpt2"))
-        vocab_size = size_estimate.vocabulary_size(settings.tokenizer)
-    documents = is_text and bool(settings.documents or not is_one_text(list(sizes), []))
-    data = size_estimate.stand_in(sizes, val_sizes, settings.val_fraction, vocab_size, documents)
-    return replace(data, settings=settings)
-
-
-def sizes_of(key: str, settings: DataSettings, commits: dict[str, str]) -> size_estimate.Sizes:
-    """For a dry run: of the files if they are here, else as a named dataset states it, else as their server does."""
-    with contextlib.suppress(dry_mode.LeftUndone):
-        return {path: path.stat().st_size for path in files_of(key, settings, Counter(), commits)}
-    source, _ = source_of(getattr(settings, key), settings.data_dir)
-    if stated := sources.description(getattr(settings, key), settings.data_dir).get("bytes"):
-        name = sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2]
-        return {Path(name): stated}
-    return sources.remote_sizes(source, commits)
+def find_text(settings: DataSettings, commits: dict[str, str]) -> Text | None:
+    """The text that open_dataset() would tokenize. It is None if the dataset holds tokens already."""
+    if token_files.is_prepared(Path(settings.dataset)):
+        return None
+    files, val_files = (files_of(key, settings, Counter(), commits) for key in ("dataset", "val_dataset"))
+    if token_files.find_token_files(files):
+        return None
+    splits = splits_of(settings, files, val_files)
+    return describe(settings, splits.train, splits.val, settings.val_fraction)
 
 
 def is_published(name: str, settings: DataSettings) -> bool:
@@ -282,9 +270,6 @@ def open_tokenized(
     text, cache = describe(settings, splits.train, splits.val, fraction), Path(settings.data_dir) / "prepared"
     data = text.find_in(cache, tokenizer, settings.tokenizer)
     if not data:
-        sizes = {path: size for path, (size, _, _) in text.stamps.items()}
-        if size_estimate.text_bytes(sizes) > size_estimate.QUICK_BYTES:
-            dry_mode.stop_here()
         data = token_files.open_prepared(text.prepare_in(scratch or cache, tokenizer, tally))
     are_records = [ending(path) in readers.ENDINGS for path in splits.train + splits.val]
     data.unused = [

@@ -8,7 +8,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from steadygpt.data import dry_mode
 from steadygpt.errors import BadInput
 
 PASS_A_FILE = "Without a network, download it elsewhere and pass the file: --dataset=PATH."
@@ -23,29 +22,8 @@ def asking(repo: str, advice: str) -> Iterator[None]:
         raise BadInput(f"Can't fetch {repo} from the Hugging Face hub ({reason}). {advice}") from None
 
 
-def hub_folder(repo: str, patterns: list[str] | None, repo_type: str, advice: str, **options: Any) -> Path:
-    """Download matching files of a repository, or find them in its cache. A dry run only looks there."""
-    if not dry_mode.IS_ON.get():
-        return download(repo, patterns, repo_type, advice, **options)
-    require_listing(repo, repo_type, options.get("revision"))
-    try:
-        return download(repo, patterns, repo_type, advice, local_files_only=True, **options)
-    except BadInput:
-        raise dry_mode.LeftUndone from None
-
-
-def require_listing(repo: str, repo_type: str, revision: str | None) -> None:
-    """Without one in the cache, a dry run can't tell whether files are missing there."""
-    from huggingface_hub import get_cached_repo_tree
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError
-
-    try:
-        get_cached_repo_tree(repo, repo_type=repo_type, revision=revision)
-    except CachedRepoTreeNotFoundError:
-        raise dry_mode.LeftUndone from None
-
-
-def download(repo: str, patterns: list[str] | None, repo_type: str, advice: str, **options: Any) -> Path:
+def hub_folder(repo: str, patterns: list[str], repo_type: str, advice: str, **options: Any) -> Path:
+    """Download the matching files of a repository, or find them in the cache."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -64,18 +42,15 @@ def download(repo: str, patterns: list[str] | None, repo_type: str, advice: str,
 class HubFiles:
     """What hf://datasets/OWNER/NAME@REVISION/FILES names, at one commit. The FILES are read as a local glob is."""
 
-    def __init__(self, source: str, commits: dict[str, str], cached: bool = False) -> None:
-        """`commits` has those that repositories are held to, and gains this one's. `cached`: the hub isn't asked."""
+    def __init__(self, source: str, commits: dict[str, str]) -> None:
+        """`commits` holds the commit that each repository is pinned to, and this one's is added to it."""
         from huggingface_hub import resolve_revision
 
         self.repo, revision, self.pattern = parse(source)
         name = f"{self.repo}@{revision}" if revision else self.repo
-        if cached:
-            require_listing(self.repo, "dataset", commits.get(name, revision))
         with asking(self.repo, PASS_A_FILE):
             if name not in commits:
-                found = resolve_revision(self.repo, repo_type="dataset", revision=revision, local_files_only=cached)
-                commits[name] = found.resolved
+                commits[name] = resolve_revision(self.repo, repo_type="dataset", revision=revision).resolved
             self.commit = commits[name]
             self.everything = listing(self.repo, self.commit)
         parts = self.pattern.split("/") if self.pattern else []
@@ -83,6 +58,12 @@ class HubFiles:
         if not self.sizes:
             tops = sorted({path.partition("/")[0] for path in self.everything})
             raise BadInput(f"Nothing is at {source}. At its top, the repository has: {', '.join(tops[:12])}.")
+
+    def are_downloaded(self) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = (try_to_load_from_cache(self.repo, path, None, self.commit, "dataset") for path in self.sizes)
+        return all(isinstance(path, str) for path in found)
 
     def fetch(self) -> Path:
         """Returns the repository's folder. The hub's own * crosses folders, so what it would add is named."""

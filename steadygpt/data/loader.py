@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,9 +140,8 @@ class Rows:
 class Data:
     """A dataset in a run's rows, as train.py sees it."""
 
-    def __init__(self, dataset: Dataset, cfg: Settings, scratch: Path | None = None) -> None:
+    def __init__(self, dataset: Dataset, cfg: Settings) -> None:
         self.dataset, self.cfg, self.tokenizer = dataset, cfg, dataset.tokenizer
-        self.scratch = scratch  # where a dry run prepares tokens
         self.others: dict[DataSettings, Data] = {}
 
     @property
@@ -173,9 +171,9 @@ class Data:
         """Another dataset, in the same tokens and with the same batching. `keys` are Data keys, such as text_key."""
         settings = DataSettings(dataset=name, data_dir=self.cfg.data_dir, **keys)
         if settings not in self.others:
-            dataset = open_dataset(settings, self.tokenizer, scratch=self.scratch)
+            dataset = open_dataset(settings, self.tokenizer)
             if self.cfg.batching == "stream" and fitting_block_size(dataset):
                 raise BadInput(f"{name} holds chats, which batching=stream would split. Make it the main dataset.")
             check_data_fits(dataset, self.cfg.batching, self.cfg.model.block_size)
-            self.others[settings] = Data(dataset, self.cfg, self.scratch)
+            self.others[settings] = Data(dataset, self.cfg)
         return self.others[settings]

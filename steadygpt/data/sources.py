@@ -1,28 +1,26 @@
 """From what the user calls a dataset to files on this disk: a name, a path, a glob, a URL or a hub repository."""
 
-import base64
 import contextlib
 import glob
-import http.client
 import os
 import re
-import shutil
 import sysconfig
 import urllib.parse
-import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadygpt import urls
 from steadygpt.atomic import MARKER, commit, own_folder, sha256
 from steadygpt.cli import HOME, drop_auto, read_yaml
-from steadygpt.data import dry_mode
 from steadygpt.data.hub import PASS_A_FILE, HubFiles
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings, Natural
+
+if TYPE_CHECKING:
+    from requests import Response
 
 TIMEOUT = 30  # seconds of silence from a server
 WEB = ("http://", "https://")
@@ -87,7 +85,7 @@ def find_files(
     if source.startswith(WEB):
         return [download(source, cache, checksum)]
     if source.startswith("hf://"):
-        remote = HubFiles(source, {} if commits is None else commits, cached=dry_mode.IS_ON.get())
+        remote = HubFiles(source, {} if commits is None else commits)
         source = os.path.join(glob.escape(str(remote.fetch())), remote.pattern)
         tally = Counter()  # the hub's own dot files are no news
     found = matches(source)
@@ -106,17 +104,6 @@ def find_files(
     if not files:
         raise BadInput(f"{source} holds no files to read. Pass a file of text, or a folder of them.")
     return files
-
-
-def remote_sizes(source: str, commits: dict[str, str]) -> dict[Path, int]:
-    """Without downloading them."""
-    if source.startswith("hf://"):
-        return {Path(name): size for name, size in HubFiles(source, commits).sizes.items()}
-    with fetching(source, "HEAD") as response:
-        size = response.headers["Content-Length"]
-    if not size:
-        raise BadInput(f"{source} doesn't state its size, and a dry run downloads nothing. Run data/prepare.py first.")
-    return {Path(url_name(source)): int(size)}
 
 
 def walk(path: Path, tally: Counter[str], seen: set[Path]) -> list[Path]:
@@ -140,42 +127,41 @@ def url_name(url: str) -> str:
 
 
 @contextlib.contextmanager
-def fetching(url: str, method: str) -> Iterator[http.client.HTTPResponse]:
+def fetching(url: str, method: str) -> Iterator["Response"]:
+    import requests
+
     if urls.MARK in url:
         raise BadInput(
             f"{url} was saved without its query or password, and its download isn't here. "
             "Pass the whole URL again, as --dataset or --val_dataset."
         )
+    headers = {"Accept-Encoding": "identity"}  # so that a .gz file arrives as it is
     try:
-        address = urllib.parse.quote(urls.LOGIN.sub("", url, count=1), safe="%/:=&?~#+!$,;'@()*[]")
-        request = urllib.request.Request(address, method=method)
-        if login := urls.LOGIN.search(url):
-            user, _, password = login[0].removesuffix("@").partition(":")
-            encoded = base64.b64encode(urllib.parse.unquote_to_bytes(f"{user}:{password}")).decode()
-            request.add_unredirected_header("Authorization", f"Basic {encoded}")
-        with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
+        with requests.request(method, url, headers=headers, stream=True, timeout=TIMEOUT) as response:
+            response.raise_for_status()
             yield response
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise BadInput(f"Can't download {url} ({error}). {PASS_A_FILE}") from None
+    except requests.RequestException as error:  # its own text may quote a part of the URL, and so a secret
+        reason = type(error).__name__ if error.response is None else f"HTTP status {error.response.status_code}"
+        raise BadInput(f"Can't download {url} ({reason}). {PASS_A_FILE}") from None
+
+
+def download_path(url: str, cache: Path, checksum: str) -> Path:
+    return cache / "downloads" / f"{urls.download_id(url, checksum)}-{url_name(url)}"
 
 
 def download(url: str, cache: Path, checksum: str) -> Path:
-    path = cache / "downloads" / f"{urls.download_id(url, checksum)}-{url_name(url)}"
+    path = download_path(url, cache, checksum)
     if path.exists():
         return path
-    dry_mode.stop_here()
     notice(f"downloading {url}")
     own_folder(cache, "data_dir")
     path.parent.mkdir(exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with fetching(url, "GET") as response:
-            with temporary.open("wb") as file:
-                shutil.copyfileobj(response, file)
-            if response.length:
-                raise OSError("the connection closed early")
-            if checksum and sha256(temporary) != checksum:
-                raise OSError("its SHA-256 is not the expected one")
+        with fetching(url, "GET") as response, temporary.open("wb") as file:
+            file.writelines(response.iter_content(1 << 20))
+        if checksum and sha256(temporary) != checksum:
+            raise BadInput(f"The SHA-256 of {url} is not the one that its dataset.yaml states. {PASS_A_FILE}")
         commit(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadygpt.data.readers import ENDINGS, ending, is_media
-from steadygpt.errors import notice
+from steadygpt.errors import notice, notice_once
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
@@ -59,7 +59,9 @@ def find_splits(files: list[Path], published: bool, sizes: Mapping[Path, int] | 
         train = data if has_a_card else files
     doubtful = [path for path in train if path in labels and labels[path].split != "train"]
     if doubtful and (doubtful != train or len({labels[path].split for path in train}) > 1):  # else it was asked for
-        notice(f"note: not held out, whatever the name suggests: {listed(doubtful)}. To leave it out, pass a glob.")
+        notice_once(
+            f"note: not held out, whatever the name suggests: {listed(doubtful)}. To leave it out, pass a glob."
+        )
     used = {*train, *val, *test}
     return Splits(train, val, test, [path for path in files if path not in used])
 

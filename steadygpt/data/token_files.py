@@ -143,11 +143,13 @@ class Dataset:
     unused: Sequence[tuple[Any, str, str]] = ()  # rules for warn_unused: the settings that this data has no use for
     commits: dict[str, str] = field(default_factory=dict)  # of the hub's repositories that it came from
     settings: DataSettings = field(default_factory=DataSettings)  # as it was opened, with every key filled in
-    is_guess: bool = False  # a dry run's stand-in, which has only the size
 
-    @property
-    def has_documents(self) -> bool:
-        return self.tokenizer.documents if self.is_guess else self.train.ends is not None
+    def estimate_text_bytes(self) -> int:
+        """The size of the text that the training tokens spell, from evenly spaced samples of them."""
+        split = self.train
+        starts = range(0, split.length, max(1024, split.length // SAMPLES))
+        ids = np.concatenate([split.read(start, min(start + 1024, split.length)) for start in starts])
+        return round(split.length * self.tokenizer.byte_lengths[ids].mean())
 
 
 def is_prepared(folder: Path) -> bool:

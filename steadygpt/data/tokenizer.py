@@ -5,7 +5,6 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from steadygpt.atomic import read_json, sha256
-from steadygpt.data import chat_template, dry_mode
+from steadygpt.data import chat_template
 from steadygpt.data.chat_template import (
     END_OF_TEXT,
     HEADINGS,
@@ -32,7 +31,6 @@ GPT2_FILES = {  # the hashes that tiktoken pins
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
 }
-DOWNLOAD_SECONDS = 120
 OFFLINE = "Without a network, use --tokenizer=bpe:4096, byte or char."
 
 
@@ -178,14 +176,6 @@ class Tokenizer:
         kept = {"chat": chat, "named": self.named, "other_ends": self.other_ends}
         saved = {"spec": self.spec, "documents": self.documents, "template": self.template}
         return json.dumps(saved | {key: value for key, value in kept.items() if value})
-
-
-class SizedTokenizer(Tokenizer):
-    """Stands in for one that a dry run has neither fetched nor made. It has a size, and nothing else."""
-
-    def __init__(self, vocab_size: int) -> None:
-        super().__init__({"kind": "sized"})
-        self.pieces = [b""] * vocab_size
 
 
 class CharTokenizer(Tokenizer):
@@ -361,20 +351,10 @@ def named_tokenizer(name: str) -> Tokenizer:
         if not holds_gpt2(folder):
             raise BadInput(f"GPT-2's vocabulary in {folder} is damaged. Delete that folder and run again.")
         return gpt2_tokenizer(folder)
-    dry_mode.stop_here()
     import tiktoken
 
-    download: Future[Any] = Future()
-
-    def fetch() -> None:
-        try:
-            download.set_result(tiktoken.get_encoding(name))
-        except Exception as error:
-            download.set_exception(error)
-
-    threading.Thread(target=fetch, daemon=True).start()  # tiktoken's download has no time-out of its own
     try:
-        encoding = download.result(DOWNLOAD_SECONDS)
+        encoding = tiktoken.get_encoding(name)  # which checks the download's hash
     except (OSError, ValueError) as error:
         raise BadInput(f"Can't download the {name} encoding ({type(error).__name__}). {OFFLINE}") from None
     return tiktoken_tokenizer(encoding._mergeable_ranks, encoding._pat_str, encoding.eot_token)

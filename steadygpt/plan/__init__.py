@@ -1,1 +1,1 @@
-"""Planning a run before it starts: --minutes and --dry_run."""
+"""Planning a run for its --minutes, and estimating its time and memory."""

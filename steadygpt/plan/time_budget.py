@@ -1,143 +1,186 @@
-"""Planning a new run for its `minutes`: scaling.py chooses the model, and a timed warm-up run its length."""
+"""The rules by which --minutes chooses the keys that weren't asked for. docs/minutes.md says how they were fitted.
+
+One number drives them: the scale, which is 1 for a quarter of a minute on two CPU cores. The number of steps is only
+estimated here. clock.py corrects it while the run trains.
+"""
 
 import math
-import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from steadygpt.cli import build, keys_of
-from steadygpt.data import dry_mode, size_estimate
-from steadygpt.data.dataset import files_of, sizes_of
-from steadygpt.data.token_files import find_token_files, is_prepared
-from steadygpt.device import Device
-from steadygpt.distributed import World
-from steadygpt.errors import notice
-from steadygpt.fast.compile import can_compile
-from steadygpt.keys import DataSettings, Settings
-from steadygpt.plan import scaling, timing
-from steadygpt.plan.timing import Costs, WarmUpRun
-from steadygpt.settings import Facts, count_steps_per_epoch, default_backend, grow_to_fit_chats, resolve
+from steadygpt.cli import keys_of
+from steadygpt.keys import Settings
+from steadygpt.plan.speed import FORWARD_SHARE, START_UP_SECONDS, estimate_step_seconds
+from steadygpt.settings import Facts, count_steps_per_epoch, grow_to_fit_chats, resolve
 
-WARM_UP_SHARE = 0.05  # of the budget
-FIRST_WARM_UP, LONGEST_WARM_UP = 2.0, 10.0  # seconds
-VALIDATION_SHARE = 0.03  # for all but the last one
-ONE_VALIDATION_SHARE = 0.01
-LAST_VALIDATION_SHARE = 0.15
-MAX_VALIDATIONS = 20
-MIN_STEPS = 20
+UNIT_FLOPS = 1.8e12  # at a scale of 1: the seconds allowed, times the measured speed
+BYTES_READ, READING_POWER = 1.8e6, 0.55  # a run reads about BYTES_READ × scale ** READING_POWER bytes of text
+PLANNED_EPOCHS = 5  # a model is no larger than one that would have the time for this many
+MAX_VOCABULARY, BYTES_PER_ID = 32768, 250  # a BPE has at most one id for that many bytes of text
+MAX_BATCH_TOKENS = 1 << 14  # in one forward pass, which bounds the memory
+EVAL_SHARE, FINAL_EVAL_SHARE = 0.03, 0.1  # of the time
+SECONDS_WORTH_COMPILING = {"cpu": 900, "cuda": 180}
+DECAY_FRACTION = 0.25  # a later decay ends nearer its time, and a longer one at a slightly lower loss
 
 
-def measure_dataset(settings: DataSettings) -> tuple[int, bool]:
-    """The bytes of the dataset's files, and whether they hold tokens already."""
-    if is_prepared(Path(settings.dataset)):
-        return (Path(settings.dataset) / "train.bin").stat().st_size, True
-    try:
-        files = files_of("dataset", settings, Counter(), {})
-    except dry_mode.LeftUndone:
-        sizes = sizes_of("dataset", settings, {})
-        return sum(sizes.values()), size_estimate.are_tokens(sizes)
-    return sum(path.stat().st_size for path in files), bool(find_token_files(files))
+def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
+    """The keys to add to `asked`. Like resolve(), it depends on nothing but its arguments."""
+    unset = keys_of(*facts.groups).keys() - asked.keys()
+    chosen: dict[str, Any] = {}
+
+    def choose(**values: Any) -> Settings:
+        chosen.update({key: value for key, value in values.items() if key in unset})
+        return resolve(chosen | dict(asked), facts)
+
+    if chooses_model(asked, facts):
+        scale = find_scale(asked, facts, facts.text_bytes)
+        shape = choose_shape(scale, asked, on_gpu=facts.device.device != "cpu")
+        cfg = choose(**shape, block_size=grow_to_fit_chats(choose_block_size(scale), facts))
+        if "batch_size" in unset:
+            accumulation = asked.get("gradient_accumulation_steps")
+            choose(**choose_batch(batch_tokens(scale), cfg.model.block_size, facts.processes, accumulation))
+    cfg = choose(batch_size=choose().batch_size)  # in fine-tuning, its default would change once there is a length
+
+    step_seconds = estimate_step_seconds(cfg, facts)
+    if plans_length(asked):
+        in_time = int((60 * asked["minutes"] - START_UP_SECONDS) / step_seconds)
+        cfg = choose(max_iters=min(max(4, in_time), most_steps(cfg, facts)))  # four steps let the clock time one
+        # Whatever else follows the length is fixed now, since the length will change.
+        has_no_steps_to_time = asked.get("decay_fraction", 0) > 0.9
+        warmup_iters = cfg.max_iters // 20 if has_no_steps_to_time else cfg.warmup_iters
+        cfg = choose(warmup_iters=warmup_iters, decay_fraction=DECAY_FRACTION)
+
+    can_compile = math.isfinite(facts.flops_worth_compiling)
+    is_long = cfg.max_iters * step_seconds >= SECONDS_WORTH_COMPILING.get(cfg.device.partition(":")[0], math.inf)
+    choose(compile=can_compile and is_long, **choose_evaluation(cfg, facts))
+    if chooses_model(asked, facts) and (cfg.optimizer, cfg.schedule) == ("muon", "linear"):
+        choose(**choose_recipe(cfg.max_iters, epochs=cfg.max_iters / count_steps_per_epoch(cfg, facts)))
+    return chosen
 
 
-class TimeBudget:
-    """Its `plan` holds values for keys that weren't asked. All ranks share each measurement, and so make one plan."""
+def chooses_model(asked: Mapping[str, Any], facts: Facts) -> bool:
+    return not (facts.base_model or "size" in asked)
 
-    def __init__(
-        self,
-        asked: Mapping[str, Any],
-        groups: Sequence[type],
-        device: Device,
-        world: World,
-        started: float,
-        chooses_model: bool,
-    ) -> None:
-        self.asked, self.device, self.world, self.started = dict(asked), device, world, started
-        self.unset = keys_of(*groups).keys() - asked.keys()  # a fork may have dropped some
-        self.seconds = 60 * asked["minutes"]
-        self.chooses_model = chooses_model and "size" not in asked
-        self.plan: dict[str, Any] = {}
-        self.expected = 0.0  # seconds of the whole process, once the length is chosen
-        world.connect(asked.get("backend") or default_backend(device.device))
 
-        self.choose(compile=False)  # until the warm-up run shows that the run is long enough
-        if self.chooses_model:
-            text_bytes, is_tokenized = measure_dataset(build(DataSettings, asked))
-            self.scale = scaling.scale(timing.layer_flops(device, world) * self.seconds, text_bytes)
-            self.choose(**scaling.model(self.scale, asked))
-            if not is_tokenized:
-                self.choose(tokenizer=f"bpe:{scaling.vocabulary(self.scale, text_bytes)}")
+def plans_length(asked: Mapping[str, Any]) -> bool:
+    return "minutes" in asked and not asked.keys() & {"max_iters", "epochs"}
 
-    def choose(self, **values: Any) -> None:
-        self.plan |= {key: value for key, value in values.items() if key in self.unset}
 
-    def resolve(self, facts: Facts) -> Settings:
-        return resolve(self.plan | self.asked, facts)
+def max_epochs(pretrained: bool) -> int:
+    """More would only memorise the text."""
+    return 3 if pretrained else 9
 
-    def draft(self, facts: Facts) -> Settings:
-        """The settings that the warm-up run is timed with."""
-        if "block_size" in self.plan:
-            self.choose(block_size=grow_to_fit_chats(self.plan["block_size"], facts))
-        if self.chooses_model and "batch_size" not in self.asked:
-            block_size = self.resolve(facts).model.block_size
-            accumulation = self.asked.get("gradient_accumulation_steps")
-            self.choose(**scaling.batch(scaling.batch_tokens(self.scale), block_size, self.world.size, accumulation))
-        return self.resolve(facts)
 
-    def choose_length(self, facts: Facts, warm_up: WarmUpRun) -> Settings:
-        """The final settings, with the length and all that follows from it."""
-        cfg = self.resolve(facts)
-        self.choose(batch_size=cfg.batch_size)  # the one that is timed, whatever the length
-        steps_per_epoch = count_steps_per_epoch(cfg, facts)
-        max_steps = math.ceil(scaling.max_epochs(bool(facts.base_model)) * steps_per_epoch)
-        costs = self.measure(facts, warm_up, max_steps)
-        self.choose_validation(cfg, costs)
-        cfg = self.resolve(facts)
-        validations = min(MAX_VALIDATIONS, max(1, int(VALIDATION_SHARE * self.seconds / costs.validation(cfg))))
-        spent = timing.slowest(time.perf_counter() - self.started, self.world)
+def most_steps(cfg: Settings, facts: Facts) -> int:
+    steps = math.ceil(max_epochs(bool(facts.base_model)) * count_steps_per_epoch(cfg, facts))
+    return steps if facts.base_model else max(20, steps)
 
-        steps = cfg.max_iters
-        if not self.asked.keys() & {"max_iters", "epochs"}:
-            each_step = costs.step
-            if "eval_interval" in self.asked:  # then the validations grow with the steps
-                each_step, validations = each_step + costs.validation(cfg) / cfg.eval_interval, 1
-            in_time = int((self.seconds - spent - costs.besides_steps(cfg, validations)) / each_step)
-            steps = max(1 if facts.base_model else MIN_STEPS, min(in_time, max_steps))
-            self.choose(max_iters=steps)
-        self.choose(eval_interval=max(10, math.ceil(steps / validations)))
-        if self.chooses_model and (cfg.optimizer, cfg.schedule) == ("muon", "linear"):
-            self.choose(**scaling.recipe(steps, passes=steps / steps_per_epoch))
 
-        cfg = self.resolve(facts)
-        self.expected = spent + costs.total(cfg, steps)
-        self.announce()
-        return cfg
+def find_scale(asked: Mapping[str, Any], facts: Facts, text_bytes: float) -> float:
+    """The time sets it, until a larger model would only memorise the text."""
+    by_time = 60 * asked["minutes"] * facts.speed / UNIT_FLOPS
+    by_text = (PLANNED_EPOCHS * max(1, text_bytes) / BYTES_READ) ** (1 / READING_POWER)
+    return min(by_time, by_text)
 
-    def measure(self, facts: Facts, warm_up: WarmUpRun, max_steps: int) -> Costs:
-        """Briefly at first, since a short text may end the run long before its time."""
-        costs = warm_up.measure(self.resolve(facts), min(FIRST_WARM_UP, WARM_UP_SHARE * self.seconds))
-        length, where = min(self.seconds, max_steps * costs.step), self.device.where
-        if can_compile(where) and length >= scaling.WORTH_COMPILING.get(where.type, math.inf):
-            self.choose(compile=True)
-        if self.plan.get("compile") or WARM_UP_SHARE * length > 2 * FIRST_WARM_UP:
-            return warm_up.measure(self.resolve(facts), min(LONGEST_WARM_UP, WARM_UP_SHARE * length))
-        return costs
 
-    def choose_validation(self, cfg: Settings, costs: Costs) -> None:
-        """A short run can't afford the usual amounts. The plan always has both keys, so that config.yaml repeats it."""
-        rows = max(1, int(LAST_VALIDATION_SHARE * self.seconds / costs.row))
-        tokens = rows * cfg.model.block_size if rows < costs.last_rows(cfg) else cfg.final_eval_tokens
-        batches = max(1, int(ONE_VALIDATION_SHARE * self.seconds / (costs.row * cfg.batch_size)))
-        self.choose(final_eval_tokens=tokens, eval_iters=min(batches, cfg.eval_iters))
+def bytes_read(scale: float) -> float:
+    return BYTES_READ * scale**READING_POWER
 
-    def announce(self) -> None:
-        flags = " ".join(f"--{key}={str(value).lower()}" for key, value in self.plan.items())
-        notice(f"the plan, for about {self.expected:,.0f} s of the {self.seconds:,.0f} s allowed: {flags}")
-        if "max_iters" not in self.plan:
-            key = "epochs" if "epochs" in self.asked else "max_iters"
-            notice(f"warning: {key} is set, so minutes doesn't decide the length. --{key}=auto lets it.")
-        elif self.expected > 1.1 * self.seconds:
-            notice("warning: starting up and the shortest of runs take longer than that. Raise --minutes.")
-        elif self.expected < 0.9 * self.seconds:
-            notice("It will finish early, since more epochs would only memorise this text. More text would help.")
+
+def enough_text(asked: Mapping[str, Any], facts: Facts) -> float:
+    """Any text of more bytes than this gets the same tokenizer, so the rest of it needn't be counted."""
+    return max(bytes_read(find_scale(asked, facts, math.inf)), BYTES_PER_ID * MAX_VOCABULARY)
+
+
+def choose_tokenizer(asked: Mapping[str, Any], facts: Facts, text_bytes: float) -> str:
+    """It comes before plan(), whose facts need the tokens. Longer tokens get through more text, but rare ones are
+    only memorised."""
+    scale = find_scale(asked, facts, text_bytes)
+    size = min(16 * ideal_width(scale), text_bytes / BYTES_PER_ID)
+    if bytes_read(scale) > text_bytes and depth(scale) > 2:
+        size /= 2  # the run has the time for short tokens, and the depth to spell and copy with them
+    return f"bpe:{power_of_two(clamp(size, 512, MAX_VOCABULARY))}"
+
+
+def depth(scale: float) -> int:
+    """A short run learns little more than which token follows which, for which one layer will do."""
+    return 1 + int(math.log(max(1, scale), 2.5))
+
+
+def ideal_width(scale: float) -> float:
+    """Until the model is a few layers deep, another layer gives more than width does."""
+    return max(48 * scale**0.22, 128 * min(1, scale) ** 0.15)
+
+
+def choose_shape(scale: float, asked: Mapping[str, Any], on_gpu: bool) -> dict[str, int]:
+    """It fits round any part of the shape that was asked for. Rotary positions need heads of an even width, and a
+    GPU's fast attention kernels need a multiple of 8 and do best on a multiple of 32."""
+    head_unit, group = 32 if on_gpu else 2, asked.get("n_kv_head", 1)
+    ideal_head = power_of_two(clamp(ideal_width(scale) / 6, 32, 128))
+    width_unit = math.lcm(ideal_head, head_unit * asked.get("n_head", group))
+    width = asked.get("n_embd", nearest_multiple(ideal_width(scale), width_unit))
+
+    def head_counts(unit: int) -> list[int]:
+        return [count for count in range(group, width + 1, group) if width % (unit * count) == 0]
+
+    counts = head_counts(head_unit) or head_counts(8) or head_counts(2) or [group]
+    return {
+        "n_layer": depth(scale),
+        "n_embd": width,
+        "n_head": min(counts, key=lambda count: abs(width / count - ideal_head)),
+        "mlp_width": nearest_multiple(width * clamp(scale**0.4, 1, 8 / 3), 32),
+    }
+
+
+def choose_block_size(scale: float) -> int:
+    return power_of_two(clamp(min(64 * scale**0.42, 2 * ideal_width(scale)), 64, 2048))
+
+
+def batch_tokens(scale: float) -> int:
+    return min(1 << 20, nearest_multiple(1536 * scale**0.3, 512))
+
+
+def choose_batch(tokens: int, block_size: int, processes: int, accumulation: int | None) -> dict[str, int]:
+    """A step of about this many tokens, which the processes can share."""
+    accumulation = accumulation or processes * math.ceil(tokens / processes / MAX_BATCH_TOKENS)
+    unit = processes // math.gcd(processes, accumulation)
+    return {
+        "batch_size": nearest_multiple(tokens / block_size / accumulation, unit),
+        "gradient_accumulation_steps": accumulation,
+    }
+
+
+def choose_evaluation(cfg: Settings, facts: Facts) -> dict[str, int]:
+    """From 4 to 20 evaluations. A short run can't afford the usual number of batches in them."""
+    batches_per_step = EVAL_SHARE * cfg.gradient_accumulation_steps / FORWARD_SHARE  # that the run can afford
+    interval = max(10, round(clamp(cfg.eval_iters / batches_per_step, cfg.max_iters / 20, cfg.max_iters / 4)))
+    trained_tokens = cfg.max_iters * cfg.rows_per_step * cfg.model.block_size
+    final_tokens = power_of_two(FINAL_EVAL_SHARE * trained_tokens / FORWARD_SHARE)
+    can_afford_all = final_tokens >= min(facts.val_tokens, cfg.final_eval_tokens)
+    return {
+        "eval_interval": interval,
+        "eval_iters": round(clamp(interval * batches_per_step, 1, cfg.eval_iters)),
+        "final_eval_tokens": cfg.final_eval_tokens if can_afford_all else final_tokens,
+    }
+
+
+def choose_recipe(steps: int, epochs: float) -> dict[str, float]:
+    """For Muon. The peak learning rate follows the width, as it does in any run."""
+    return {
+        "beta1": round(clamp(1 - 7 / math.sqrt(steps), 0.5, 0.9), 2),
+        # These two work against memorising the text. Dropout did worse.
+        "weight_decay": round(clamp(0.006 * epochs**2, 0.05, 0.5), 2),
+        "head_lr_scale": round(0.3 / clamp(epochs, 1, 4), 3),
+    }
+
+
+def nearest_multiple(value: float, unit: int) -> int:
+    return unit * max(1, round(value / unit))
+
+
+def clamp(value: float, least: float, most: float) -> float:
+    return min(most, max(least, value))
+
+
+def power_of_two(value: float) -> int:
+    return 2 ** round(math.log2(max(1, value)))

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from steadygpt.cli import as_flags
 from steadygpt.errors import notice
-from steadygpt.plan import scaling
+from steadygpt.plan.time_budget import max_epochs, plans_length
 from steadygpt.run.checkpoint import checkpoint_folders
 
 if TYPE_CHECKING:
     from steadygpt.run.run import Run
 
 
+def count_epochs(run: Run, rows: int) -> float:
+    return rows / run.data.train.per_epoch(run.cfg.rows_per_step)
+
+
 def describe(run: Run) -> str:
     cfg = run.cfg
-    lines = [f"{run.size['parameters']:,} parameters, {cfg.max_iters:,} steps"]
+    lines = [f"{run.record['parameters']:,} parameters, {'about ' if run.clock else ''}{cfg.max_iters:,} steps"]
     if run.data.has_text:
-        lines[0] += f", {run.size['passes']:.2f} epochs of {run.data.dataset.train.length:,} tokens"
+        epochs = count_epochs(run, cfg.max_iters * cfg.rows_per_step)
+        lines[0] += f", {epochs:.2f} epochs of {run.data.dataset.train.length:,} tokens"
         lines.append(f"each evaluation scores {run.validation_tokens:,} tokens")
         if run.last_is_best:
             lines[1] += ", too few to choose by, so the last checkpoint counts as the best"
@@ -67,9 +73,23 @@ def summarize(run: Run, trained: bool) -> str:
         return f"{summary} To go on: --init_from=resume --out_dir={path}"
     if not trained:
         summary += " To train further, add --init_from=resume and a larger --max_iters."
-    if run.cfg.minutes:
-        is_sized_by_user = not {"n_layer", "n_embd"} & run.record["plan"].keys()
-        tokens_per_parameter = progress.tokens / run.size["parameters"]
-        limit = scaling.limit(run.size["passes"], tokens_per_parameter, is_sized_by_user, run.record["pretrained"])
-        summary += f"\n{limit}"
-    return summary
+    return f"{summary}\n{advise_next_run(run)}" if run.cfg.minutes else summary
+
+
+def advise_next_run(run: Run) -> str:
+    """What holds back a model that was planned by --minutes. Each remedy needs a new run, in a folder of its own."""
+    asked, epochs = run.record["asked"], count_epochs(run, run.progress.rows)
+    if epochs >= 0.75 * max_epochs(run.record["pretrained"]):
+        return f"The limit is the text, which it has read {epochs:.1f} times. Train on more text, in a new --out_dir."
+    tokens_per_parameter = run.progress.tokens / run.record["parameters"]
+    if tokens_per_parameter > 20 and not run.record["plan"].keys() & {"n_layer", "n_embd"}:
+        return (
+            f"The limit is the size, at {tokens_per_parameter:,.0f} tokens a parameter. "
+            "Train a larger model, in a new --out_dir."
+        )
+    limit = f"The limit is the time: it has trained for {epochs:.2g} epochs."
+    if not plans_length(asked):
+        return f"{limit} Train with a larger {'--epochs' if 'epochs' in asked else '--max_iters'}, in a new --out_dir."
+    minutes = 2 * run.cfg.minutes
+    longer = asked | {"minutes": minutes, "out_dir": f"{run.dir.path}-{minutes:g}min"}
+    return f"{limit} For a new run with twice as much: {as_flags(longer)}"

@@ -88,6 +88,10 @@ class WandbLog:
             with self.ignoring_errors():
                 self.run.log(row)
 
+    def update_config(self, settings: Mapping[str, Any]) -> None:
+        with self.ignoring_errors():
+            self.run.config.update(settings, allow_val_change=True)
+
     def close(self, exit_code: int) -> None:
         if self.run:
             with self.ignoring_errors():
@@ -124,7 +128,7 @@ class Monitor:
     def __init__(
         self, folder: Path, cfg: Settings, record: Mapping[str, Any], progress: Progress, device: Device, world: World
     ) -> None:
-        self.cfg, self.progress, self.device = cfg, progress, device
+        self.progress, self.device = progress, device
         writes = world.rank == 0
         self.path = folder / "metrics.jsonl" if writes else None
         self.wandb = WandbLog(folder, cfg, record) if writes and cfg.wandb_log else None
@@ -140,6 +144,10 @@ class Monitor:
         self.stack.close()
         if self.wandb:
             self.wandb.close(exit_code)
+
+    def update_settings(self, settings: Mapping[str, Any]) -> None:
+        if self.wandb:
+            self.wandb.update_config(settings)
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started
@@ -170,7 +178,7 @@ class Monitor:
             values["mfu"] = flops / seconds / self.peak_flops
             status += f", MFU {values['mfu']:.1%}"
         self.write(values)
-        self.bar.show(status, seconds / len(self.counts) * (self.cfg.max_iters - self.progress.step))
+        self.bar.show(status, seconds / len(self.counts))
         self.last_logged += seconds
         self.counts.clear()
 

@@ -16,6 +16,7 @@ class History:
     has_metric: bool = True  # false if that evaluation returned no val_loss, and best_by is unset
     validated: int | None = None  # the step of the last evaluation
     leak: str = ""  # what the model sees that it shouldn't, as the check of the first batch found
+    length_is_open: bool = False  # --minutes is still correcting max_iters
 
 
 @dataclass

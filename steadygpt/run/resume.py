@@ -5,7 +5,7 @@ import copy
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ from steadygpt.cli import build, drop_auto, keys_marked, keys_of
 from steadygpt.convert.load import SavedModel, load_saved
 from steadygpt.data.dataset import complete_settings, dataset_folder
 from steadygpt.data.sources import anchored
+from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import CommandSettings, DataSettings, RunSettings, ScheduleSettings, Settings
+from steadygpt.plan.time_budget import plans_length
 from steadygpt.run.checkpoint import FILES, Checkpoint, find_checkpoint
 from steadygpt.run.code_snapshot import CodeSnapshot
 from steadygpt.run.progress import Progress
@@ -43,18 +45,33 @@ class Origin:
     command: dict[str, Any]  # what this command sets
     asked: dict[str, Any]  # the same, with what the run remembers from earlier commands
     checkpoint: Checkpoint | None = None  # the whole state to go on from
-    weights: SavedModel | None = None  # or only weights to start from
+    weights: SavedModel | None = None  # or only weights to start from, once they are loaded
+    base_model: dict[str, Any] = field(default_factory=dict)  # the config of the weights that are fine-tuned
 
     @property
     def is_same_run(self) -> bool:
         return self.mode in (Mode.SAME_COMMAND, Mode.RESUME)
 
     @property
-    def base_model(self) -> dict[str, Any]:
-        """The config of the weights that are fine-tuned, or nothing."""
-        if self.checkpoint and self.checkpoint.manifest["pretrained"]:
-            return self.checkpoint.manifest["model"]
-        return self.weights.config if self.weights else {}
+    def needs_plan(self) -> bool:
+        """--minutes plans a run once, at its start."""
+        return "minutes" in self.asked and not (self.checkpoint or self.asked.get("eval_only"))
+
+    @property
+    def length_is_open(self) -> bool:
+        """Whether --minutes has yet to fix max_iters."""
+        was_open = self.checkpoint.progress.history.length_is_open if self.checkpoint else self.needs_plan
+        return was_open and plans_length(self.asked)
+
+    def load_weights(self, name: str) -> None:
+        self.weights = load_saved(name, self.asked.get("checkpoint", "best"), dataset_folder(self.asked))
+        self.base_model = self.weights.config
+
+    def tokenizer(self) -> Tokenizer | None:
+        """A run from random weights has none yet."""
+        if self.checkpoint:
+            return self.checkpoint.tokenizer()
+        return self.weights.tokenizer if self.weights else None
 
 
 def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]) -> Origin:
@@ -62,11 +79,8 @@ def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]
     asked = with_absolute_paths(drop_auto(command, groups))
     start, flags = build(RunSettings, asked), build(CommandSettings, asked)
     mode = choose_mode(start, flags, run_dir)
-    if mode is Mode.NEW:
+    if mode in (Mode.NEW, Mode.FINE_TUNE):
         return Origin(mode, command, asked)
-    if mode is Mode.FINE_TUNE:
-        weights = load_saved(start.init_from, start.checkpoint or "best", dataset_folder(asked))
-        return Origin(mode, command, asked, weights=weights)
     if mode is Mode.BRANCH:
         checkpoint = find_checkpoint(Path(start.init_from).expanduser(), start.checkpoint, FILES)
     else:
@@ -80,7 +94,8 @@ def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]
         # keep_checkpoints would delete checkpoints.
         remembered = {key: value for key, value in remembered.items() if key == "keep_checkpoints"}
     asked = with_absolute_paths(drop_auto(overlay(remembered, command), groups))
-    return Origin(mode, command, asked, checkpoint)
+    base_model = checkpoint.manifest["model"] if checkpoint.manifest["pretrained"] else {}
+    return Origin(mode, command, asked, checkpoint, base_model=base_model)
 
 
 def with_absolute_paths(asked: dict[str, Any]) -> dict[str, Any]:
@@ -177,11 +192,12 @@ def check_changes(origin: Origin, cfg: Settings, facts: Facts, data: str, code: 
         if code.hashes.get(name, digest) != digest:
             edits[f"the code of {name}"] = digest, code.hashes[name]
 
-    if origin.mode is Mode.SAME_COMMAND and not cfg.read_only:
-        refuse_changes(Path(cfg.out_dir), changes | edits, can_resume=True)
     fixed = keys_marked("fixed", facts.groups) | manifest["model"].keys() - keys_marked("adjustable", facts.groups)
     if cfg.model.arch == "gpt2":  # it has learnt a table of positions
         fixed.add("block_size")
+    if origin.mode is Mode.SAME_COMMAND and not cfg.read_only:
+        can_resume = not changes.keys() & fixed and origin.checkpoint.progress.step < cfg.max_iters
+        refuse_changes(Path(cfg.out_dir), changes | edits, can_resume)
     refuse_fixed({key: pair for key, pair in changes.items() if key in fixed})
     if changes and not cfg.read_only:
         refuse_if_no_step_is_left(origin.checkpoint, cfg, changes)

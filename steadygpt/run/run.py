@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ from steadygpt.fast.self_check import Findings
 from steadygpt.fast.training import speed_up, speed_up_evaluation
 from steadygpt.keys import Settings
 from steadygpt.metric import Metric
+from steadygpt.plan.clock import Clock
 from steadygpt.run.checkpoint import MODEL, Checkpoint
 from steadygpt.run.code_snapshot import CodeSnapshot
 from steadygpt.run.messages import closing_warning, recovery_advice
@@ -46,10 +48,10 @@ class Run(Generic[Recipe]):
     checkpoint: Checkpoint | None  # that it goes on from
     is_same_run: bool  # that checkpoint is its own, and not another run's
     progress: Progress
-    size: dict[str, Any]  # parameters, compute and memory, as --dry_run prints them
     code: CodeSnapshot
     record: dict[str, Any]  # what every checkpoint's manifest says of the run
     machine: dict[str, Any]  # what run.json says besides
+    clock: Clock | None = None  # until --minutes has fixed the length
     stop_signal: int = 0  # the number of the signal that stopped the loop
     findings: Findings = field(default_factory=Findings)  # of the check on the first batch
 
@@ -194,6 +196,21 @@ class Run(Generic[Recipe]):
         progress.rows = cursor
         progress.history.leak = findings.leak
         self.monitor.count(counts)
+        if self.clock:
+            self.correct_length(self.clock)
+
+    def correct_length(self, clock: Clock) -> None:
+        """Replace `cfg` with one whose max_iters fits --minutes. The next checkpoint records it."""
+        self.cfg = clock.adjust(self.cfg, self.progress.step)
+        length = {"max_iters": self.cfg.max_iters}
+        self.record = self.record | {key: self.record[key] | length for key in ("plan", "pinned", "settings")}
+        self.record["settings"]["lr_decay_iters"] = self.cfg.lr_decay_iters
+        self.monitor.bar.set_total(self.cfg.max_iters)
+        if clock.is_fixed(self.cfg, self.progress.step):
+            clock.announce(self.cfg, self.progress.step)
+            self.clock, self.progress.history.length_is_open = None, False
+            self.saver.save_is_wanted = True
+            self.monitor.update_settings(self.record["settings"])
 
     def log(self, row: Mapping[str, Any]) -> None:
         """A training row, of numbers, one-element tensors or text. The host waits for the device here."""
@@ -213,10 +230,16 @@ class Run(Generic[Recipe]):
     def score(self, model: GPT, data: Data, final: bool = False) -> Score:
         """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
         cfg, rows = self.cfg, data.val
-        count = max(1, cfg.final_eval_tokens // cfg.model.block_size) if final else self.progress.eval_rows
+        final_count = max(1, cfg.final_eval_tokens // cfg.model.block_size)
+        count = final_count if final else self.progress.eval_rows
         from_start = final and cfg.final_eval_from == "start"
         chosen = itertools.islice(rows.spread(rows.count), count) if from_start else rows.spread(count)
-        return score_rows(model, rows, chosen, cfg.batch_size, data.tokenizer, self.device, self.world)
+        start = time.perf_counter()
+        score = score_rows(model, rows, chosen, cfg.batch_size, data.tokenizer, self.device, self.world)
+        if self.clock and data is self.data:  # the last evaluation scores these windows, and then the final ones
+            share = min(final_count, rows.count) / min(count, rows.count)
+            self.clock.final_eval_seconds = (time.perf_counter() - start) * (1 + share)
+        return score
 
     @cached_property
     def validation_tokens(self) -> int:

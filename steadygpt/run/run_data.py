@@ -21,20 +21,28 @@ from steadygpt.urls import redact
 ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, {"val_fraction", "val_dataset"}]  # one replaces the others
 
 
-def has_dataset(origin: Origin) -> bool:
-    saved = origin.checkpoint.manifest["settings"] if origin.checkpoint else {}
-    return bool(origin.asked.get("dataset") or saved.get("dataset"))
+def data_settings(origin: Origin) -> DataSettings:
+    """A run keeps its tokenizer, even where its text has changed and would give another vocabulary."""
+    if not origin.checkpoint:
+        return build(DataSettings, origin.asked | ({"tokenizer": None} if origin.base_model else {}))
+    manifest = origin.checkpoint.manifest
+    saved, name = manifest["settings"], manifest["settings"]["tokenizer"]
+    was_asked = "tokenizer" in manifest["asked"].keys() - manifest["plan"].keys()
+    wanted = origin.asked.get("tokenizer", "char" if was_asked else name)
+    if name and wanted != name:
+        refuse_fixed({"tokenizer": (name, wanted)})
+    ever_asked = manifest["asked"].keys() | origin.command.keys()
+    worked_out = {key: value for key, value in saved.items() if key not in ever_asked}
+    return build(DataSettings, worked_out | origin.asked | {"tokenizer": name})
 
 
-def open_training_data(origin: Origin, asked: Mapping[str, Any], scratch: Path | None) -> Dataset:
-    if not has_dataset(origin):
+def open_training_data(origin: Origin, settings: DataSettings, scratch: Path | None = None) -> Dataset:
+    if not settings.dataset:
         return empty_dataset(origin)
     if origin.checkpoint:
-        return reopen_data(origin, origin.checkpoint, scratch)
-    if not origin.weights:
-        return open_dataset(build(DataSettings, asked), scratch=scratch)
-    data = open_dataset(build(DataSettings, {**asked, "tokenizer": None}), origin.weights.tokenizer, scratch=scratch)
-    if origin.weights.checkpoint:
+        return reopen_data(origin, origin.checkpoint, settings, scratch)
+    data = open_dataset(settings, origin.tokenizer(), scratch=scratch)
+    if origin.weights and origin.weights.checkpoint:
         warn_if_trained_on(origin.weights.checkpoint, data)
     return data
 
@@ -44,30 +52,17 @@ def empty_dataset(origin: Origin) -> Dataset:
     settings = build(DataSettings, origin.asked)
     name = settings.tokenizer or "byte"
     check_name(name)
-    if origin.checkpoint:
-        tokenizer = origin.checkpoint.tokenizer()
-    elif origin.weights:
-        tokenizer = origin.weights.tokenizer
-    elif name == "char" or name.startswith("bpe:"):
+    tokenizer = origin.tokenizer()
+    if not tokenizer and (name == "char" or name.startswith("bpe:")):
         raise BadInput(f"{NO_DATA} tokenizer={name} is learnt from it.")
-    else:
-        tokenizer = named_tokenizer(name)
+    tokenizer = tokenizer or named_tokenizer(name)
     nothing = Split(DiskArray([], "<u2"), 0, 0)
     unused = [(True, f"val_fraction val_dataset {TEXT_KEYS}", "without a dataset")]
     return Dataset(nothing, nothing, tokenizer, "none", Path(), settings=settings, unused=unused)
 
 
-def reopen_data(origin: Origin, checkpoint: Checkpoint, scratch: Path | None) -> Dataset:
-    """A run keeps its tokenizer, even where its text has changed and would give another vocabulary."""
-    manifest = checkpoint.manifest
-    saved, name = manifest["settings"], manifest["settings"]["tokenizer"]
-    was_asked = "tokenizer" in manifest["asked"].keys() - manifest["plan"].keys()
-    wanted = origin.asked.get("tokenizer", "char" if was_asked else name)
-    if name and wanted != name:
-        refuse_fixed({"tokenizer": (name, wanted)})
-    ever_asked = manifest["asked"].keys() | origin.command.keys()
-    worked_out = {key: value for key, value in saved.items() if key not in ever_asked}
-    settings = build(DataSettings, worked_out | origin.asked | {"tokenizer": name})
+def reopen_data(origin: Origin, checkpoint: Checkpoint, settings: DataSettings, scratch: Path | None) -> Dataset:
+    manifest, name = checkpoint.manifest, settings.tokenizer
     try:
         data = open_dataset(settings, checkpoint.tokenizer(), scratch=scratch, run=manifest)
     except BadInput as error:
@@ -76,8 +71,6 @@ def reopen_data(origin: Origin, checkpoint: Checkpoint, scratch: Path | None) ->
         raise
     data.settings = replace(data.settings, tokenizer=name)
     data.unused = [*data.unused, (not name and not origin.base_model, "tokenizer", "here: the run keeps its own")]
-    if data.is_guess:  # a dry run's estimate, which can only go by the name
-        data.fingerprint = manifest["data"] if redact(settings.dataset) == saved["dataset"] else "unknown"
     old_formats.refuse_if_tokens_are_gone(manifest, data, origin.command)
     return data
 

@@ -66,6 +66,7 @@ class Saver:
         self.run, self.cfg, self.state, self.writes = run, cfg, state, writes
         self.tokenizer_json, self.describe_run, self.after_writing = tokenizer_json, describe_run, after_writing
         self.last_saved: tuple[int, int | None] | None = None  # its step, and the step last validated
+        self.save_is_wanted = False  # after this step, whatever the intervals
         self.copies: dict[str, Snapshot] = {}  # by file
         self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
         self.pending: Future[None] | None = None
@@ -79,7 +80,7 @@ class Saver:
         cfg = self.cfg
         if self.pending and self.pending.done():
             self.wait()  # a failed write ends the run now, and not at the next save
-        if 0 < cfg.checkpoint_minutes * 60 <= time.monotonic() - self.last_time:
+        if self.save_is_wanted or 0 < cfg.checkpoint_minutes * 60 <= time.monotonic() - self.last_time:
             return True
         if any(every and progress.step % every == 0 for every in (cfg.checkpoint_interval, cfg.keep_every)):
             return True
@@ -101,6 +102,7 @@ class Saver:
             self.write_held()  # a checkpoint's best is always on the disk
         self.hold(progress)
         self.write_held()
+        self.save_is_wanted = False
         self.last_time, self.last_saved = time.monotonic(), (progress.step, progress.history.validated)
 
     def hold(self, progress: Progress) -> None:

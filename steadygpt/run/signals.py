@@ -30,7 +30,9 @@ class StopRequest:
     def handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and self.received:
             os._exit(128 + number)  # saves are atomic, so this harms none
-        self.received = self.received or int(number)
+        if self.received:
+            return
+        self.received = int(number)
         with contextlib.suppress(OSError):  # os.write, because print isn't safe in a handler
             os.write(2, b"\nfinishing this step and saving; another Ctrl-C exits at once\n")
 

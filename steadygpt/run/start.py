@@ -5,19 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import sys
-import time
 import uuid
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 import torch
 
-from steadygpt.cli import build, drop_auto, keys_marked, keys_of, warn_unused
-from steadygpt.data import dry_mode
-from steadygpt.data.dataset import NO_DATA
+from steadygpt.cli import as_flags, build, drop_auto, keys_marked, keys_of, warn_unused
+from steadygpt.data.dataset import NO_DATA, complete_settings, find_text
 from steadygpt.data.loader import Data, Rows, check_data_fits
 from steadygpt.data.packing import fitting_block_size
 from steadygpt.data.token_files import Dataset
@@ -27,20 +24,23 @@ from steadygpt.errors import BadInput, command_start, notice
 from steadygpt.fast.compile import flops_worth_compiling
 from steadygpt.keys import CommandSettings, DataSettings, Settings, setting_groups
 from steadygpt.optim.lora import add_adapters
-from steadygpt.plan import dry_run
-from steadygpt.plan.time_budget import TimeBudget
-from steadygpt.plan.timing import Stepper, WarmUpRun
+from steadygpt.plan import time_budget
+from steadygpt.plan.clock import Clock
+from steadygpt.plan.memory import check_state_fits, total_memory
+from steadygpt.plan.speed import measure_speed
 from steadygpt.run import resume
 from steadygpt.run.code_snapshot import CodeSnapshot, describe_machine
 from steadygpt.run.progress import Progress
-from steadygpt.run.resume import Origin
+from steadygpt.run.resume import Mode, Origin
 from steadygpt.run.run import Recipe, Run
-from steadygpt.run.run_data import has_dataset, open_training_data
+from steadygpt.run.run_data import data_settings, open_training_data
 from steadygpt.run.run_dir import RunDir, choose_folder
 from steadygpt.settings import (
     Facts,
     check_learning_rate,
     check_settings,
+    count_stock_weights,
+    default_backend,
     has_adamw_learning_rate,
     resolve,
     warn_about_settings,
@@ -51,121 +51,166 @@ if TYPE_CHECKING:
     from model import GPT
 
 
+@dataclass(frozen=True)
+class Script(Generic[Recipe]):
+    """What a run takes from model.py and train.py, which the package never imports."""
+
+    model_class: type[GPT]
+    model_config: type
+    recipe: type[Recipe]
+    folder: Path
+    get_lr: resume.Schedule
+    get_first_batch: Callable[[Data, Recipe], object]
+
+    @property
+    def groups(self) -> list[type]:
+        return setting_groups(self.model_config, self.recipe)
+
+
 @contextlib.contextmanager
-def open_run(
-    command: dict[str, Any],
-    model_class: type[GPT],
-    model_config: type,
-    recipe: type[Recipe],
-    scripts: Path,
-    get_lr: resume.Schedule,
-    stepper: Stepper,
-) -> Iterator[tuple[Run[Recipe], GPT]]:
+def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[Run[Recipe], GPT]]:
     """The run that a command asks for, and its model on the CPU. It holds the folder's lock until the end."""
-    started, world, groups = command_start(), World.from_environment(), setting_groups(model_config, recipe)
-    if world.restarted or command.get("eval_only"):  # a launcher's restart must not replace the run a second time
-        command = command | {"overwrite": False}
-    set_now = drop_auto(command, groups)
-    flags = build(CommandSettings, set_now)
-    run_dir = RunDir(choose_folder(set_now), world, flags.read_only)
-    command = command | {"out_dir": command.get("out_dir") or str(run_dir.path)}
-    with contextlib.closing(run_dir), dry_mode.running() if flags.dry_run else contextlib.nullcontext() as scratch:
-        origin = resume.find_origin(command, run_dir, groups)
-        asked, checkpoint = origin.asked, origin.checkpoint
+    started, world = command_start(), World.from_environment()
+    with open_folder(command, world, script.groups) as (run_dir, origin):
+        checkpoint = origin.checkpoint
+        if origin.mode is Mode.FINE_TUNE:
+            origin.load_weights(origin.asked["init_from"])
+        run_dir.refuse_if_part_of_dataset(build(DataSettings, origin.asked))
 
         # 1. The facts. --minutes chooses the tokenizer before the data is opened.
-        device = build(Device, asked).resolved(world.local_rank if world.size > 1 else None)
-        if asked.keys() & {"minutes", "epochs"} and not has_dataset(origin):
-            raise BadInput(f"{NO_DATA} minutes and epochs are worked out from it.")
-        budget = None
-        if asked.get("minutes") and not (checkpoint or flags.eval_only):  # a run is planned once
-            budget = TimeBudget(asked, groups, device, world, started, chooses_model=not origin.base_model)
-        run_dir.refuse_if_part_of_dataset(build(DataSettings, asked))
-        data = open_training_data(origin, budget.plan | asked if budget else asked, scratch)
-        facts = gather_facts(model_config, recipe, device, world, data, origin.base_model)
+        device, facts = gather_facts(origin, world, script, measures_speed=origin.needs_plan)
+        settings = data_settings(origin)
+        if needs_tokenizer(origin, facts) and (text := find_text(complete_settings(settings, has_model=False), {})):
+            text_bytes = text.count_bytes(limit=time_budget.enough_text(origin.asked, facts))
+            settings = replace(settings, tokenizer=time_budget.choose_tokenizer(origin.asked, facts, text_bytes))
+        data = open_training_data(origin, settings)
+        facts = add_data_facts(facts, data)
 
-        # 2. The settings. A resume and --minutes each put values under those that were asked.
-        pinned = resume.find_pinned_values(origin, facts) if checkpoint else {}
-        cfg: Any = budget.draft(facts) if budget else resolve(pinned | asked, facts)
-        code = CodeSnapshot(scripts)
+        # 2. The settings.
+        cfg: Any
+        cfg, pinned = work_out_settings(origin, facts)
+        code = CodeSnapshot(script.folder)
         changes = resume.check_changes(origin, cfg, facts, data.fingerprint, code)
-        if not checkpoint:
-            check_learning_rate(cfg, asked, facts)
-        if facts.chat_length and not checkpoint and "block_size" not in asked:
-            notice(f"block_size={cfg.model.block_size}, for the records' lengths")
-        check_settings(cfg, facts)
-        if cfg.dataset:
-            check_data_fits(data, cfg.batching, cfg.model.block_size)
-        new_model = functools.partial(make_model, model_class, origin)
-        warm_up = WarmUpRun(new_model, stepper, data, scratch, device, world, pretrained=bool(origin.base_model))
-        if budget:
-            cfg, pinned = budget.choose_length(facts, warm_up), budget.plan
-        new_keys = drop_auto(origin.command, groups)  # without those that the run remembers
-        warn_about_settings(cfg, new_keys, facts)
-        warn_unused(new_keys, groups, data.unused)
+        check_run(script, origin, cfg, facts, data)
         resume.check_unsaved_run(run_dir, origin, cfg, facts)
 
-        # 3. The model, and where the run stands.
-        model = new_model(cfg)
+        # 3. The model. Only one that may be too large is first built without weights, which takes time.
+        if not cfg.eval_only and 32 * count_stock_weights(cfg.model) > total_memory(cfg.device):
+            check_state_fits(make_model(script.model_class, origin, cfg, shapes_only=True), cfg, world.size)
+        model = make_model(script.model_class, origin, cfg)
+        origin.weights = None  # the model has its own copy
+
+        # 4. Where the run stands.
         progress = resume.carry_over_progress(checkpoint, changes, origin.mode) if checkpoint else Progress()
         progress.eval_rows = progress.eval_rows or cfg.eval_iters * cfg.batch_size
         record = make_record(origin, pinned, cfg, facts, model, data)
-        size = dry_run.measure_size(model, cfg, data, facts) | ({"plan": record["plan"]} if record["plan"] else {})
-        if budget:
-            size["estimated_seconds"] = round(budget.expected, 1)
-        elif flags.dry_run:
-            spent, steps_left = time.perf_counter() - started, max(0, cfg.max_iters - progress.step)
-            size["estimated_seconds"] = round(spent + warm_up.estimate(cfg, size).total(cfg, steps_left), 1)
         machine = describe_machine(device.name(), world.size)
         machine["vocabulary"] = hashlib.sha256(b"\0".join(data.tokenizer.pieces)).hexdigest()
-        rows = Data(data, cfg, scratch)
-        run = Run(
-            cfg, device, world, run_dir, rows, checkpoint, origin.is_same_run, progress, size, code, record, machine
-        )
-        if flags.eval_only:
+        rows = Data(data, cfg)
+        run = Run(cfg, device, world, run_dir, rows, checkpoint, origin.is_same_run, progress, code, record, machine)
+        progress.history.length_is_open = origin.length_is_open
+        if origin.length_is_open:
+            deadline = started + 60 * cfg.minutes - progress.elapsed
+            decay_follows_length = "lr_decay_iters" not in origin.asked
+            most_steps = time_budget.most_steps(cfg, facts)
+            run.clock = Clock(deadline, most_steps, decay_follows_length, record["parameters"], world)
+        if cfg.eval_only:
             notice(f"evaluating {checkpoint.folder if checkpoint else cfg.init_from}")
-        if checkpoint and (flags.eval_only or not run.should_stop):
-            resume.announce_changes(checkpoint, cfg, changes, get_lr)
-        origin.weights = None  # the model has its own copy
+        if checkpoint and (cfg.eval_only or not run.should_stop):
+            resume.announce_changes(checkpoint, cfg, changes, script.get_lr)
         yield run, model
 
 
-def gather_facts(
-    model_config: type, recipe: type[Settings], device: Device, world: World, data: Dataset, base_model: dict[str, Any]
-) -> Facts:
+@contextlib.contextmanager
+def open_folder(command: dict[str, Any], world: World, groups: list[type]) -> Iterator[tuple[RunDir, Origin]]:
+    if world.restarted or command.get("eval_only"):  # a launcher's restart must not replace the run a second time
+        command = command | {"overwrite": False}
+    set_now = drop_auto(command, groups)
+    run_dir = RunDir(choose_folder(set_now), world, build(CommandSettings, set_now).read_only)
+    with contextlib.closing(run_dir):
+        command = command | {"out_dir": command.get("out_dir") or str(run_dir.path)}
+        origin = resume.find_origin(command, run_dir, groups)
+        if origin.asked.keys() & {"minutes", "epochs"} and not data_settings(origin).dataset:
+            raise BadInput(f"{NO_DATA} minutes and epochs are worked out from it.")
+        yield run_dir, origin
+
+
+def gather_facts(origin: Origin, world: World, script: Script[Any], measures_speed: bool) -> tuple[Device, Facts]:
+    """Those that don't depend on the data."""
+    device = build(Device, origin.asked).resolved(world.local_rank if world.size > 1 else None)
+    worth_compiling = flops_worth_compiling(device.where)
+    facts = Facts(script.model_config, script.recipe, device, world.size, worth_compiling, origin.base_model)
+    if measures_speed:
+        world.connect(origin.asked.get("backend") or default_backend(device.device))
+        facts = replace(facts, speed=world.sum(measure_speed(device))[0])  # so all processes make the same plan
+    return device, facts
+
+
+def needs_tokenizer(origin: Origin, facts: Facts) -> bool:
+    """Whether --minutes is to choose one. A tokenizer that the user or a dataset.yaml names is kept."""
+    if not (origin.needs_plan and time_budget.chooses_model(origin.asked, facts)):
+        return False
+    return not complete_settings(data_settings(origin), has_model=False).tokenizer
+
+
+def add_data_facts(facts: Facts, data: Dataset) -> Facts:
+    facts = replace(facts, data=data.settings, vocab_size=data.tokenizer.vocab_size)
+    if not data.settings.dataset:
+        return facts
+
     @functools.cache
     def training_rows(batching: str, block_size: int) -> Rows:
         return Rows(data.train, batching, block_size, data.tokenizer.vocab_size)
 
-    def rows_per_epoch(batching: str, block_size: int, rows_per_step: int) -> int:
-        if not data.settings.dataset:  # train.py's own batches never run out
-            return sys.maxsize
-        return training_rows(batching, block_size).per_epoch(rows_per_step)
-
-    return Facts(
-        model_config=model_config,
-        recipe=recipe,
-        device=device,
-        processes=world.size,
-        flops_worth_compiling=flops_worth_compiling(device.where),
-        data=data.settings,
-        vocab_size=data.tokenizer.vocab_size,
-        has_documents=data.has_documents,
+    return replace(
+        facts,
+        train_tokens=data.train.length,
+        val_tokens=data.val.length,
+        text_bytes=data.estimate_text_bytes() if facts.speed else 0,
+        has_documents=data.train.ends is not None,
         chat_length=fitting_block_size(data),
-        rows_per_epoch=rows_per_epoch,
-        base_model=base_model,
+        rows_per_epoch=lambda batching, block_size, rows: training_rows(batching, block_size).per_epoch(rows),
     )
 
 
-def make_model(model_class: type[GPT], origin: Origin, cfg: Settings) -> GPT:
+def work_out_settings(origin: Origin, facts: Facts) -> tuple[Settings, dict[str, Any]]:
+    """The settings, and the keys that a resume or --minutes has put under those that were asked."""
+    pinned = resume.find_pinned_values(origin, facts) if origin.checkpoint else {}
+    if origin.needs_plan:
+        if needs_tokenizer(origin, facts) and facts.data.tokenizer:
+            pinned["tokenizer"] = facts.data.tokenizer
+        pinned |= time_budget.plan(origin.asked, facts)
+        notice(f"the plan for --minutes={origin.asked['minutes']:g}: {as_flags(pinned)}")
+        for key in origin.asked.keys() & {"max_iters", "epochs"}:
+            notice(f"warning: {key} is set, so minutes doesn't decide the length. --{key}=auto lets it.")
+    return resolve(pinned | origin.asked, facts), pinned
+
+
+def check_run(script: Script[Any], origin: Origin, cfg: Settings, facts: Facts, data: Dataset | None) -> None:
+    """Refuse what can't run, and warn of keys that have no effect. A dry run may have no data to check."""
+    if not origin.checkpoint:
+        check_learning_rate(cfg, origin.asked, facts)
+    if facts.chat_length and not origin.checkpoint and "block_size" not in origin.asked:
+        notice(f"block_size={cfg.model.block_size}, for the records' lengths")
+    check_settings(cfg, facts)
+    if data and cfg.dataset:
+        check_data_fits(data, cfg.batching, cfg.model.block_size)
+    elif data:  # this is refused if train.py's batches need a dataset
+        script.get_first_batch(Data(data, cfg), cfg)
+    new_keys = drop_auto(origin.command, facts.groups)  # without those that the run remembers
+    warn_about_settings(cfg, new_keys, facts)
+    warn_unused(new_keys, facts.groups, data.unused if data else [])
+
+
+def make_model(model_class: type[GPT], origin: Origin, cfg: Settings, shapes_only: bool = False) -> GPT:
     torch.manual_seed(cfg.seed)
     # Training on shorter rows doesn't take away the context that the weights came with.
     context = origin.base_model.get("block_size", 0)
     config = replace(cfg.model, block_size=context) if context > cfg.model.block_size else cfg.model
-    if cfg.dry_run:
-        with torch.device("meta"):  # shapes without memory
+    if shapes_only:
+        with torch.device("meta"):
             model = model_class(config)
-    elif origin.weights and origin.weights.weights:  # a dry run downloads none, and times a random model
+    elif origin.weights:
         model = origin.weights.build(model_class, **asdict(config)).train()
     else:
         model = model_class(config)

@@ -1,25 +1,36 @@
 """A comparison's two pictures: the curves, and the final loss against a key."""
 
 import math
-from typing import Any
+import statistics
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from steadygpt.metric import Metric
+from steadygpt.errors import BadInput
+from steadygpt.metric import METRIC_NAMES, Metric
 from steadygpt.run.metrics import read_rows
-from steadygpt.studies.groups import Group
-from steadygpt.studies.intervals import mean_interval
-from steadygpt.studies.lines import COSTS, Line, is_number
-from steadygpt.studies.results import Result
-from steadygpt.studies.tables import METRICS, describe_metric
-from steadygpt.studies.values import as_text, rank_of
+from steadygpt.studies.results import (
+    Group,
+    Result,
+    asked_values,
+    count_distinct,
+    mean_interval,
+    name_of,
+    short_text,
+    value_order,
+    with_interval,
+)
 
 AXES = {"tokens": "tokens", "elapsed": "seconds"}  # a field of the rows, and its name
 DASHES = ("-", "--", "-.", ":")
 MOST_TICKS = 10
+COSTS = ("parameters", "tokens", "flops")
+LENGTHS = ("max_iters", "epochs", "minutes")
+WIDTHS, DEPTHS = ("n_embd", "n_head", "n_kv_head", "head_dim", "mlp_width"), ("n_layer", "size")
 Curve = tuple[list[float], list[float]]  # x and y
 
 
@@ -31,14 +42,14 @@ def styles(count: int) -> list[dict[str, Any]]:
     return [{"color": colour, "linestyle": DASHES[i % len(DASHES)]} for i, colour in enumerate(colours)]
 
 
-def plain(text: str) -> str:
+def escape(text: str) -> str:
     """matplotlib would read $...$ as a formula."""
     return text[:130].replace("$", r"\$")
 
 
 def validation_curve(run: Result, metric: Metric, axis: str) -> Curve:
     points = list(zip(run.evaluations, run.curve(metric), strict=True))
-    ends_off_the_curve = metric.key in METRICS and "curve_loss" not in run.evaluations[-1]
+    ends_off_the_curve = metric.key in METRIC_NAMES and "curve_loss" not in run.evaluations[-1]
     if ends_off_the_curve and len(points) > 1:
         points = points[:-1]
     if len(points) > 2:  # the untrained model's loss would flatten the rest
@@ -74,7 +85,7 @@ def plot_curves(groups: list[Group], metric: Metric) -> Figure:
             curves = [training_curve(run, axis) for run in groups[0].runs]
             draw_band(panel, curves, color="0.6", linewidth=1, label="training")
         for group, style in zip(groups, styles(len(groups)), strict=True):
-            label = plain(group.name) if len(groups) > 1 else "validation"
+            label = escape(group.name) if len(groups) > 1 else "validation"
             curves = [validation_curve(run, metric, axis) for run in group.runs]
             draw_band(panel, curves, marker=".", label=label, **style)
             end = np.mean([run.evaluations[-1][axis] for run in group.runs])
@@ -86,10 +97,82 @@ def plot_curves(groups: list[Group], metric: Metric) -> Figure:
     )
     panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     spread = "\n(mean, and range over seeds)" if any(len(group.runs) > 1 for group in groups) else ""
-    panels[0].set_ylabel(("loss" if shows_training else plain(describe_metric(metric))) + spread)
+    panels[0].set_ylabel(("loss" if shows_training else escape(metric.describe())) + spread)
     legend = panels[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower left", ncols=columns, frameon=False, fontsize="small")
     return figure
+
+
+class Point(NamedTuple):
+    x: Any
+    losses: list[float]  # one for each seed
+
+
+@dataclass
+class Line:
+    name: str
+    points: list[Point]  # in the order of x
+    metric: Metric
+
+    @property
+    def best(self) -> Point:
+        return min(self.points, key=lambda point: self.metric.cost(statistics.fmean(point.losses)))
+
+    def describe_best(self, key: str) -> str:
+        x = f"{self.best.x:.3g}" if key == "flops" else short_text(self.best.x)
+        said = f"best at {key}={x}: {with_interval(*mean_interval(self.best.losses))}"
+        is_open_ended = key not in COSTS and is_number(self.best.x) and len(self.points) > 1
+        if is_open_ended and self.best in (self.points[0], self.points[-1]):
+            said += f", the {'lowest' if self.best == self.points[0] else 'highest'} value that has a result"
+        return f"{self.name}: {said}" if self.name else said
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def x_of(group: Group, key: str) -> Any:
+    if key not in COSTS:
+        return asked_values(group.runs[0].record).get(key)
+    costs = [cost for run in group.runs if (cost := run.costs()[key]) is not None]
+    if not costs:
+        raise BadInput(f"The {key} of {group.runs[0].folder} can't be worked out. Leave it out, or choose another --x.")
+    return round(statistics.fmean(costs))
+
+
+def follows(key: str, other: str, rows: list[dict[str, Any]]) -> bool:
+    """Whether rows that agree in the other key always agree in this one too."""
+    return count_distinct(rows, [other, key]) == count_distinct(rows, [other])
+
+
+def keys_that_separate_lines(rows: list[dict[str, Any]], varying: list[str], key: str) -> list[str]:
+    """The other keys, without those that only move a point along its line."""
+    others = [other for other in varying if other != key]
+    if key in ("flops", "tokens"):  # a line for each model, as in a scaling law's figure
+        others = [other for other in others if other not in LENGTHS]
+    if key in (*COSTS, *WIDTHS, *DEPTHS):  # the model grows along a line: in width if that will do, else in depth too
+        for growing in (WIDTHS, DEPTHS):
+            all_lines_are_points = count_distinct(rows, others) == len(rows)
+            if all_lines_are_points:
+                others = [other for other in others if not (other in growing and follows(other, key, rows))]
+    return others
+
+
+def lines_along(key: str, groups: list[Group], metric: Metric) -> list[Line]:
+    varying = list(groups[0].values)
+    settings = [asked_values(group.runs[0].record) for group in groups]
+    if key not in COSTS and count_distinct(settings, [key]) < 2:
+        choices = [*(other for other in varying if other in settings[0]), *COSTS]
+        raise BadInput(f"These groups don't differ in {key}. For --x, use one of: {', '.join(choices)}.")
+    rows = [group.values | {key: x_of(group, key)} for group in groups]
+    others = keys_that_separate_lines(rows, varying, key)
+    lines: dict[str, Line] = {}
+    for row, group in zip(rows, groups, strict=True):
+        name = name_of({other: row[other] for other in others})
+        lines.setdefault(name, Line(name, [], metric)).points.append(Point(row[key], group.finals(metric)))
+    for line in lines.values():
+        line.points.sort(key=lambda point: value_order(point.x))
+    return list(lines.values())
 
 
 def suits_a_log_axis(xs: list[float]) -> bool:
@@ -100,15 +183,15 @@ def suits_a_log_axis(xs: list[float]) -> bool:
     return bool(log_gaps.max() / log_gaps.sum() <= plain_gaps.max() / plain_gaps.sum())
 
 
-def lay_out(panel: Any, key: str, xs: list[Any]) -> dict[str, float]:
+def set_up_x_axis(panel: Any, key: str, xs: list[Any]) -> dict[str, float]:
     """Set up the x axis for these rising values, and return where each lies on it, by its text."""
-    names = [as_text(x) for x in xs]
+    names = [short_text(x) for x in xs]
     are_numbers = all(map(is_number, xs))
     places = [float(x) for x in (xs if are_numbers else range(len(xs)))]
     if are_numbers and suits_a_log_axis(places):
         panel.set_xscale("log")
     if not are_numbers or (key not in COSTS and len(xs) <= MOST_TICKS):
-        panel.set_xticks(places, [plain(name) for name in names])
+        panel.set_xticks(places, [escape(name) for name in names])
         panel.minorticks_off()
     panel.set_xlabel(key)
     return dict(zip(names, places, strict=True))
@@ -117,20 +200,20 @@ def lay_out(panel: Any, key: str, xs: list[Any]) -> dict[str, float]:
 def plot_lines(lines: list[Line], key: str, metric: Metric) -> Figure:
     figure = Figure(figsize=(6.4, 4.4 + 0.2 * len(lines)), layout="constrained")
     panel = figure.subplots()
-    distinct = {as_text(point.x): point.x for line in lines for point in line.points}
-    places = lay_out(panel, key, sorted(distinct.values(), key=rank_of))
+    distinct = {short_text(point.x): point.x for line in lines for point in line.points}
+    places = set_up_x_axis(panel, key, sorted(distinct.values(), key=value_order))
     for line, style in zip(lines, styles(len(lines)), strict=True):
-        xs = [places[as_text(point.x)] for point in line.points]
+        xs = [places[short_text(point.x)] for point in line.points]
         intervals = [mean_interval(point.losses) for point in line.points]
         means, half_widths = [mean for mean, _ in intervals], [half or math.nan for _, half in intervals]
-        panel.plot(xs, means, marker="o", markersize=4, label=plain(line.name), **style)
+        panel.plot(xs, means, marker="o", markersize=4, label=escape(line.name), **style)
         panel.errorbar(xs, means, half_widths, fmt="none", color=style["color"], linewidth=1, capsize=3, alpha=0.7)
         best = line.points.index(line.best)
         panel.scatter(xs[best], means[best], s=180, marker="*", color=style["color"], edgecolor="black", zorder=3)
     panel.scatter([], [], s=120, marker="*", color="white", edgecolor="black", label="a line's best")
     has_seeds = any(len(point.losses) > 1 for line in lines for point in line.points)
     panel.set_ylabel(
-        f"final {plain(describe_metric(metric))}" + ("\n(mean, and 95% interval over seeds)" if has_seeds else "")
+        f"final {escape(metric.describe())}" + ("\n(mean, and 95% interval over seeds)" if has_seeds else "")
     )
     panel.grid(alpha=0.3)
     figure.legend(loc="outside lower left", frameon=False, fontsize="small")

@@ -1,37 +1,51 @@
-"""Runs, read back and grouped by all that shapes them but their seed."""
+"""Runs, read back and grouped by all that was asked of them but the seed, with 95% intervals over each group."""
 
+import math
+import os
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from steadygpt.atomic import fingerprint, folders_under
+from steadygpt.cli import as_text, keys_of
 from steadygpt.errors import BadInput, notice
+from steadygpt.keys import DataSettings
 from steadygpt.metric import Metric
 from steadygpt.run.metrics import is_evaluation, read_rows
 from steadygpt.run.run_dir import read_run_json
+from steadygpt.urls import redact
 
 # These move the final loss.
 FREE_KEYS_THAT_MATTER = {"batch_size", "gradient_accumulation_steps", "epochs", "final_eval_tokens", "final_eval_from"}
 EVALUATION_KEYS = {"eval_iters", "best_by"}  # and these don't
+LONGEST_NAME = 70  # that fits in a table and a legend
 
 
 @dataclass
 class Result:
     folder: Path
-    seed: int
-    identity: dict[str, Any]  # its settings, its data's fingerprint and its code's hashes
-    asked: set[str]  # the keys that its user set
+    record: dict[str, Any]  # its run.json
     evaluations: list[dict[str, Any]]
     source: int = 0  # which of the paths it was found under
-    finished: bool = True  # else it has stopped or diverged, and has no final score
-    parameters: int | None = None
-    flops_per_token: int | None = None
-    best_by: str | None = None
 
     @property
-    def kind(self) -> str:
-        """What a group's runs share. The same tokens under another path are the same data."""
-        return fingerprint(self.identity | {"dataset": "", "val_dataset": ""})
+    def settings(self) -> dict[str, Any]:
+        return self.record["settings"]
+
+    @property
+    def finished(self) -> bool:
+        """A run that has stopped or diverged has no final score."""
+        last = self.evaluations[-1] if self.evaluations else {}
+        return last.get("step") == self.settings["max_iters"] and last.get("val_loss", 0) is not None
+
+    def has(self, metric: Metric) -> bool:
+        return self.finished and isinstance(self.evaluations[-1].get(metric.key), int | float)
 
     def final(self, metric: Metric) -> float:
         """For val_loss, on the whole split."""
@@ -41,9 +55,6 @@ class Result:
                 "hold, as in --best_by=KEY:max."
             )
         return self.evaluations[-1][metric.key]
-
-    def has(self, metric: Metric) -> bool:
-        return self.finished and isinstance(self.evaluations[-1].get(metric.key), int | float)
 
     def curve(self, metric: Metric) -> list[float]:
         """Each evaluation's score on the usual windows. One that is missing counts as the worst."""
@@ -56,38 +67,88 @@ class Result:
         return min([self.final(metric), *better], key=metric.cost)
 
     def costs(self) -> dict[str, float | None]:
-        if not self.finished:
-            return {"parameters": self.parameters, "tokens": None, "flops": None, "seconds": None}
-        last = self.evaluations[-1]
-        return {
-            "parameters": self.parameters,
-            "tokens": last["tokens"],
-            "flops": self.flops_per_token * last["tokens"] if self.flops_per_token else None,
-            "seconds": round(last["elapsed"], 2),
-        }
+        costs = {"parameters": self.record.get("parameters"), "tokens": None, "flops": None, "seconds": None}
+        if self.finished:
+            last, flops_per_token = self.evaluations[-1], self.record.get("flops_per_token")
+            costs |= {"tokens": last["tokens"], "seconds": round(last["elapsed"], 2)}
+            costs["flops"] = flops_per_token * last["tokens"] if flops_per_token else None
+        return costs
 
 
-def read_result(folder: Path, record: dict[str, Any], source: int) -> Result | None:
+@dataclass
+class Group:
+    """Runs that differ only in their seed."""
+
+    name: str
+    values: dict[str, Any]  # of the keys that differ between the groups
+    runs: list[Result]  # that have finished, one for each seed
+    all_runs: list[Result]  # with the unfinished and the repeated ones
+
+    def finals(self, metric: Metric) -> list[float]:
+        return [run.final(metric) for run in self.runs]
+
+    def mean(self, metric: Metric) -> float:
+        return statistics.fmean(self.finals(metric))
+
+
+def read_results(paths: Sequence[str]) -> list[Result]:
+    """In the order of the paths, and within a folder in the order in which the runs were started."""
+    found: dict[Path, Result] = {}
+    for source, path in enumerate(Path(name).expanduser() for name in paths):
+        runs = [run for run in folders_under(path) if (run / "run.json").exists() and (run / "config.yaml").exists()]
+        if not runs:
+            raise BadInput(f"There is no run at or under {path}. Pass a run's out_dir, or a folder of them.")
+        results = [result for run in runs if run.resolve() not in found and (result := read_result(run, source))]
+        results.sort(key=lambda result: (result.record.get("started", ""), result.folder))
+        found |= {result.folder.resolve(): result for result in results}
+    if not any(result.finished for result in found.values()):
+        raise BadInput("None of these runs has finished. Run their commands again to finish them.")
+    return list(found.values())
+
+
+def read_result(folder: Path, source: int) -> Result | None:
+    record = read_run_json(folder)
     if not record or not (folder / "metrics.jsonl").exists():
         notice(f"warning: {folder} is left out: its run.json or its metrics.jsonl can't be read.")
         return None
-    settings = record["settings"]
-    rows = [row for row in read_rows(folder / "metrics.jsonl") if row["step"] <= settings["max_iters"]]
-    evaluations = [row for row in rows if is_evaluation(row)]
-    last = evaluations[-1] if evaluations else {}
-    has_diverged = "val_loss" in last and last["val_loss"] is None
-    finished = last.get("step") == settings["max_iters"] and not has_diverged
-    if not finished:
+    rows = [row for row in read_rows(folder / "metrics.jsonl") if row["step"] <= record["settings"]["max_iters"]]
+    result = Result(folder, record, [row for row in rows if is_evaluation(row)], source)
+    if not result.finished:
         notice(f"warning: {folder} is left out: it hasn't finished, or has diverged.")
     if record["leak"]:
         notice(f"warning: the losses of {folder} can't be trusted: {record['leak']}")
-    ignored_keys = (set(record["free"]) - FREE_KEYS_THAT_MATTER) | {"seed", *EVALUATION_KEYS}
-    identity = {key: value for key, value in settings.items() if key not in ignored_keys}
-    identity |= {"data": record["data"][:8], "vocabulary": record["vocabulary"][:8]}
-    identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
-    identity |= {"steadygpt/*.py": record["code"]["package"][:8], "changed": describe_changes(record["changes"])}
-    others = record.get("parameters"), record.get("flops_per_token"), settings.get("best_by")
-    return Result(folder, settings["seed"], identity, set(record["asked"]), evaluations, source, finished, *others)
+    return result
+
+
+def asked_values(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, with auto for those that --minutes chose, since they differ from run to run."""
+    planned = set(record.get("plan", {}))
+    if "max_iters" in planned:
+        planned.add("lr_decay_iters")
+    return record["settings"] | dict.fromkeys(planned - record["asked"].keys(), "auto")
+
+
+def identify(results: list[Result]) -> list[dict[str, Any]]:
+    """For each run, its value of every key that any of them was asked for, its text, its code and its changes."""
+    asked = {key for result in results for key in result.record["asked"]}
+    first_settings: dict[str, dict[str, Any]] = {}  # by the tokens' fingerprint
+    fingerprints: dict[str, list[str]] = defaultdict(list)  # of the tokens, by how the data was named and read
+    identities = []
+    for record in (result.record for result in results):
+        ignored = (set(record["free"]) - FREE_KEYS_THAT_MATTER) | EVALUATION_KEYS | {"seed"}
+        identity = {key: value for key, value in asked_values(record).items() if key in asked - ignored}
+        first = first_settings.setdefault(record["data"], record["settings"])
+        identity |= {key: first[key] for key in identity.keys() & {"dataset", "val_dataset"}}  # the data may have moved
+
+        reading = [identity.get(key) for key in [*keys_of(DataSettings), "init_from"]]
+        seen = fingerprints[repr([reading, record.get("plan", {}).get("tokenizer")])]
+        if record["data"] not in seen:
+            seen.append(record["data"])
+        identity["text_version"] = seen.index(record["data"]) + 1
+        identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
+        identity["steadygpt/*.py"] = record["code"]["package"][:8]
+        identities.append(identity | {"changed": describe_changes(record["changes"])})
+    return identities
 
 
 def describe_changes(changes: list[dict[str, Any]]) -> str:
@@ -97,40 +158,104 @@ def describe_changes(changes: list[dict[str, Any]]) -> str:
     return f"({listed})" if changes else "no"
 
 
-def is_run(folder: Path) -> bool:
-    return (folder / "run.json").exists() and (folder / "config.yaml").exists()
+def make_groups(results: list[Result]) -> list[Group]:
+    """In the order of the paths, then of the settings' values, and for other differences of the runs' starts."""
+    identities = identify(results)
+    keys = {key for identity in identities for key in identity}
+    differing = [key for key in keys if count_distinct(identities, [key]) > 1]
+    by_values: dict[str, Group] = {}
+    for result, identity in zip(results, identities, strict=True):
+        values = {key: identity.get(key) for key in sorted(differing)}
+        group = by_values.setdefault(fingerprint(values), Group(name_of(values), values, [], []))
+        group.all_runs.append(result)
+        same_seed = [run for run in group.runs if run.settings["seed"] == result.settings["seed"]]
+        if result.finished and same_seed:  # which would make the interval too narrow
+            notice(f"warning: {result.folder} is left out: it repeats {same_seed[0].folder}, seed and all.")
+        elif result.finished:
+            group.runs.append(result)
+
+    def place(group: Group) -> tuple[int, list[Any]]:
+        first = group.all_runs[0]
+        return first.source, sort_key({key: value for key, value in group.values.items() if key in settings})
+
+    settings = {key for result in results for key in result.settings}
+    groups = sorted(by_values.values(), key=place)
+    if not differing or max(len(group.name) for group in groups) > LONGEST_NAME:
+        for group, name in zip(groups, folder_names(groups), strict=True):
+            group.name = name
+    return groups
 
 
-def read_results(paths: list[str]) -> list[Result]:
-    """In the order of the paths, and within a folder in the order in which the runs were started."""
-    runs: dict[Path, tuple[Path, dict[str, Any], int]] = {}
-    for source, path in enumerate(Path(name).expanduser() for name in paths):
-        records = {folder: read_run_json(folder) for folder in folders_under(path) if is_run(folder)}
-        if not records:
-            raise BadInput(f"There is no run at or under {path}. Pass a run's out_dir, or a folder of them.")
-        for folder in sorted(records, key=lambda folder: (records[folder].get("started", ""), folder)):
-            runs.setdefault(folder.resolve(), (folder, records[folder], source))
-    results = [result for run in runs.values() if (result := read_result(*run))]
-    if not any(result.finished for result in results):
-        raise BadInput("None of these runs has finished. Run their commands again to finish them.")
-    return results
+def count_distinct(rows: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> int:
+    return len({repr([row.get(key) for key in keys]) for row in rows})
 
 
-def by_kind(results: list[Result]) -> list[list[Result]]:
-    kinds: dict[str, list[Result]] = {}
-    for result in results:
-        kinds.setdefault(result.kind, []).append(result)
-    return list(kinds.values())
+def folder_names(groups: list[Group]) -> list[str]:
+    """For each group the folder of all its runs, or of its first if groups share one, without the common parents."""
+    runs = [[run.folder.resolve() for run in group.all_runs] for group in groups]
+    folders = [Path(os.path.commonpath(own)) for own in runs]
+    if len(set(folders)) < len(groups):
+        folders = [own[0] for own in runs]
+    shared = os.path.commonpath([folder.parent for folder in folders])
+    return [folder.relative_to(shared).as_posix() for folder in folders]
 
 
-def comparable(results: list[Result]) -> list[list[Result]]:
-    """The finished runs of each kind, one for each seed: a repeat would make the interval too narrow."""
-    first: dict[tuple[str, int], Result] = {}
-    for result in results:
-        if result.finished and (earlier := first.setdefault((result.kind, result.seed), result)) is not result:
-            notice(f"warning: {result.folder} is left out: it repeats {earlier.folder}, seed and all.")
-    return by_kind(list(first.values()))
+def short_text(value: Any) -> str:
+    return redact(as_text(value)).removeprefix(os.getcwd() + os.sep)
 
 
-def read_groups(paths: list[str]) -> list[list[Result]]:
-    return comparable(read_results(paths))
+def sorted_keys(values: Mapping[str, Any]) -> list[str]:
+    return sorted(values, key=lambda key: (key == "seed", key))
+
+
+def name_of(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={short_text(values[key])}" for key in sorted_keys(values))
+
+
+def sort_key(values: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    return [value_order(values[key]) for key in sorted_keys(values)]
+
+
+def value_order(value: Any) -> tuple[Any, ...]:
+    """None, then numbers, then text, in which bpe:512 comes before bpe:1024."""
+    if value is None:
+        return (0,)
+    if isinstance(value, int | float):
+        return (1, value)
+    parts = re.split(r"(\d+)", short_text(value))  # the odd ones are digits
+    return (2, *(int(part) if i % 2 else part for i, part in enumerate(parts)))
+
+
+def t_quantile(freedom: float) -> float:
+    """The t within which 95% of Student's distribution lies, without scipy. With t = √freedom · tan θ, the density is
+    cos θ to the power of freedom - 1, on a finite range."""
+    angles = np.linspace(0, math.pi / 2, 20_001)
+    area = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95, area / area[-1], angles[1:]))
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float | None]:
+    """The mean, and the half-width of its interval. One value has none."""
+    n, mean = len(values), statistics.fmean(values)
+    return mean, t_quantile(n - 1) * math.sqrt(statistics.variance(values) / n) if n > 1 else None
+
+
+def difference_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float | None]:
+    """second - first, by Welch's method, which doesn't take the two spreads to be equal."""
+    difference = statistics.fmean(second) - statistics.fmean(first)
+    if min(len(first), len(second)) < 2:
+        return difference, None
+    a, b = (statistics.variance(values) / len(values) for values in (first, second))
+    if a + b == 0:
+        return difference, 0.0
+    freedom = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1))
+    return difference, t_quantile(freedom) * math.sqrt(a + b)
+
+
+def with_interval(mean: float, half_width: float | None, sign: str = "") -> str:
+    return f"{mean:{sign}.4f}" + ("" if half_width is None else f" ± {half_width:.4f}")
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,19 +1,21 @@
 """What a dry run says, against what a run does."""
 
 import gzip
+import json
+import os
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from helpers import TINY, ok, prose
+from helpers import TINY, fork, ok, on_two_processes, prose, refused
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from bench.training import resolve_without_data
 from model import GPT
 from steadygpt.device import Device
-from steadygpt.plan.dry_run import memory_per_device
+from steadygpt.plan.memory import memory_per_device
 
 
 @pytest.mark.parametrize("flag", ["dtype=float16", "plain_path=true"])
@@ -32,12 +34,12 @@ def test_the_memory_estimate_counts_all_the_logits_where_the_loss_isnt_chunked(f
                 loss = model(tokens, tokens)
             loss.backward()
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    assert 20e9 < peak < memory_per_device(model, cfg, ranks=1) < 1.15 * peak
+    assert 20e9 < peak < memory_per_device(model, cfg, processes=1) < 1.15 * peak
 
 
 @pytest.mark.parametrize("name", ["my.txt", "my.txt.gz"])
 def test_a_dry_run_doesnt_tokenize_a_large_text(name, monkeypatch):
-    monkeypatch.setattr("steadygpt.data.size_estimate.QUICK_BYTES", 1000)
+    monkeypatch.setattr("steadygpt.run.dry_run.QUICK_BYTES", 1000)
     Path("my.txt").write_text(prose(), encoding="utf-8")
     Path("my.txt.gz").write_bytes(gzip.compress(prose().encode()))
     flags = [f"--dataset={name}", "--tokenizer=byte"]
@@ -47,3 +49,59 @@ def test_a_dry_run_doesnt_tokenize_a_large_text(name, monkeypatch):
     exact = ok("train", *TINY, *flags, "--dry_run").json
     assert "estimated_tokens" not in exact and guessed["parameters"] == exact["parameters"]
     assert guessed["estimated_tokens"] == pytest.approx(tokens, rel=0.01 if name == "my.txt" else 0.7)
+
+
+def test_it_estimates_the_seconds_of_any_run_and_writes_nothing(text):
+    short, long = (ok("train", *TINY, text, "--dry_run", f"--max_iters={n}").json for n in (10, 10**7))
+    assert 0 < 100 * short["estimated_seconds"] < long["estimated_seconds"]
+    assert ok("train", text, "--device=cpu", "--size=gpt2-xl", "--dry_run").json["estimated_seconds"] > 20
+    assert os.listdir() == ["my.txt"]
+
+
+def test_a_model_that_cant_fit_is_refused_before_it_is_built(text, monkeypatch):
+    def on_meta_only(self, config, build=GPT.__init__):
+        assert torch.empty(1).is_meta
+        build(self, config)
+
+    monkeypatch.setattr(GPT, "__init__", on_meta_only)
+    huge = [*TINY, text, "--n_embd=131072", "--n_layer=8"]
+    assert "need 19,79" in refused("train", *huge) and not Path("out").exists()  # 1.65e12 weights, at 12 bytes each
+    result = ok("train", *huge, "--dry_run")
+    assert "would be refused" in result.err and result.json["estimated_gb_per_device"] > 19_790
+
+
+def test_a_containers_limit_counts_and_lora_needs_less(trained, text, monkeypatch):
+    command = [*TINY, text, f"--init_from={trained}", "--max_iters=1"]
+    parameters = ok("train", *command, "--dry_run").json["parameters"]
+    Path("limit").write_text(f"{8 * parameters}\n")
+    Path("none").write_text("max\n")
+    monkeypatch.setattr("steadygpt.plan.memory.CONTAINER_LIMITS", ["missing", "none", "limit"])
+    assert "--lora_rank" in refused("train", *command)
+    ok("train", *command, "--lora_rank=1")
+
+
+COUNT_MEMORY = """
+        if i == 0 and world.rank == 0:  # FSDP keeps whole gradients apart from the parameters, so count every tensor
+            import gc
+            from steadygpt.plan.memory import state_bytes
+
+            held = {}
+            for owner in gc.get_objects():
+                if type(owner).__name__ == "FSDPParam":
+                    whole = [owner.unsharded_accumulated_grad, owner.unsharded_param.grad]
+                    owner = [owner.sharded_param, owner.sharded_param.grad, *whole]
+                    for tensor in [getattr(t, "_local_tensor", t) for t in owner if t is not None]:
+                        held[tensor.data_ptr()] = tensor.nbytes
+            moments = [getattr(t, "_local_tensor", t).nbytes for t in optimizer.state_dict().values()]
+            estimate = state_bytes(model, cfg, world.size)
+            Path("held.json").write_text(json.dumps([sum(held.values()) + sum(moments), estimate]))
+        step_loss += loss.detach()
+"""
+
+
+def test_under_fsdp_with_accumulation_a_process_holds_what_the_estimate_says(text):
+    folder = fork(train=[("\n        step_loss += loss.detach()\n", COUNT_MEMORY)])
+    flags = ["--parallel=fsdp", "--gradient_accumulation_steps=4", "--n_layer=12", "--n_embd=64", "--max_iters=1"]
+    on_two_processes(folder / "train.py", *TINY, text, *flags)
+    held, estimate = json.loads(Path("held.json").read_text())
+    assert 0.8 * estimate < held <= estimate

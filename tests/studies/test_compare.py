@@ -10,12 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.colors import to_hex
 
+from compare import csv_cell, ranking, table
 from steadygpt.metric import Metric
 from steadygpt.studies import plots
-from steadygpt.studies.groups import arrange
-from steadygpt.studies.lines import lines_along
-from steadygpt.studies.results import Result, read_groups
-from steadygpt.studies.tables import csv_cell, ranking, table
+from steadygpt.studies.plots import lines_along
+from steadygpt.studies.results import Result, make_groups, read_results
 
 
 def made_up(finals, **settings):
@@ -27,10 +26,16 @@ def made_up(finals, **settings):
             {"step": i, "val_loss": final + 1.5 - i, "tokens": 250 * length * i, "elapsed": 4 * i} for i in range(3)
         ]
         curve[-1] |= {"val_loss": final, "curve_loss": final - 0.5}
-        runs.append(Result(Path(str(settings), str(seed)), seed, settings, set(settings), curve))
-        runs[-1].parameters = settings.get("n_embd", 1) ** 2
-        runs[-1].flops_per_token = 6 * runs[-1].parameters
+        record = {"asked": settings, "settings": {"max_iters": 2, "seed": seed} | settings, "free": [], "changes": []}
+        record |= {"data": "", "code": {"hashes": {}, "package": ""}, "parameters": settings.get("n_embd", 1) ** 2}
+        record["flops_per_token"] = 6 * record["parameters"]
+        curve[-1]["step"] = length
+        runs.append(Result(Path(str(settings), str(seed)), record, curve))
     return runs
+
+
+def arrange(groups):
+    return make_groups([run for runs in groups for run in runs])
 
 
 def cells_of(text):
@@ -65,6 +70,30 @@ def test_an_earlier_score_is_the_best_only_if_the_curve_has_risen():
 def test_groups_are_named_and_ordered_by_their_values_whatever_ran_first(order):
     names = [group.name for group in arrange([made_up([1], tokenizer=name, cap=cap, same=1) for cap, name in order])]
     assert names == [f"cap={cap} tokenizer=bpe:{size}" for cap in ("none", 5, 30.5) for size in (512, 1024)]
+
+
+def test_runs_are_grouped_by_what_was_asked_and_not_by_what_minutes_chose():
+    runs = made_up([1, 2, 3, 4], minutes=1)
+    for run, tokenizer in zip(runs, ["bpe:512", "bpe:1024", "bpe:512", "bpe:512"], strict=True):
+        run.record["plan"] = {"tokenizer": tokenizer, "n_layer": run.settings["seed"]}
+        run.record["data"] = tokenizer
+        run.settings.update(run.record["plan"])
+    assert [len(group.runs) for group in make_groups(runs)] == [4]
+    runs[2].record["asked"] = {"minutes": 1, "n_layer": 2}
+    runs[3].record["data"] = "the same tokenizer on an edited text"
+    assert {group.name: len(group.runs) for group in make_groups(runs)} == {
+        "n_layer=2 text_version=1": 1,
+        "n_layer=auto text_version=1": 2,
+        "n_layer=auto text_version=2": 1,
+    }
+
+
+def test_naming_a_default_or_moving_the_data_makes_no_new_group():
+    first, second = made_up([1, 2], dataset="/a/my.txt", dropout=0.0)
+    second.record["asked"], second.settings["dataset"] = {"dataset": "/b/my.txt"}, "/b/my.txt"
+    assert len(make_groups([first, second])) == 1
+    second.record["code"] = {"hashes": {"model.py": "edited"}, "package": ""}
+    assert [group.name for group in make_groups([first, second])] == ["model.py=none", "model.py=edited"]
 
 
 def shape_of(key, *settings):
@@ -167,7 +196,7 @@ def test_the_first_path_is_the_baseline(study):
 
 def test_one_runs_plot_has_its_training_loss_and_a_curve_on_one_text(study):
     run = study / "0.03-1"
-    training, validation = plots.plot_curves(arrange(read_groups([run])), Metric()).axes[0].lines
+    training, validation = plots.plot_curves(make_groups(read_results([run])), Metric()).axes[0].lines
     assert list(training.get_ydata()) == pytest.approx([row["loss"] for row in rows(run)])
     best_value = json.loads((run / "checkpoints/step_12/manifest.json").read_bytes())["progress"]["best_value"]
     assert validation.get_ydata()[-1] == best_value != rows(run, "val_loss")[-1]["val_loss"]

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from steadygpt.studies.intervals import difference_interval, mean_interval
-from steadygpt.studies.tables import verdict
+from compare import verdict
+from steadygpt.studies.results import difference_interval, mean_interval
 
 LOSSES = st.lists(st.integers(1000, 3000).map(lambda n: n / 1000), min_size=2, max_size=12, unique=True)
 

@@ -1,17 +1,16 @@
 import json
 import os
 import signal
-import threading
-import time
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, needs_posix, ok, refused, rows
+from filelock import FileLock
+from helpers import ROOT, TINY, call, finish, needs_posix, ok, refused, rows, start, wait_for
 
 import train
-from steadygpt.studies.cells import Cell, make_cells, split_values
-from steadygpt.studies.jobs import run_cells, share_of
+from steadygpt.run.checkpoint import checkpoint_folders
+from steadygpt.studies.grid import make_cells, share_of, split_values
 
 
 def test_a_sweep_grows_picks_up_runs_side_by_side_and_compares(text):
@@ -59,42 +58,65 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
     assert "CUDA_VISIBLE_DEVICES" not in share_of(0, 2, "cuda:1") and share_of(0, 1, "") == {}
 
 
-STAND_IN = """import json, pathlib, signal, sys, time
-name, seconds, status = sys.argv[1:4]
-signal.signal(signal.SIGTERM, lambda *_: pathlib.Path(name + ".saved").touch() or sys.exit(143))
-pathlib.Path(name + ".began").touch()
+def test_seeds_with_minutes_are_one_group_and_keep_their_runs(text, monkeypatch):
+    flags = [text, "--device=cpu", "--minutes=0.2"]
+    for seed, speed in ((1, 1e7), (2, 1e9), (3, 1e11)):
+        monkeypatch.setattr("steadygpt.run.start.measure_speed", lambda _, speed=speed: int(speed))
+        ok("train", *flags, f"--seed={seed}", f"--out_dir=grid/run{seed}")
+    plans = [json.loads(Path(f"grid/run{seed}/run.json").read_text())["plan"] for seed in (1, 2, 3)]
+    assert plans[0] != plans[2]
+    grid = {"dataset": ["my.txt"], "device": ["cpu"], "minutes": ["0.2"], "seed": ["1", "2", "3"]}
+    assert [cell.folder.name for cell in make_cells([], grid, Path("grid"), train.GROUPS)] == ["run1", "run2", "run3"]
+    assert ok("compare", "grid").out.splitlines()[2].split()[:2] == ["grid", "3"]
+
+
+STAND_IN = """import json, os, pathlib, sys, time
+flags = dict(flag[2:].split("=", 1) for flag in sys.argv[1:])
 start = time.time()
-time.sleep(float(seconds))
-pathlib.Path(name + ".ran").write_text(json.dumps([start, time.time()]))
-sys.exit(int(status))
+time.sleep(0.1)
+pathlib.Path(flags["seed"] + ".ran").write_text(json.dumps([start, time.time()]))
+if flags["seed"] == "9":
+    os.kill(os.getpid(), 9)
+sys.exit(int(flags["seed"]) % 10)
 """
 
 
-def run_stand_ins(jobs, *runs):
+@pytest.fixture
+def stand_in(monkeypatch):
+    """In place of train.py. It exits with its seed's last digit, or with seed 9 is killed."""
     Path("stand_in.py").write_text(STAND_IN)
-    cells = [Cell({"n": n}, {}, [str(n), *map(str, run)], Path(str(n))) for n, run in enumerate(runs)]
-    failed, stopped = run_cells(Path("stand_in.py"), cells, jobs)
-    return [cell.name for cell in failed], stopped
-
-
-def test_no_more_than_so_many_run_at_once_and_a_failed_one_stops_no_other():
-    assert run_stand_ins(2, (0.5, 0), (0, 1), (0.1, 0), (0.1, 0)) == (["n=1"], 0)
-    spans = [json.loads(Path(f"{n}.ran").read_text()) for n in range(4)]
-    assert max(sum(start <= moment <= end for start, end in spans) for moment, _ in spans) <= 2
-
-
-def test_bad_input_starts_no_more():
-    assert run_stand_ins(1, (0, 2), (0, 0)) == ([], 2) and not Path("1.began").exists()
+    monkeypatch.setattr("sweep.TRAINER", Path("stand_in.py"))
+    monkeypatch.setattr("compare.main", lambda _: print("compared"))
 
 
 @needs_posix
-@pytest.mark.parametrize("jobs", [1, 2])
-def test_a_signal_reaches_all_that_run_and_starts_no_more(jobs):
-    def send_once_all_run():
-        while len(list(Path().glob("*.began"))) < jobs:
-            time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGTERM)
+def test_a_cell_that_fails_or_is_killed_is_named_and_stops_no_other(stand_in):
+    result = call("sweep", "--seed=0,1,9,10,20", "--jobs=2", "--out_dir=grid")
+    assert (result.status, result.out) == (1, "compared\n")
+    assert result.err.splitlines()[-2:] == [
+        "failed: grid/seed=1, with exit status 1",
+        "failed: grid/seed=9, killed by signal 9, as when memory runs out",
+    ]
+    spans = [json.loads(Path(f"{seed}.ran").read_text()) for seed in (0, 1, 9, 10, 20)]
+    assert max(sum(start <= moment <= end for start, end in spans) for moment, _ in spans) <= 2
 
-    threading.Thread(target=send_once_all_run, daemon=True).start()
-    assert run_stand_ins(jobs, *[(60, 0)] * 3) == ([], 143)
-    assert len(list(Path().glob("*.saved"))) == len(list(Path().glob("*.began"))) == jobs
+
+def test_bad_input_starts_no_more(stand_in):
+    refused("sweep", "--seed=2,10", "--out_dir=grid")
+    assert not Path("10.ran").exists()
+
+
+@needs_posix
+@pytest.mark.parametrize(("name", "jobs", "status"), [("SIGINT", 1, 130), ("SIGKILL", 2, -9)])
+def test_no_trainer_outlives_its_sweep_and_each_saves(text, name, jobs, status):
+    flags = ["--max_iters=1e6", "--compile=false", "--seed=1,2,3", f"--jobs={jobs}", "--out_dir=grid"]
+    sweep = start(ROOT / "sweep.py", *TINY, text, *flags)
+    runs = [Path(f"grid/seed={seed + 1}") for seed in range(jobs)]
+    for log in (run / "metrics.jsonl" for run in runs):
+        wait_for(lambda log=log: log.exists() and b'"lr"' in log.read_bytes(), sweep)
+    sweep.send_signal(getattr(signal, name))  # to the sweep alone
+    assert finish(sweep).status == status
+    for run in runs:
+        with FileLock(run / ".lock", timeout=20):  # which its trainer holds for as long as it lives
+            assert max(checkpoint_folders(run)) == rows(run)[-1]["step"]
+    assert sorted(Path("grid").iterdir()) == runs

@@ -1,0 +1,76 @@
+"""Fitting a run's length to its --minutes, from the speed of its own steps.
+
+The learning rate is constant until its decay begins, so until then max_iters can change without affecting any step.
+The clock corrects it after each one. When the decay begins the length is fixed, and the run is the same, bit for bit,
+as one that had that length from the start.
+"""
+
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from steadygpt.distributed import World
+from steadygpt.errors import notice
+from steadygpt.keys import Settings
+
+Recipe = TypeVar("Recipe", bound=Settings)
+ENDING_SECONDS = 0.5  # for the last save, the sample and the exit
+ENDING_SECONDS_PER_PARAMETER = 4e-8
+
+
+@dataclass
+class Clock:
+    deadline: float  # on time.perf_counter's clock
+    most_steps: int  # that the text is enough for
+    decay_follows_length: bool  # false if the user has set lr_decay_iters
+    parameters: int
+    world: World
+    final_eval_seconds: float = 0  # as the latest evaluation's speed suggests
+    step_ends: list[float] = field(default_factory=list)
+
+    def adjust(self, cfg: Recipe, step: int) -> Recipe:
+        """The settings with the length that fits the time, now that `step` updates are done."""
+        self.step_ends.append(time.perf_counter())
+        if len(self.step_ends) < 2 or self.is_fixed(cfg, step - 1):  # the first step is slow, and isn't timed
+            return cfg
+        steps_left = -self.world.max(-int(self.seconds_left() / self.step_seconds(cfg)))[0]  # the slowest process's
+        length = max(self.shortest_length(cfg, step), min(step + steps_left, self.most_steps))
+        lr_decay_iters = length if self.decay_follows_length else cfg.lr_decay_iters
+        return replace(cfg, max_iters=length, lr_decay_iters=lr_decay_iters)
+
+    def step_seconds(self, cfg: Settings) -> float:
+        """The mean over the later half of the steps, so a busy start is forgotten. It includes all that the loop does
+        between them, and covers whole evaluation intervals if it can."""
+        steps = len(self.step_ends) // 2
+        if steps > cfg.eval_interval:
+            steps -= steps % cfg.eval_interval
+        return (self.step_ends[-1] - self.step_ends[-1 - steps]) / steps
+
+    def seconds_left(self) -> float:
+        ending = self.final_eval_seconds + ENDING_SECONDS + ENDING_SECONDS_PER_PARAMETER * self.parameters
+        return self.deadline - ending - self.step_ends[-1]
+
+    def decay_fraction(self, cfg: Settings) -> float:
+        """The share of the steps after the warm-up whose learning rate depends on the length."""
+        return cfg.decay_fraction if cfg.decay_lr and self.decay_follows_length else 0
+
+    def shortest_length(self, cfg: Settings, step: int) -> int:
+        """In any shorter run, the decay would have begun before the last update."""
+        constant_steps = step - 1 - cfg.warmup_iters
+        if constant_steps <= 0:
+            return step
+        return cfg.warmup_iters + math.floor(constant_steps / (1 - self.decay_fraction(cfg))) + 1
+
+    def is_fixed(self, cfg: Settings, step: int) -> bool:
+        return step >= cfg.max_iters - self.decay_fraction(cfg) * max(0, cfg.max_iters - cfg.warmup_iters)
+
+    def announce(self, cfg: Settings, step: int) -> None:
+        notice(f"step {step}: the length is now fixed, at --max_iters={cfg.max_iters}")
+        if len(self.step_ends) < 2:
+            return
+        spare_seconds = self.seconds_left() - (cfg.max_iters - step) * self.step_seconds(cfg)
+        if spare_seconds < -0.1 * 60 * cfg.minutes:
+            notice(f"warning: the run will end about {-spare_seconds:,.0f} s late. It needs more --minutes.")
+        elif spare_seconds > 0.1 * 60 * cfg.minutes and cfg.max_iters == self.most_steps:
+            notice("It will finish early, since more epochs would only memorise this text.")

@@ -1,0 +1,221 @@
+"""--dry_run: a run's size, compute, memory and seconds. It writes nothing, and downloads only a model's config.json.
+
+Data that is quick to open is opened as a run would open it. For any other, the number of tokens is estimated.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from steadygpt.convert import from_hf
+from steadygpt.convert.load import download_config, hub_repo
+from steadygpt.data import sources
+from steadygpt.data.dataset import complete_settings, files_of, find_text, is_one_text, is_published, source_of
+from steadygpt.data.hub import HubFiles
+from steadygpt.data.readers import ending, is_media
+from steadygpt.data.splits import find_splits
+from steadygpt.data.token_files import Dataset, is_prepared, named_for_validation
+from steadygpt.distributed import World
+from steadygpt.errors import BadInput, notice
+from steadygpt.fast.flops import count_flops
+from steadygpt.keys import DataSettings, Settings
+from steadygpt.plan.memory import check_state_fits, memory_per_device
+from steadygpt.plan.speed import estimate_seconds
+from steadygpt.plan.time_budget import choose_tokenizer
+from steadygpt.run import resume, start
+from steadygpt.run.code_snapshot import CodeSnapshot
+from steadygpt.run.resume import Mode, Origin
+from steadygpt.run.run_data import data_settings, open_training_data
+from steadygpt.settings import Facts, count_steps_per_epoch, step_flops
+from steadygpt.urls import redact
+
+if TYPE_CHECKING:
+    from model import GPT
+
+QUICK_BYTES = 1 << 25  # of text. A dry run tokenizes no more.
+EXPANSION = {".parquet": 1.6, ".gz": 2.7, ".zst": 3.0, ".xz": 3.5, ".bz2": 3.5}  # bytes of text in a byte of a file
+IDS = {"char": 100, "byte": 257, "gpt2": 50257, "r50k": 50257, "p50k": 50281, "cl100k": 100258, "o200k": 200000}
+
+
+class Files(NamedTuple):
+    """What the names and sizes of a dataset's files tell."""
+
+    size: float  # bytes of text, or of tokens, in the training files
+    held_out: float  # the share of that which goes to validation
+    are_tokens: bool
+    have_documents: bool
+
+
+def dry_run(command: dict[str, Any], script: start.Script[Any]) -> dict[str, Any]:
+    world = World.from_environment()
+    with (
+        start.open_folder(command, world, script.groups) as (_, origin),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,  # Windows can't delete open files
+    ):
+        if origin.mode is Mode.FINE_TUNE:
+            read_base_model(origin)
+        _, facts = start.gather_facts(origin, world, script, measures_speed=True)
+        world.close()
+        facts, data = open_or_estimate(origin, facts, Path(scratch))
+        cfg, pinned = start.work_out_settings(origin, facts)
+        start.check_run(script, origin, cfg, facts, data)
+        if checkpoint := origin.checkpoint:
+            is_same_dataset = redact(cfg.dataset) == checkpoint.manifest["settings"]["dataset"]
+            fingerprint = data.fingerprint if data else checkpoint.manifest["data"] if is_same_dataset else "unknown"
+            changes = resume.check_changes(origin, cfg, facts, fingerprint, CodeSnapshot(script.folder))
+            resume.announce_changes(checkpoint, cfg, changes, script.get_lr)
+
+        size = measure_size(start.make_model(script.model_class, origin, cfg, shapes_only=True), cfg, facts)
+        steps_left = max(0, cfg.max_iters - (checkpoint.progress.step if checkpoint else 0))
+        seconds = estimate_seconds(cfg, facts, steps_left)
+        size["estimated_seconds"] = round(min(seconds, 60 * cfg.minutes) if origin.length_is_open else seconds, 1)
+        if not data:
+            size["estimated_tokens"] = facts.train_tokens
+        if cfg.minutes:
+            size["plan"] = checkpoint.manifest["plan"] if checkpoint else pinned
+        return size
+
+
+def measure_size(model: GPT, cfg: Settings, facts: Facts) -> dict[str, Any]:
+    try:
+        check_state_fits(model, cfg, facts.processes)
+    except BadInput as error:
+        notice(f"warning: this run would be refused here. {error}")
+    return {
+        "parameters": sum(p.numel() for p in model.parameters()),
+        "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        "steps": cfg.max_iters,
+        "tokens_per_step": cfg.rows_per_step * cfg.model.block_size,
+        "total_flops": float(cfg.max_iters * count_step_flops(model, cfg)),
+        "passes": cfg.max_iters / count_steps_per_epoch(cfg, facts) if cfg.dataset else 0,
+        "estimated_gb_per_device": round(memory_per_device(model, cfg, facts.processes) / 1e9, 3),
+    }
+
+
+def count_step_flops(model: GPT, cfg: Settings) -> int:
+    """On full rows. The model has shapes but no values, so one that routes tokens by their values can't be counted."""
+    block_size = cfg.model.block_size
+    tokens = torch.zeros(1, block_size, dtype=torch.int64, device="meta")
+    try:
+        return count_flops(model, (tokens, tokens)).per_token(block_size) * block_size * cfg.rows_per_step
+    except Exception:
+        notice("note: this model can't run without weights, so total_flops is that of the stock model.")
+        return step_flops(cfg)
+
+
+def read_base_model(origin: Origin) -> None:
+    repo = hub_repo(origin.asked["init_from"])
+    if not repo:
+        origin.load_weights(origin.asked["init_from"])
+        return
+    folder = download_config(repo)
+    origin.base_model = from_hf.model_config(from_hf.read_config(folder))
+    with contextlib.suppress(BadInput):  # the rest of it may not be in the cache
+        origin.load_weights(str(folder))
+
+
+def open_or_estimate(origin: Origin, facts: Facts, scratch: Path) -> tuple[Facts, Dataset | None]:
+    """The facts with those of the data added, and the data if it was opened."""
+    own_settings = data_settings(origin)
+    if not own_settings.dataset:
+        vocab_size = vocabulary_size(origin, own_settings.tokenizer or "byte")
+        return replace(facts, data=own_settings, vocab_size=vocab_size), open_training_data(origin, own_settings)
+    settings = complete_settings(own_settings, has_model=bool(origin.base_model or origin.checkpoint))
+    commits = dict(origin.checkpoint.manifest["commits"]) if origin.checkpoint else {}
+    is_here = all(is_downloaded(name, settings, commits) for name in (settings.dataset, settings.val_dataset) if name)
+    files = look_at_files(settings, commits, is_here)
+    if text := find_text(settings, commits) if is_here else None:
+        counted = text.count_bytes(limit=QUICK_BYTES)
+        files = files._replace(size=counted if counted <= QUICK_BYTES else max(counted, files.size))
+    if start.needs_tokenizer(origin, facts) and not files.are_tokens:
+        settings = replace(settings, tokenizer=choose_tokenizer(origin.asked, facts, files.size))
+
+    name = settings.tokenizer or ("gpt2" if files.are_tokens else "char")
+    if not text:  # prepared tokens bring their vocabulary with them
+        is_quick = is_prepared(Path(settings.dataset)) or Path(settings.dataset, "meta.pkl").is_file()
+    elif tokenizer := origin.tokenizer() or (None if origin.base_model else name):
+        needs_download = isinstance(tokenizer, str) and not tokenizer.startswith(("char", "byte", "bpe:"))
+        is_cached = text.find_in(Path(settings.data_dir, "prepared"), tokenizer, name) is not None
+        is_quick = is_cached or (files.size <= QUICK_BYTES and not needs_download)
+    else:  # the base model's tokenizer isn't here
+        is_quick = False
+    if is_quick:
+        data = open_training_data(origin, settings, scratch)
+        return start.add_data_facts(facts, data), data
+    if not (origin.base_model or origin.checkpoint):
+        settings = replace(settings, tokenizer=name)
+    return estimate_facts(replace(facts, data=settings, vocab_size=vocabulary_size(origin, name)), files), None
+
+
+def estimate_facts(facts: Facts, files: Files) -> Facts:
+    """For English in full rows. A token is 2 bytes of it with 512 ids, 3.1 with 4,096, and 4.4 with GPT-2's."""
+    text_per_token = 1.0 if facts.vocab_size <= IDS["byte"] else 0.36 * math.log2(facts.vocab_size) - 1.2
+    stored_per_token = 2 if facts.vocab_size <= 1 << 16 else 4
+    all_tokens = files.size / (stored_per_token if files.are_tokens else text_per_token)
+    tokens = round(all_tokens * (1 - files.held_out))
+    notice(
+        f"note: a dry run downloads nothing and tokenizes little, so the data is estimated from its size: "
+        f"{tokens:,} tokens to train on, in full rows, with {facts.vocab_size:,} ids."
+    )
+    return replace(
+        facts,
+        train_tokens=tokens,
+        val_tokens=round(all_tokens * facts.data.val_fraction),
+        text_bytes=round(tokens * text_per_token),
+        has_documents=files.have_documents,
+        rows_per_epoch=lambda batching, block_size, rows: max(1, math.ceil(tokens / block_size)),
+    )
+
+
+def vocabulary_size(origin: Origin, name: str) -> int:
+    if model := origin.checkpoint.manifest["model"] if origin.checkpoint else origin.base_model:
+        return model["vocab_size"]
+    return int(name[4:]) if name.startswith("bpe:") else IDS.get(name.partition("_")[0], IDS["o200k"])
+
+
+def is_downloaded(name: str, settings: DataSettings, commits: dict[str, str]) -> bool:
+    source, checksum = source_of(name, settings.data_dir)
+    if source.startswith(sources.WEB):
+        return sources.download_path(source, Path(settings.data_dir, "prepared"), checksum).exists()
+    if source.startswith("hf://"):
+        with contextlib.suppress(BadInput):  # without a network, a named dataset's stated size will do
+            return HubFiles(source, commits).are_downloaded()
+        return False
+    return True
+
+
+def file_sizes(settings: DataSettings, commits: dict[str, str], is_here: bool) -> dict[Path, int]:
+    source, _ = source_of(settings.dataset, settings.data_dir)
+    if is_here or "://" not in source:
+        return {path: path.stat().st_size for path in files_of("dataset", settings, Counter(), commits)}
+    path = Path(sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2])
+    if stated := sources.description(settings.dataset, settings.data_dir).get("bytes"):
+        return {path: stated}
+    if source.startswith("hf://"):
+        return {Path(name): size for name, size in HubFiles(source, commits).sizes.items()}
+    with sources.fetching(source, "HEAD") as response:
+        if "Content-Length" not in response.headers:
+            raise BadInput(f"{source} doesn't state its size, and a dry run downloads nothing. Run data/prepare.py.")
+        return {path: int(response.headers["Content-Length"])}
+
+
+def look_at_files(settings: DataSettings, commits: dict[str, str], is_here: bool) -> Files:
+    sizes = file_sizes(settings, commits, is_here)
+    bins = [path for path in sizes if ending(path) == ".bin"]
+    are_tokens = 2 * sum(sizes[path] for path in bins) > sum(sizes.values())
+    if are_tokens:
+        val = named_for_validation(bins)
+        train = [path for path in bins if path not in val] or bins
+    else:
+        train, val, _, _ = find_splits(list(sizes), is_published(settings.dataset, settings), sizes)
+    size = sum(sizes[path] * EXPANSION.get(path.suffix.lower(), 1) for path in train if not is_media(path))
+    held_out = 0 if val or settings.val_dataset else settings.val_fraction
+    return Files(size, held_out, are_tokens, not are_tokens and bool(settings.documents or not is_one_text(train, [])))

@@ -235,6 +235,7 @@ CASES: dict[str, Any] = {
     "shakespeare_long": shakespeare.to_1_465,
     "minutes": minutes.minutes,
     **{f"grid_{seconds}": partial(minutes.grid, seconds) for seconds in minutes.GRIDS},
+    "punctuality": minutes.punctuality,
     "busy": minutes.busy,
     "jobs": sweeps.jobs,
     **{f"step_{name}": partial(step, name) for name in SHAPES},

@@ -142,11 +142,11 @@ def shakespeare_file(o: Options) -> Path:
     return files_of("dataset", DataSettings(dataset=o.shakespeare), Counter(), {})[0].absolute()
 
 
-def released_script(folder: Path) -> str:
-    """The release's train.py, among its own code, which comes out of git."""
-    code = folder / RELEASE
+def released_script(folder: Path, release: str = RELEASE) -> str:
+    """A release's train.py, among its own code, which comes out of git."""
+    code = folder / release
     if not code.exists():
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=HOME, capture_output=True, check=True).stdout
+        archive = subprocess.run(["git", "archive", release], cwd=HOME, capture_output=True, check=True).stdout
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(code, filter="data")
     return str(code / "train.py")

@@ -1,6 +1,7 @@
 """The cases of --minutes and of a busy machine. Every run is a whole, cold process."""
 
 import contextlib
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from bench.harness import RELEASE, Options, Row, Timing, released_script, shakespeare_file, train_once
 from steadygpt.errors import notice
 
+LATEST_RELEASE = "94b8cf7"
 GRID_KEYS = ("tokenizer", "n_layer", "n_embd", "n_head", "block_size", "batch_size")
 GRIDS = {  # by seconds. The keys that a setting leaves out have their ordinary defaults, not the plan's.
     15: [
@@ -113,12 +115,34 @@ def grid(seconds: int, o: Options, folder: Path) -> Iterator[Row]:
 
 
 @contextlib.contextmanager
-def one_core_busy() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+def one_core_busy(seconds: float = 1e9) -> Iterator[None]:
+    spin = f"import time\nend = time.time() + {seconds}\nwhile time.time() < end: pass"
+    with subprocess.Popen([sys.executable, "-c", spin]) as process:
         try:
             yield
         finally:
             process.kill()
+
+
+def punctuality(o: Options, folder: Path) -> Iterator[Row]:
+    """A minute on each text, taking turns with the latest release, and again with both cores busy for 15 s."""
+    for name, dataset in texts(o).items():
+        scripts = {"ours": "train.py", "release": released_script(folder, LATEST_RELEASE), "busy": "train.py"}
+        timings = {kind: Timing() for kind in scripts}
+        bpb: dict[str, list[float]] = {kind: [] for kind in scripts}
+        for seed in range(1, 5):
+            for kind, script in scripts.items():
+                flags = [f"--dataset={dataset}", "--minutes=1", f"--dtype={o.dtype}", f"--seed={seed}"]
+                busy_seconds = 15 if kind == "busy" else 0
+                with one_core_busy(busy_seconds), one_core_busy(busy_seconds):
+                    bpb[kind].append(train_once(timings[kind], folder, *flags, script=script)[-1]["val_bpb"])
+                notice(f"{name}, {kind}, seed {seed}: {bpb[kind][-1]:.4f} in {timings[kind].seconds[-1]:.1f} s")
+        note = "; ".join(
+            f"{kind}: {statistics.fmean(bpb[kind]):.4f} bits a byte, "
+            f"{sum(abs(seconds - 60) <= 3 for seconds in timing.seconds)} of {len(timing.seconds)} within 5%"
+            for kind, timing in timings.items()
+        )
+        yield Row(f"--minutes=1, {name}", timings["ours"], LATEST_RELEASE, timings["release"], note=note)
 
 
 def busy(o: Options, folder: Path) -> Iterator[Row]:

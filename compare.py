@@ -59,10 +59,12 @@ def have_same_tokens(groups: list[Group]) -> bool:
 
 
 def choose_metric(asked: str, groups: list[Group]) -> Metric:
-    theirs = sorted({best_by for group in groups for run in group.runs if (best_by := run.settings.get("best_by"))})
-    if not asked and len(theirs) > 1:
-        raise BadInput(f"These runs are judged by {' and '.join(theirs)}. Choose one with --best_by.")
-    metric = Metric.parse(asked or (theirs[0] if theirs else "val_loss:min"))
+    run_metrics = sorted(
+        {best_by for group in groups for run in group.runs if (best_by := run.settings.get("best_by"))}
+    )
+    if not asked and len(run_metrics) > 1:
+        raise BadInput(f"These runs are judged by {' and '.join(run_metrics)}. Choose one with --best_by.")
+    metric = Metric.parse(asked or (run_metrics[0] if run_metrics else "val_loss:min"))
     return metric._replace(key="val_bpb") if metric.key == "val_loss" and not have_same_tokens(groups) else metric
 
 
@@ -74,7 +76,7 @@ def verdict(difference: float, half_width: float | None) -> str:
     return "better" if difference < 0 else "worse"
 
 
-def against(other: Group, group: Group, metric: Metric) -> list[str]:
+def compare_with(other: Group, group: Group, metric: Metric) -> list[str]:
     """The difference of the final scores, and the verdict."""
     if group is other:
         return ["", ""]
@@ -109,7 +111,7 @@ def table(groups: list[Group], metric: Metric) -> str:
         final = with_interval(*mean_interval(group.finals(metric)))
         best = with_interval(*mean_interval([run.best(metric) for run in group.runs]))
         cost = cost_to_reach(group, metric, target)
-        rows.append([group.name, count_seeds(group), final, *against(groups[0], group, metric), best, *cost])
+        rows.append([group.name, count_seeds(group), final, *compare_with(groups[0], group, metric), best, *cost])
     return aligned(rows)
 
 
@@ -118,9 +120,9 @@ def ranking(groups: list[Group], metric: Metric) -> str:
     ranked = sorted(groups, key=lambda group: metric.cost(group.mean(metric)))
     rows = [["rank", "group", "seeds", "final", "final - rank 1", "verdict"]]
     for rank, group in enumerate(ranked, start=1):
-        difference, said = against(ranked[0], group, metric)
-        said = said.replace("within noise", "can't be told from the best") or "the best"
-        rows.append([str(rank), group.name, count_seeds(group), f"{group.mean(metric):.4f}", difference, said])
+        difference, outcome = compare_with(ranked[0], group, metric)
+        outcome = outcome.replace("within noise", "can't be told from the best") or "the best"
+        rows.append([str(rank), group.name, count_seeds(group), f"{group.mean(metric):.4f}", difference, outcome])
     return aligned(rows)
 
 
@@ -132,12 +134,12 @@ def report(groups: list[Group], metric: Metric) -> None:
     if len(groups) > 2:
         print(f"\n{ranking(groups, metric)}")
     settings = [run.settings for group in groups for run in group.runs]
-    if apart := [key for key in VALIDATION if count_distinct(settings, [key]) > 1]:
-        print(f"\nThe runs differ in {' and '.join(apart)}, so their losses may be measured on different text.")
+    if differing := [key for key in VALIDATION if count_distinct(settings, [key]) > 1]:
+        print(f"\nThe runs differ in {' and '.join(differing)}, so their losses may be measured on different text.")
 
 
 def csv_cell(value: Any) -> Any:
-    """A spreadsheet takes text that starts so for a formula, unless an apostrophe leads it."""
+    """A spreadsheet takes text that starts with =, +, - or @ for a formula, unless an apostrophe leads it."""
     if value is None or type(value) in (int, float):
         return value
     text = short_text(value)

@@ -83,8 +83,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if stop_signal := run_cells(TRAINER, cells, jobs):
         return 128 + stop_signal
-    if any(cell.status == BAD_INPUT for cell in cells):
-        if any(map(steps_done, cells)):
+    if cells[0].status == BAD_INPUT:
+        if steps_done(cells[0]):
             notice("If you have changed a key, a sweep keeps its runs when it is given both values: --key=old,new.")
         return BAD_INPUT
     failed = [cell for cell in cells if cell.status]

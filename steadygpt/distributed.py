@@ -146,6 +146,9 @@ class World:
     def max(self, *counts: int) -> list[int]:
         return self._reduce(counts, dist.ReduceOp.MAX) if self.is_parallel else list(counts)
 
+    def min(self, *counts: int) -> list[int]:
+        return self._reduce(counts, dist.ReduceOp.MIN) if self.is_parallel else list(counts)
+
     def _reduce(self, counts: tuple[int, ...], operation: Any) -> list[int]:
         tensor = torch.tensor(counts, dtype=torch.int64)
         dist.all_reduce(tensor, operation, self.host_group)

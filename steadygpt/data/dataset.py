@@ -44,10 +44,10 @@ class Text:
         small = sum(found[path].st_size for path in self.files + self.val_files) <= HASHED_BYTES
         return {path: (stat.st_size, stat.st_mtime_ns, sha256(path) if small else "") for path, stat in found.items()}
 
-    def count_bytes(self, limit: float) -> int:
-        """Of the text that is read from the training files. Counting stops once it has passed the limit."""
+    def count_bytes(self, files: list[Path], limit: float) -> int:
+        """Of the text that is read from these files. Counting stops once it has passed the limit."""
         reader, count = Reader(**self.options), 0
-        for path in reader.readable(self.files):
+        for path in reader.readable(files):
             for span in reader.spans(path):
                 count += len(span.text.encode())
                 if count > limit:
@@ -55,6 +55,9 @@ class Text:
         return count
 
     def folder_name(self, tokenizer: Tokenizer | str) -> str:
+        return f"{self.name}-{self.fingerprint(tokenizer)}"
+
+    def fingerprint(self, tokenizer: Tokenizer | str = "") -> str:
         def identify(path: Path) -> tuple[str, Any]:
             size, time, digest = self.stamps[path]
             # The hub's cache links to a file that hasn't changed from the folder of each commit.
@@ -66,7 +69,7 @@ class Text:
         shaping = [old_formats.DATA_VERSION, sources, self.options, self.fraction, vocabulary]
         if isinstance(tokenizer, Tokenizer) and isinstance(tokenizer.chat, str):
             shaping += [tokenizer.chat, tokenizer.named, tokenizer.other_ends]
-        return f"{self.name}-{fingerprint(shaping)[:12]}"
+        return fingerprint(shaping)[:12]
 
     def find_in(self, cache: Path, tokenizer: Tokenizer | str, name: str | None) -> Dataset | None:
         """A run's own tokens lie under its tokenizer's `name`, and those for a pretrained model under its content."""

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import re
+import shutil
 import sysconfig
 import urllib.parse
 from collections import Counter
@@ -129,20 +130,22 @@ def url_name(url: str) -> str:
 @contextlib.contextmanager
 def fetching(url: str, method: str) -> Iterator["Response"]:
     import requests
+    import urllib3
 
     if urls.MARK in url:
         raise BadInput(
             f"{url} was saved without its query or password, and its download isn't here. "
             "Pass the whole URL again, as --dataset or --val_dataset."
         )
-    headers = {"Accept-Encoding": "identity"}  # so that a .gz file arrives as it is
+    headers = {"Accept-Encoding": "identity"}  # the file's own bytes, which the checksum is of
     try:
         with requests.request(method, url, headers=headers, stream=True, timeout=TIMEOUT) as response:
-            response.raise_for_status()
+            if not response.ok:
+                raise BadInput(f"Can't download {url} (HTTP {response.status_code} {response.reason}). {PASS_A_FILE}")
             yield response
-    except requests.RequestException as error:  # its own text may quote a part of the URL, and so a secret
-        reason = type(error).__name__ if error.response is None else f"HTTP status {error.response.status_code}"
-        raise BadInput(f"Can't download {url} ({reason}). {PASS_A_FILE}") from None
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        # The error's own text may quote a part of the URL, and so a secret.
+        raise BadInput(f"Can't download {url} ({type(error).__name__}). {PASS_A_FILE}") from None
 
 
 def download_path(url: str, cache: Path, checksum: str) -> Path:
@@ -159,7 +162,7 @@ def download(url: str, cache: Path, checksum: str) -> Path:
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with fetching(url, "GET") as response, temporary.open("wb") as file:
-            file.writelines(response.iter_content(1 << 20))
+            shutil.copyfileobj(response.raw, file)
         if checksum and sha256(temporary) != checksum:
             raise BadInput(f"The SHA-256 of {url} is not the one that its dataset.yaml states. {PASS_A_FILE}")
         commit(temporary, path)

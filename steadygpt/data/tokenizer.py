@@ -27,6 +27,7 @@ from steadygpt.data.chat_template import (
 from steadygpt.data.hub import hub_folder
 from steadygpt.errors import BadInput
 
+GPT2_REPO = "openai-community/gpt2"
 GPT2_FILES = {  # the hashes that tiktoken pins
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
@@ -347,7 +348,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     if name == "byte":
         return ByteTokenizer({"kind": "byte"})
     if name in ("gpt2", "r50k_base"):
-        folder = hub_folder("openai-community/gpt2", list(GPT2_FILES), "model", OFFLINE)
+        folder = hub_folder(GPT2_REPO, list(GPT2_FILES), "model", OFFLINE)
         if not holds_gpt2(folder):
             raise BadInput(f"GPT-2's vocabulary in {folder} is damaged. Delete that folder and run again.")
         return gpt2_tokenizer(folder)
@@ -358,6 +359,14 @@ def named_tokenizer(name: str) -> Tokenizer:
     except (OSError, ValueError) as error:
         raise BadInput(f"Can't download the {name} encoding ({type(error).__name__}). {OFFLINE}") from None
     return tiktoken_tokenizer(encoding._mergeable_ranks, encoding._pat_str, encoding.eot_token)
+
+
+def needs_no_download(name: str) -> bool:
+    if name not in ("gpt2", "r50k_base"):
+        return name in ("char", "byte") or name.startswith("bpe:")
+    from huggingface_hub import try_to_load_from_cache
+
+    return all(isinstance(try_to_load_from_cache(GPT2_REPO, file), str) for file in GPT2_FILES)
 
 
 def holds_gpt2(folder: Path) -> bool:

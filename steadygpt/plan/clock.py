@@ -22,7 +22,7 @@ ENDING_SECONDS_PER_PARAMETER = 4e-8
 @dataclass
 class Clock:
     deadline: float  # on time.perf_counter's clock
-    most_steps: int  # that the text is enough for
+    most_steps: int  # at which the run reaches its limit on epochs
     decay_follows_length: bool  # false if the user has set lr_decay_iters
     parameters: int
     world: World
@@ -34,7 +34,7 @@ class Clock:
         self.step_ends.append(time.perf_counter())
         if len(self.step_ends) < 2 or self.is_fixed(cfg, step - 1):  # the first step is slow, and isn't timed
             return cfg
-        steps_left = -self.world.max(-int(self.seconds_left() / self.step_seconds(cfg)))[0]  # the slowest process's
+        steps_left = self.world.min(int(self.seconds_left() / self.step_seconds(cfg)))[0]
         length = max(self.shortest_length(cfg, step), min(step + steps_left, self.most_steps))
         lr_decay_iters = length if self.decay_follows_length else cfg.lr_decay_iters
         return replace(cfg, max_iters=length, lr_decay_iters=lr_decay_iters)
@@ -67,6 +67,8 @@ class Clock:
 
     def announce(self, cfg: Settings, step: int) -> None:
         notice(f"step {step}: the length is now fixed, at --max_iters={cfg.max_iters}")
+        if cfg.decay_lr and cfg.max_iters <= cfg.warmup_iters:
+            notice("warning: the time is up before the warm-up is over. Raise --minutes, or lower --warmup_iters.")
         if len(self.step_ends) < 2:
             return
         spare_seconds = self.seconds_left() - (cfg.max_iters - step) * self.step_seconds(cfg)

@@ -67,10 +67,10 @@ def memory_per_device(model: GPT, cfg: Settings, processes: int) -> int:
 
 def check_state_fits(model: GPT, cfg: Settings, processes: int) -> None:
     """Activations are left out, because their estimate is too rough to refuse a run by."""
-    needed, there = state_bytes(model, cfg, processes), total_memory(cfg.device)
-    if needed > there:
+    needed, available = state_bytes(model, cfg, processes), total_memory(cfg.device)
+    if needed > available:
         raise BadInput(
             f"This model has {sum(p.numel() for p in model.parameters()):,} parameters. Its weights, gradients and "
-            f"optimizer state need {needed / 1e9:,.1f} GB, and device={cfg.device} has {there / 1e9:,.1f} GB. "
+            f"optimizer state need {needed / 1e9:,.1f} GB, and device={cfg.device} has {available / 1e9:,.1f} GB. "
             "Lower size, n_layer or n_embd, fine-tune with --lora_rank=8, or use --parallel=fsdp on more GPUs."
         )

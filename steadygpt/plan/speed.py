@@ -19,7 +19,7 @@ FORWARD_SHARE = 1 / 3  # evaluating a row costs this share of training on it
 
 
 def measure_speed(device: Device) -> int:
-    """In FLOP/s. A CPU is timed on one thread, because a team of them is slowed by whatever else is running."""
+    """In FLOP/s. A CPU is timed on one thread, because several are slowed by whatever else is running."""
     if device.device != "cpu":
         return round(layer_speed(device))
     threads = torch.get_num_threads()

@@ -45,10 +45,10 @@ def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
     if plans_length(asked):
         in_time = int((60 * asked["minutes"] - START_UP_SECONDS) / step_seconds)
         cfg = choose(max_iters=min(max(4, in_time), most_steps(cfg, facts)))  # four steps let the clock time one
-        # Whatever else follows the length is fixed now, since the length will change.
-        has_no_steps_to_time = asked.get("decay_fraction", 0) > 0.9
-        warmup_iters = cfg.max_iters // 20 if has_no_steps_to_time else cfg.warmup_iters
-        cfg = choose(warmup_iters=warmup_iters, decay_fraction=DECAY_FRACTION)
+        # Whatever else follows the length is chosen now, since the length will change. A cosine decays from the end
+        # of its warm-up, so only that is left for timing its steps.
+        decay_fraction = DECAY_FRACTION if cfg.schedule == "linear" else cfg.decay_fraction
+        cfg = choose(warmup_iters=cfg.max_iters // 20, decay_fraction=decay_fraction)
 
     can_compile = math.isfinite(facts.flops_worth_compiling)
     is_long = cfg.max_iters * step_seconds >= SECONDS_WORTH_COMPILING.get(cfg.device.partition(":")[0], math.inf)
@@ -113,7 +113,7 @@ def ideal_width(scale: float) -> float:
 
 
 def choose_shape(scale: float, asked: Mapping[str, Any], on_gpu: bool) -> dict[str, int]:
-    """It fits round any part of the shape that was asked for. Rotary positions need heads of an even width, and a
+    """Any shape keys that were asked for are kept. Rotary positions need heads of an even width, and a
     GPU's fast attention kernels need a multiple of 8 and do best on a multiple of 32."""
     head_unit, group = 32 if on_gpu else 2, asked.get("n_kv_head", 1)
     ideal_head = power_of_two(clamp(ideal_width(scale) / 6, 32, 128))
@@ -168,8 +168,9 @@ def choose_recipe(steps: int, epochs: float) -> dict[str, float]:
     """For Muon. The peak learning rate follows the width, as it does in any run."""
     return {
         "beta1": round(clamp(1 - 7 / math.sqrt(steps), 0.5, 0.9), 2),
+        "beta2": 0.99,
         # These two work against memorising the text. Dropout did worse.
-        "weight_decay": round(clamp(0.006 * epochs**2, 0.05, 0.5), 2),
+        "weight_decay": round(clamp(0.006 * epochs**2, 0.02, 0.5), 2),
         "head_lr_scale": round(0.3 / clamp(epochs, 1, 4), 3),
     }
 

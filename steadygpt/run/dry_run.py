@@ -18,11 +18,12 @@ import torch
 from steadygpt.convert import from_hf
 from steadygpt.convert.load import download_config, hub_repo
 from steadygpt.data import sources
-from steadygpt.data.dataset import complete_settings, files_of, find_text, is_one_text, is_published, source_of
+from steadygpt.data.dataset import Text, complete_settings, files_of, find_text, is_one_text, is_published, source_of
 from steadygpt.data.hub import HubFiles
 from steadygpt.data.readers import ending, is_media
 from steadygpt.data.splits import find_splits
-from steadygpt.data.token_files import Dataset, is_prepared, named_for_validation
+from steadygpt.data.token_files import Dataset, find_token_files, is_prepared, named_for_validation
+from steadygpt.data.tokenizer import needs_no_download
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
 from steadygpt.fast.flops import count_flops
@@ -45,13 +46,13 @@ EXPANSION = {".parquet": 1.6, ".gz": 2.7, ".zst": 3.0, ".xz": 3.5, ".bz2": 3.5} 
 IDS = {"char": 100, "byte": 257, "gpt2": 50257, "r50k": 50257, "p50k": 50281, "cl100k": 100258, "o200k": 200000}
 
 
-class Files(NamedTuple):
+class DatasetSize(NamedTuple):
     """What the names and sizes of a dataset's files tell."""
 
-    size: float  # bytes of text, or of tokens, in the training files
+    bytes: float  # of text, or of tokens, in the training files
     held_out: float  # the share of that which goes to validation
-    are_tokens: bool
-    have_documents: bool
+    is_tokenized: bool
+    has_documents: bool
 
 
 def dry_run(command: dict[str, Any], script: start.Script[Any]) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def dry_run(command: dict[str, Any], script: start.Script[Any]) -> dict[str, Any
         steps_left = max(0, cfg.max_iters - (checkpoint.progress.step if checkpoint else 0))
         seconds = estimate_seconds(cfg, facts, steps_left)
         size["estimated_seconds"] = round(min(seconds, 60 * cfg.minutes) if origin.length_is_open else seconds, 1)
-        if not data:
+        if cfg.dataset and not data:
             size["estimated_tokens"] = facts.train_tokens
         if cfg.minutes:
             size["plan"] = checkpoint.manifest["plan"] if checkpoint else pinned
@@ -124,43 +125,56 @@ def read_base_model(origin: Origin) -> None:
 
 def open_or_estimate(origin: Origin, facts: Facts, scratch: Path) -> tuple[Facts, Dataset | None]:
     """The facts with those of the data added, and the data if it was opened."""
-    own_settings = data_settings(origin)
-    if not own_settings.dataset:
-        vocab_size = vocabulary_size(origin, own_settings.tokenizer or "byte")
-        return replace(facts, data=own_settings, vocab_size=vocab_size), open_training_data(origin, own_settings)
-    settings = complete_settings(own_settings, has_model=bool(origin.base_model or origin.checkpoint))
-    commits = dict(origin.checkpoint.manifest["commits"]) if origin.checkpoint else {}
-    is_here = all(is_downloaded(name, settings, commits) for name in (settings.dataset, settings.val_dataset) if name)
-    files = look_at_files(settings, commits, is_here)
-    if text := find_text(settings, commits) if is_here else None:
-        counted = text.count_bytes(limit=QUICK_BYTES)
-        files = files._replace(size=counted if counted <= QUICK_BYTES else max(counted, files.size))
-    if start.needs_tokenizer(origin, facts) and not files.are_tokens:
-        settings = replace(settings, tokenizer=choose_tokenizer(origin.asked, facts, files.size))
+    settings = data_settings(origin)
+    if not settings.dataset:
+        name = settings.tokenizer or "byte"
+        data = open_training_data(origin, settings) if has_vocabulary(origin, name) else None
+        return replace(facts, data=settings, vocab_size=vocabulary_size(origin, name)), data
 
-    name = settings.tokenizer or ("gpt2" if files.are_tokens else "char")
-    if not text:  # prepared tokens bring their vocabulary with them
-        is_quick = is_prepared(Path(settings.dataset)) or Path(settings.dataset, "meta.pkl").is_file()
-    elif tokenizer := origin.tokenizer() or (None if origin.base_model else name):
-        needs_download = isinstance(tokenizer, str) and not tokenizer.startswith(("char", "byte", "bpe:"))
-        is_cached = text.find_in(Path(settings.data_dir, "prepared"), tokenizer, name) is not None
-        is_quick = is_cached or (files.size <= QUICK_BYTES and not needs_download)
-    else:  # the base model's tokenizer isn't here
-        is_quick = False
-    if is_quick:
+    has_model = bool(origin.base_model or origin.checkpoint)
+    settings = complete_settings(settings, has_model)
+    commits = dict(origin.checkpoint.manifest["commits"]) if origin.checkpoint else {}
+    names = [name for name in (settings.dataset, settings.val_dataset) if name]
+    all_downloaded = all(is_downloaded(name, settings, commits) for name in names)
+    size = estimate_size(settings, commits, all_downloaded)
+    text = find_text(settings, commits) if all_downloaded else None
+    if text:
+        counted = text.count_bytes(text.files, limit=QUICK_BYTES)
+        size = size._replace(bytes=counted if counted <= QUICK_BYTES else max(counted, size.bytes))
+    if start.needs_tokenizer(origin, facts) and not size.is_tokenized:
+        settings = replace(settings, tokenizer=choose_tokenizer(origin.asked, facts, size.bytes))
+
+    name = settings.tokenizer or ("gpt2" if size.is_tokenized else "char")
+    if all_downloaded and is_quick_to_open(origin, settings, name, text, size):
         data = open_training_data(origin, settings, scratch)
         return start.add_data_facts(facts, data), data
-    if not (origin.base_model or origin.checkpoint):
-        settings = replace(settings, tokenizer=name)
-    return estimate_facts(replace(facts, data=settings, vocab_size=vocabulary_size(origin, name)), files), None
+    settings = settings if has_model else replace(settings, tokenizer=name)
+    return estimate_facts(replace(facts, data=settings, vocab_size=vocabulary_size(origin, name)), size), None
 
 
-def estimate_facts(facts: Facts, files: Files) -> Facts:
+def is_quick_to_open(origin: Origin, settings: DataSettings, name: str, text: Text | None, size: DatasetSize) -> bool:
+    """For data on this disk, with the tokenizer of that `name` unless a model brings its own."""
+    if not text:
+        folder = Path(settings.dataset)
+        return is_prepared(folder) or (folder / "meta.pkl").is_file() or needs_no_download(name)
+    if has_vocabulary(origin, name) and size.bytes + text.count_bytes(text.val_files, QUICK_BYTES) <= QUICK_BYTES:
+        return True
+    tokenizer = origin.tokenizer() or (None if origin.base_model else name)
+    return bool(tokenizer and text.find_in(Path(settings.data_dir, "prepared"), tokenizer, name))
+
+
+def has_vocabulary(origin: Origin, name: str) -> bool:
+    if origin.base_model or origin.checkpoint:
+        return bool(origin.weights or origin.checkpoint)
+    return needs_no_download(name)
+
+
+def estimate_facts(facts: Facts, size: DatasetSize) -> Facts:
     """For English in full rows. A token is 2 bytes of it with 512 ids, 3.1 with 4,096, and 4.4 with GPT-2's."""
     text_per_token = 1.0 if facts.vocab_size <= IDS["byte"] else 0.36 * math.log2(facts.vocab_size) - 1.2
     stored_per_token = 2 if facts.vocab_size <= 1 << 16 else 4
-    all_tokens = files.size / (stored_per_token if files.are_tokens else text_per_token)
-    tokens = round(all_tokens * (1 - files.held_out))
+    all_tokens = size.bytes / (stored_per_token if size.is_tokenized else text_per_token)
+    tokens = round(all_tokens * (1 - size.held_out))
     notice(
         f"note: a dry run downloads nothing and tokenizes little, so the data is estimated from its size: "
         f"{tokens:,} tokens to train on, in full rows, with {facts.vocab_size:,} ids."
@@ -170,7 +184,7 @@ def estimate_facts(facts: Facts, files: Files) -> Facts:
         train_tokens=tokens,
         val_tokens=round(all_tokens * facts.data.val_fraction),
         text_bytes=round(tokens * text_per_token),
-        has_documents=files.have_documents,
+        has_documents=size.has_documents,
         rows_per_epoch=lambda batching, block_size, rows: max(1, math.ceil(tokens / block_size)),
     )
 
@@ -192,9 +206,9 @@ def is_downloaded(name: str, settings: DataSettings, commits: dict[str, str]) ->
     return True
 
 
-def file_sizes(settings: DataSettings, commits: dict[str, str], is_here: bool) -> dict[Path, int]:
+def file_sizes(settings: DataSettings, commits: dict[str, str], all_downloaded: bool) -> dict[Path, int]:
     source, _ = source_of(settings.dataset, settings.data_dir)
-    if is_here or "://" not in source:
+    if all_downloaded or "://" not in source:
         return {path: path.stat().st_size for path in files_of("dataset", settings, Counter(), commits)}
     path = Path(sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2])
     if stated := sources.description(settings.dataset, settings.data_dir).get("bytes"):
@@ -207,15 +221,17 @@ def file_sizes(settings: DataSettings, commits: dict[str, str], is_here: bool) -
         return {path: int(response.headers["Content-Length"])}
 
 
-def look_at_files(settings: DataSettings, commits: dict[str, str], is_here: bool) -> Files:
-    sizes = file_sizes(settings, commits, is_here)
-    bins = [path for path in sizes if ending(path) == ".bin"]
-    are_tokens = 2 * sum(sizes[path] for path in bins) > sum(sizes.values())
-    if are_tokens:
-        val = named_for_validation(bins)
-        train = [path for path in bins if path not in val] or bins
+def estimate_size(settings: DataSettings, commits: dict[str, str], all_downloaded: bool) -> DatasetSize:
+    sizes = file_sizes(settings, commits, all_downloaded)
+    tokens = find_token_files(list(sizes)) if all_downloaded else [path for path in sizes if ending(path) == ".bin"]
+    if tokens:
+        val = named_for_validation(tokens)
+        train = [path for path in tokens if path not in val] or tokens
     else:
         train, val, _, _ = find_splits(list(sizes), is_published(settings.dataset, settings), sizes)
-    size = sum(sizes[path] * EXPANSION.get(path.suffix.lower(), 1) for path in train if not is_media(path))
-    held_out = 0 if val or settings.val_dataset else settings.val_fraction
-    return Files(size, held_out, are_tokens, not are_tokens and bool(settings.documents or not is_one_text(train, [])))
+    return DatasetSize(
+        bytes=sum(sizes[path] * EXPANSION.get(path.suffix.lower(), 1) for path in train if not is_media(path)),
+        held_out=0 if val or settings.val_dataset else settings.val_fraction,
+        is_tokenized=bool(tokens),
+        has_documents=not tokens and bool(settings.documents or not is_one_text(train, [])),
+    )

@@ -8,6 +8,7 @@ from steadygpt.cli import as_flags
 from steadygpt.errors import notice
 from steadygpt.plan.time_budget import max_epochs, plans_length
 from steadygpt.run.checkpoint import checkpoint_folders
+from steadygpt.run.resume import is_branch
 
 if TYPE_CHECKING:
     from steadygpt.run.run import Run
@@ -90,6 +91,8 @@ def advise_next_run(run: Run) -> str:
     limit = f"The limit is the time: it has trained for {epochs:.2g} epochs."
     if not plans_length(asked):
         return f"{limit} Train with a larger {'--epochs' if 'epochs' in asked else '--max_iters'}, in a new --out_dir."
+    if is_branch(run.cfg):
+        return f"{limit} Start the run that it branched from again, with more --minutes and a new --out_dir."
     minutes = 2 * run.cfg.minutes
     longer = asked | {"minutes": minutes, "out_dir": f"{run.dir.path}-{minutes:g}min"}
-    return f"{limit} For a new run with twice as much: {as_flags(longer)}"
+    return f"{limit} For a new run with twice the time: {as_flags(longer)}"

@@ -153,7 +153,7 @@ class RunDir:
         before = read_run_json(self.path)
         if all(before.get(key) == value for key, value in record.items()):
             return
-        copied = ("plan", "free", "commits", "parameters")
+        copied = ("plan", "free", "commits", "parameters", "text")
         record |= {key: manifest[key] for key in copied if key in manifest}
         record["version"] = old_formats.CHECKPOINT_VERSION
         record["started"] = before["started"] if before.get("id") == record["id"] else datetime.now(UTC).isoformat()

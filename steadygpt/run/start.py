@@ -50,6 +50,8 @@ from steadygpt.urls import redact
 if TYPE_CHECKING:
     from model import GPT
 
+SAFE_BYTES_PER_WEIGHT = 32  # twice what AdamW needs. With that much memory, a model's state surely fits.
+
 
 @dataclass(frozen=True)
 class Script(Generic[Recipe]):
@@ -80,8 +82,9 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
         # 1. The facts. --minutes chooses the tokenizer before the data is opened.
         device, facts = gather_facts(origin, world, script, measures_speed=origin.needs_plan)
         settings = data_settings(origin)
-        if needs_tokenizer(origin, facts) and (text := find_text(complete_settings(settings, has_model=False), {})):
-            text_bytes = text.count_bytes(limit=time_budget.enough_text(origin.asked, facts))
+        text = find_text(complete_settings(settings, has_model=False), {}) if needs_tokenizer(origin, facts) else None
+        if text:
+            text_bytes = text.count_bytes(text.files, limit=time_budget.enough_text(origin.asked, facts))
             settings = replace(settings, tokenizer=time_budget.choose_tokenizer(origin.asked, facts, text_bytes))
         data = open_training_data(origin, settings)
         facts = add_data_facts(facts, data)
@@ -95,7 +98,7 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
         resume.check_unsaved_run(run_dir, origin, cfg, facts)
 
         # 3. The model. Only one that may be too large is first built without weights, which takes time.
-        if not cfg.eval_only and 32 * count_stock_weights(cfg.model) > total_memory(cfg.device):
+        if not cfg.eval_only and SAFE_BYTES_PER_WEIGHT * count_stock_weights(cfg.model) > total_memory(cfg.device):
             check_state_fits(make_model(script.model_class, origin, cfg, shapes_only=True), cfg, world.size)
         model = make_model(script.model_class, origin, cfg)
         origin.weights = None  # the model has its own copy
@@ -104,6 +107,8 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
         progress = resume.carry_over_progress(checkpoint, changes, origin.mode) if checkpoint else Progress()
         progress.eval_rows = progress.eval_rows or cfg.eval_iters * cfg.batch_size
         record = make_record(origin, pinned, cfg, facts, model, data)
+        # Runs of one command may choose different tokenizers, so compare.py knows their text by this.
+        record["text"] = text.fingerprint() if text else checkpoint.manifest.get("text") if checkpoint else None
         machine = describe_machine(device.name(), world.size)
         machine["vocabulary"] = hashlib.sha256(b"\0".join(data.tokenizer.pieces)).hexdigest()
         rows = Data(data, cfg)

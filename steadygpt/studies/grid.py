@@ -136,14 +136,15 @@ def run_cell(script: Path, cell: Cell, share: dict[str, str], stdin: int) -> int
 def run_cells(script: Path, cells: list[Cell], jobs: int) -> int:
     """Set each cell's status, and return the number of the signal that stopped the sweep, or 0.
 
-    After bad input or a signal, no cell starts. Every trainer's stdin is one pipe, and it saves and stops when that
-    closes. The sweep closes it on a signal, and the operating system does if the sweep is killed.
+    If the first cell is refused no more start, since the mistake is probably in all of them. Every trainer's stdin is
+    one pipe, and it saves and stops when that closes. The sweep closes it on a signal, and the operating system does
+    if the sweep is killed.
     """
     waiting = deque(enumerate(cells, start=1))
     read_end, write_end = os.pipe()
 
     def work(slot: int, signals: StopRequest) -> None:
-        while not (signals.received or any(cell.status == BAD_INPUT for cell in cells)):
+        while not (signals.received or cells[0].status == BAD_INPUT):
             try:
                 number, cell = waiting.popleft()
             except IndexError:

@@ -130,21 +130,22 @@ def asked_values(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def identify(results: list[Result]) -> list[dict[str, Any]]:
     """For each run, its value of every key that any of them was asked for, its text, its code and its changes."""
-    asked = {key for result in results for key in result.record["asked"]}
+    keys = {"dtype"} | {key for result in results for key in result.record["asked"]}  # a device chooses the dtype
     first_settings: dict[str, dict[str, Any]] = {}  # by the tokens' fingerprint
-    fingerprints: dict[str, list[str]] = defaultdict(list)  # of the tokens, by how the data was named and read
+    texts: dict[str, list[str]] = defaultdict(list)  # the fingerprints that each way of naming the data has given
     identities = []
     for record in (result.record for result in results):
         ignored = (set(record["free"]) - FREE_KEYS_THAT_MATTER) | EVALUATION_KEYS | {"seed"}
-        identity = {key: value for key, value in asked_values(record).items() if key in asked - ignored}
+        identity = {key: value for key, value in asked_values(record).items() if key in keys - ignored}
         first = first_settings.setdefault(record["data"], record["settings"])
         identity |= {key: first[key] for key in identity.keys() & {"dataset", "val_dataset"}}  # the data may have moved
 
-        reading = [identity.get(key) for key in [*keys_of(DataSettings), "init_from"]]
-        seen = fingerprints[repr([reading, record.get("plan", {}).get("tokenizer")])]
-        if record["data"] not in seen:
-            seen.append(record["data"])
-        identity["text_version"] = seen.index(record["data"]) + 1
+        data_values = [identity.get(key) for key in [*keys_of(DataSettings), "init_from"]]
+        versions = texts[repr([data_values, bool(record.get("text"))])]
+        if (text := record.get("text") or record["data"]) not in versions:
+            versions.append(text)
+        identity["text_version"] = versions.index(text) + 1
+
         identity |= {name: digest[:8] for name, digest in record["code"]["hashes"].items()}
         identity["steadygpt/*.py"] = record["code"]["package"][:8]
         identities.append(identity | {"changed": describe_changes(record["changes"])})

@@ -100,6 +100,7 @@ class Files(BaseHTTPRequestHandler):
             return time.sleep(1)
         self.send_response(404 if self.path == "/none.txt" else 200)
         self.send_header("Content-Length", len(body))
+        self.send_header("Content-Encoding", "gzip")  # as some servers say of a .gz file, which must arrive as it is
         self.end_headers()
         self.wfile.write(body[:100] if self.path == "/cut.txt" else body)
 

@@ -232,6 +232,7 @@ def test_a_dry_run_downloads_no_vocabulary(hub, text):
     hub.push({"vocab.json": "", "merges.txt": ""})
     for name, ids in (("gpt2", "50,257"), ("cl100k_base", "100,258")):
         assert f"with {ids} ids" in ok("train", *TINY, text, f"--tokenizer={name}", "--dry_run").err
+    assert ok("train", *TINY, "--tokenizer=gpt2", "--dry_run").json["passes"] == 0
     assert not hub.downloads
 
 

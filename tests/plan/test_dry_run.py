@@ -105,3 +105,20 @@ def test_under_fsdp_with_accumulation_a_process_holds_what_the_estimate_says(tex
     on_two_processes(folder / "train.py", *TINY, text, *flags)
     held, estimate = json.loads(Path("held.json").read_text())
     assert 0.8 * estimate < held <= estimate
+
+
+def test_tokens_beside_their_larger_text_are_counted_as_tokens(monkeypatch):
+    monkeypatch.setattr("steadygpt.run.dry_run.needs_no_download", lambda _: False)
+    Path("mine").mkdir()
+    Path("mine/input.txt").write_text(prose(), encoding="utf-8")
+    for name, count in (("train", 900), ("val", 100)):
+        Path(f"mine/{name}.bin").write_bytes(b"\1\0" * count)
+    result = ok("train", "--dataset=mine", "--device=cpu", "--minutes=1", "--dry_run")
+    assert result.json["estimated_tokens"] == 900 and "50,257 ids" in result.err and "bpe" not in result.err
+
+
+def test_a_large_validation_text_isnt_tokenized_either(text, monkeypatch):
+    monkeypatch.setattr("steadygpt.run.dry_run.QUICK_BYTES", 20_000)
+    Path("val.txt").write_text(prose(4000), encoding="utf-8")
+    assert "estimated_tokens" not in ok("train", *TINY, text, "--dry_run").json
+    assert "estimated_tokens" in ok("train", *TINY, text, "--val_dataset=val.txt", "--dry_run").json

@@ -177,9 +177,9 @@ def test_a_set_length_wins_with_a_warning(machine):
     assert result.out.endswith("a larger --max_iters, in a new --out_dir.\n")
 
 
-def test_a_decay_from_the_start_gets_a_warm_up_to_time_the_steps_in(machine):
-    ok("train", *COMMAND, "--decay_fraction=1", "--batch_size=1")
-    assert recorded(RUN)["max_iters"] == 24
+def test_a_cosine_still_decays_throughout_and_is_timed_in_its_warm_up(machine):
+    ok("train", *COMMAND, "--schedule=cosine", "--batch_size=1")
+    assert (recorded(RUN)["max_iters"], recorded(RUN)["decay_fraction"]) == (24, 1)
 
 
 def test_with_a_size_or_a_model_the_shape_is_not_chosen(machine, trained):

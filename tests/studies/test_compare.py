@@ -76,11 +76,11 @@ def test_runs_are_grouped_by_what_was_asked_and_not_by_what_minutes_chose():
     runs = made_up([1, 2, 3, 4], minutes=1)
     for run, tokenizer in zip(runs, ["bpe:512", "bpe:1024", "bpe:512", "bpe:512"], strict=True):
         run.record["plan"] = {"tokenizer": tokenizer, "n_layer": run.settings["seed"]}
-        run.record["data"] = tokenizer
+        run.record |= {"data": tokenizer, "text": "the same"}
         run.settings.update(run.record["plan"])
     assert [len(group.runs) for group in make_groups(runs)] == [4]
     runs[2].record["asked"] = {"minutes": 1, "n_layer": 2}
-    runs[3].record["data"] = "the same tokenizer on an edited text"
+    runs[3].record["text"] = "edited"
     assert {group.name: len(group.runs) for group in make_groups(runs)} == {
         "n_layer=2 text_version=1": 1,
         "n_layer=auto text_version=1": 2,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ROOT, TINY, call, finish, needs_posix, ok, refused, rows, start, wait_for
+from helpers import ROOT, TINY, call, finish, needs_posix, ok, prose, refused, rows, start, wait_for
 
 import train
 from steadygpt.run.checkpoint import checkpoint_folders
@@ -68,6 +68,9 @@ def test_seeds_with_minutes_are_one_group_and_keep_their_runs(text, monkeypatch)
     grid = {"dataset": ["my.txt"], "device": ["cpu"], "minutes": ["0.2"], "seed": ["1", "2", "3"]}
     assert [cell.folder.name for cell in make_cells([], grid, Path("grid"), train.GROUPS)] == ["run1", "run2", "run3"]
     assert ok("compare", "grid").out.splitlines()[2].split()[:2] == ["grid", "3"]
+    Path("my.txt").write_text(prose(500), encoding="utf-8")
+    ok("train", *flags, "--seed=1", "--out_dir=grid/more_text")
+    assert "text_version=2  1" in ok("compare", "grid").out
 
 
 STAND_IN = """import json, os, pathlib, sys, time
@@ -91,17 +94,18 @@ def stand_in(monkeypatch):
 
 @needs_posix
 def test_a_cell_that_fails_or_is_killed_is_named_and_stops_no_other(stand_in):
-    result = call("sweep", "--seed=0,1,9,10,20", "--jobs=2", "--out_dir=grid")
+    result = call("sweep", "--seed=0,1,9,12,20", "--jobs=2", "--out_dir=grid")
     assert (result.status, result.out) == (1, "compared\n")
-    assert result.err.splitlines()[-2:] == [
+    assert result.err.splitlines()[-3:] == [
         "failed: grid/seed=1, with exit status 1",
         "failed: grid/seed=9, killed by signal 9, as when memory runs out",
+        "failed: grid/seed=12, with exit status 2",
     ]
-    spans = [json.loads(Path(f"{seed}.ran").read_text()) for seed in (0, 1, 9, 10, 20)]
+    spans = [json.loads(Path(f"{seed}.ran").read_text()) for seed in (0, 1, 9, 12, 20)]
     assert max(sum(start <= moment <= end for start, end in spans) for moment, _ in spans) <= 2
 
 
-def test_bad_input_starts_no_more(stand_in):
+def test_if_the_first_cell_is_refused_no_more_start(stand_in):
     refused("sweep", "--seed=2,10", "--out_dir=grid")
     assert not Path("10.ran").exists()
 

@@ -59,9 +59,8 @@ def have_same_tokens(groups: list[Group]) -> bool:
 
 
 def choose_metric(asked: str, groups: list[Group]) -> Metric:
-    run_metrics = sorted(
-        {best_by for group in groups for run in group.runs if (best_by := run.settings.get("best_by"))}
-    )
+    runs = [run for group in groups for run in group.runs]
+    run_metrics = sorted({run.settings["best_by"] for run in runs if run.settings.get("best_by")})
     if not asked and len(run_metrics) > 1:
         raise BadInput(f"These runs are judged by {' and '.join(run_metrics)}. Choose one with --best_by.")
     metric = Metric.parse(asked or (run_metrics[0] if run_metrics else "val_loss:min"))

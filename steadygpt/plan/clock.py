@@ -15,7 +15,7 @@ from steadygpt.errors import notice
 from steadygpt.keys import Settings
 
 Recipe = TypeVar("Recipe", bound=Settings)
-ENDING_SECONDS = 0.5  # for the last save, the sample and the exit
+ENDING_SECONDS = 0.7  # for the last save, the sample and the exit
 ENDING_SECONDS_PER_PARAMETER = 4e-8
 
 

@@ -15,18 +15,15 @@ from steadygpt.errors import notice
 from steadygpt.keys import Settings
 
 Recipe = TypeVar("Recipe", bound=Settings)
-ENDING_SECONDS = 0.7  # for the last save, the sample and the exit
-ENDING_SECONDS_PER_PARAMETER = 4e-8
 
 
 @dataclass
 class Clock:
-    deadline: float  # on time.perf_counter's clock
+    deadline: float  # for the last evaluation to be over, on time.perf_counter's clock
+    final_eval_steps: float  # what that evaluation costs, in steps
     most_steps: int  # at which the run reaches its limit on epochs
     decay_follows_length: bool  # false if the user has set lr_decay_iters
-    parameters: int
     world: World
-    final_eval_seconds: float = 0  # as the latest evaluation's speed suggests
     step_ends: list[float] = field(default_factory=list)
 
     def adjust(self, cfg: Recipe, step: int) -> Recipe:
@@ -34,7 +31,7 @@ class Clock:
         self.step_ends.append(time.perf_counter())
         if len(self.step_ends) < 2 or self.is_fixed(cfg, step - 1):  # the first step is slow, and isn't timed
             return cfg
-        steps_left = self.world.min(int(self.seconds_left() / self.step_seconds(cfg)))[0]
+        steps_left = self.world.min(int(self.steps_left(cfg)))[0]
         length = max(self.shortest_length(cfg, step), min(step + steps_left, self.most_steps))
         lr_decay_iters = length if self.decay_follows_length else cfg.lr_decay_iters
         return replace(cfg, max_iters=length, lr_decay_iters=lr_decay_iters)
@@ -47,9 +44,8 @@ class Clock:
             steps -= steps % cfg.eval_interval
         return (self.step_ends[-1] - self.step_ends[-1 - steps]) / steps
 
-    def seconds_left(self) -> float:
-        ending = self.final_eval_seconds + ENDING_SECONDS + ENDING_SECONDS_PER_PARAMETER * self.parameters
-        return self.deadline - ending - self.step_ends[-1]
+    def steps_left(self, cfg: Settings) -> float:
+        return (self.deadline - self.step_ends[-1]) / self.step_seconds(cfg) - self.final_eval_steps
 
     def decay_fraction(self, cfg: Settings) -> float:
         """The share of the steps after the warm-up whose learning rate depends on the length."""
@@ -71,7 +67,7 @@ class Clock:
             notice("warning: the time is up before the warm-up is over. Raise --minutes, or lower --warmup_iters.")
         if len(self.step_ends) < 2:
             return
-        spare_seconds = self.seconds_left() - (cfg.max_iters - step) * self.step_seconds(cfg)
+        spare_seconds = (step + self.steps_left(cfg) - cfg.max_iters) * self.step_seconds(cfg)
         if spare_seconds < -0.1 * 60 * cfg.minutes:
             notice(f"warning: the run will end about {-spare_seconds:,.0f} s late. It needs more --minutes.")
         elif spare_seconds > 0.1 * 60 * cfg.minutes and cfg.max_iters == self.most_steps:

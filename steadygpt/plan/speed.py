@@ -58,10 +58,19 @@ def estimate_step_seconds(cfg: Settings, facts: Facts) -> float:
     return in_python + step_flops(cfg) / (STEP_EFFICIENCY * facts.speed)
 
 
+def ending_seconds(parameters: int) -> float:
+    """For the last save, the sample and the exit."""
+    return 0.7 + 4e-8 * parameters
+
+
+def evaluation_steps(cfg: Settings, facts: Facts, final: bool = False) -> float:
+    """What an evaluation costs, in training steps. The final one scores the usual windows too."""
+    tokens = min(facts.val_tokens, cfg.eval_iters * cfg.batch_size * cfg.model.block_size)
+    if final:
+        tokens += min(facts.val_tokens, cfg.final_eval_tokens)
+    return FORWARD_SHARE * tokens / (cfg.rows_per_step * cfg.model.block_size)
+
+
 def estimate_seconds(cfg: Settings, facts: Facts, steps: int) -> float:
-    """For that many steps, the evaluations among them and the final one."""
-    evaluations = 1 + steps / cfg.eval_interval
-    evaluated = evaluations * min(facts.val_tokens, cfg.eval_iters * cfg.batch_size * cfg.model.block_size)
-    evaluated += min(facts.val_tokens, cfg.final_eval_tokens)
-    as_steps = FORWARD_SHARE * evaluated / (cfg.rows_per_step * cfg.model.block_size)
-    return START_UP_SECONDS + (steps + as_steps) * estimate_step_seconds(cfg, facts)
+    evaluating = steps / cfg.eval_interval * evaluation_steps(cfg, facts) + evaluation_steps(cfg, facts, final=True)
+    return START_UP_SECONDS + (steps + evaluating) * estimate_step_seconds(cfg, facts)

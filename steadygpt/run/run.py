@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -230,16 +229,10 @@ class Run(Generic[Recipe]):
     def score(self, model: GPT, data: Data, final: bool = False) -> Score:
         """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
         cfg, rows = self.cfg, data.val
-        final_count = max(1, cfg.final_eval_tokens // cfg.model.block_size)
-        count = final_count if final else self.progress.eval_rows
+        count = max(1, cfg.final_eval_tokens // cfg.model.block_size) if final else self.progress.eval_rows
         from_start = final and cfg.final_eval_from == "start"
         chosen = itertools.islice(rows.spread(rows.count), count) if from_start else rows.spread(count)
-        start = time.perf_counter()
-        score = score_rows(model, rows, chosen, cfg.batch_size, data.tokenizer, self.device, self.world)
-        if self.clock and data is self.data:  # the last evaluation scores these windows, and then the final ones
-            share = min(final_count, rows.count) / min(count, rows.count)
-            self.clock.final_eval_seconds = (time.perf_counter() - start) * (1 + share)
-        return score
+        return score_rows(model, rows, chosen, cfg.batch_size, data.tokenizer, self.device, self.world)
 
     @cached_property
     def validation_tokens(self) -> int:

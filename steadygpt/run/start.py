@@ -27,7 +27,7 @@ from steadygpt.optim.lora import add_adapters
 from steadygpt.plan import time_budget
 from steadygpt.plan.clock import Clock
 from steadygpt.plan.memory import check_state_fits, total_memory
-from steadygpt.plan.speed import measure_speed
+from steadygpt.plan.speed import ending_seconds, evaluation_steps, measure_speed
 from steadygpt.run import resume
 from steadygpt.run.code_snapshot import CodeSnapshot, describe_machine
 from steadygpt.run.progress import Progress
@@ -115,10 +115,13 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
         run = Run(cfg, device, world, run_dir, rows, checkpoint, origin.is_same_run, progress, code, record, machine)
         progress.history.length_is_open = origin.length_is_open
         if origin.length_is_open:
-            deadline = started + 60 * cfg.minutes - progress.elapsed
-            decay_follows_length = "lr_decay_iters" not in origin.asked
-            most_steps = time_budget.most_steps(cfg, facts)
-            run.clock = Clock(deadline, most_steps, decay_follows_length, record["parameters"], world)
+            run.clock = Clock(
+                deadline=started + 60 * cfg.minutes - progress.elapsed - ending_seconds(record["parameters"]),
+                final_eval_steps=evaluation_steps(cfg, facts, final=True),
+                most_steps=time_budget.most_steps(cfg, facts),
+                decay_follows_length="lr_decay_iters" not in origin.asked,
+                world=world,
+            )
         if cfg.eval_only:
             notice(f"evaluating {checkpoint.folder if checkpoint else cfg.init_from}")
         if checkpoint and (cfg.eval_only or not run.should_stop):

@@ -52,6 +52,7 @@ def machine(monkeypatch):
     monkeypatch.setattr("steadygpt.plan.clock.time", clock)
     monkeypatch.setattr("steadygpt.run.metrics.Monitor.elapsed", lambda self: self.progress.step * machine.step)
     monkeypatch.setattr("steadygpt.run.start.command_start", start)
+    monkeypatch.setattr("steadygpt.plan.speed.FORWARD_SHARE", 0)
     monkeypatch.setattr("steadygpt.run.start.measure_speed", lambda _: machine.speed)
     monkeypatch.setattr(train, "train_step", step)
     Path("my.txt").write_text(prose(4000), encoding="utf-8")
@@ -75,7 +76,7 @@ def test_the_steps_fill_the_time_and_the_run_is_one_of_that_length(machine):
 def simulate(seconds_of_step, budget, **values):
     """A run's learning rates, its final settings and the moment at which it ends."""
     cfg = resolve_without_data({"vocab_size": 64, "minutes": budget / 60} | values, CPU_DEVICE)
-    clock, now, rates = Clock(budget, 10**9, "lr_decay_iters" not in values, 0, World()), 0, []
+    clock, now, rates = Clock(budget, 0, 10**9, "lr_decay_iters" not in values, World()), 0, []
     with mock.patch("steadygpt.plan.clock.time", SimpleNamespace(perf_counter=lambda: now)):
         while len(rates) < cfg.max_iters:
             now += seconds_of_step(now, len(rates))
@@ -113,16 +114,16 @@ def test_evaluation_comes_out_of_the_time():
     assert cfg.max_iters == pytest.approx(250, abs=8) and end == pytest.approx(1000, rel=0.03)
 
 
-def test_the_final_evaluation_is_timed_from_the_earlier_ones(machine, monkeypatch):
+def test_the_final_evaluation_has_its_time_and_a_busy_first_one_doesnt_cut_the_run_short(machine, monkeypatch):
     def slowly(model, split, chosen, *others):
         chosen = list(chosen)
-        machine.now += 300 * len(chosen) / split.count
+        machine.now += len(chosen) * machine.step / 3 * (9 if machine.now == 0 else 1)  # a step is one row
         return score_rows(model, split, chosen, *others)
 
     monkeypatch.setattr("steadygpt.run.run.score_rows", slowly)
-    monkeypatch.setattr("steadygpt.run.run.time", SimpleNamespace(perf_counter=lambda: machine.now))
-    ok("train", *COMMAND, "--batch_size=1", "--eval_iters=1", "--final_eval_tokens=1e6")
-    assert recorded(RUN)["max_iters"] == 19 and 23.9 * 60 < machine.now <= 24.9 * 60
+    monkeypatch.setattr("steadygpt.plan.speed.FORWARD_SHARE", 1 / 3)
+    ok("train", *COMMAND, "--batch_size=1", "--block_size=64", "--eval_iters=1", "--final_eval_tokens=960")
+    assert recorded(RUN)["max_iters"] == 16 and machine.now == pytest.approx(24.9 * 60, abs=60)
 
 
 def test_once_the_length_is_fixed_it_is_saved_and_a_resume_is_exact(machine):

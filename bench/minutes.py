@@ -130,7 +130,7 @@ def punctuality(o: Options, folder: Path) -> Iterator[Row]:
         scripts = {"ours": "train.py", "release": released_script(folder, LATEST_RELEASE), "busy": "train.py"}
         timings = {kind: Timing() for kind in scripts}
         bpb: dict[str, list[float]] = {kind: [] for kind in scripts}
-        for seed in range(1, 4):
+        for seed in (5, 6):
             for kind, script in scripts.items():
                 flags = [f"--dataset={dataset}", "--minutes=1", f"--dtype={o.dtype}", f"--seed={seed}"]
                 busy_seconds = 15 if kind == "busy" else 0

@@ -15,6 +15,7 @@ from steadygpt.errors import notice
 from steadygpt.keys import Settings
 
 Recipe = TypeVar("Recipe", bound=Settings)
+MAX_FINAL_EVAL_SHARE = 0.25  # of the time. Without a limit, a few very slow steps would leave no time for any more.
 
 
 @dataclass
@@ -45,7 +46,9 @@ class Clock:
         return (self.step_ends[-1] - self.step_ends[-1 - steps]) / steps
 
     def steps_left(self, cfg: Settings) -> float:
-        return (self.deadline - self.step_ends[-1]) / self.step_seconds(cfg) - self.final_eval_steps
+        step_seconds = self.step_seconds(cfg)
+        final_eval_seconds = min(self.final_eval_steps * step_seconds, MAX_FINAL_EVAL_SHARE * 60 * cfg.minutes)
+        return (self.deadline - final_eval_seconds - self.step_ends[-1]) / step_seconds
 
     def decay_fraction(self, cfg: Settings) -> float:
         """The share of the steps after the warm-up whose learning rate depends on the length."""

@@ -60,7 +60,7 @@ def estimate_step_seconds(cfg: Settings, facts: Facts) -> float:
 
 def ending_seconds(parameters: int) -> float:
     """For the last save, the sample and the exit."""
-    return 0.7 + 4e-8 * parameters
+    return 1 + 4e-8 * parameters
 
 
 def evaluation_steps(cfg: Settings, facts: Facts, final: bool = False) -> float:

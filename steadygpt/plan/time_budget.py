@@ -20,7 +20,7 @@ MAX_VOCABULARY, BYTES_PER_ID = 32768, 250  # a BPE has at most one id for that m
 MAX_BATCH_TOKENS = 1 << 14  # in one forward pass, which bounds the memory
 EVAL_SHARE, FINAL_EVAL_SHARE = 0.03, 0.1  # of the time
 SECONDS_WORTH_COMPILING = {"cpu": 900, "cuda": 180}
-DECAY_FRACTION = 0.25  # a later decay ends nearer its time, and a longer one at a slightly lower loss
+DECAY_FRACTION = 0.2  # a later decay ends nearer its time, and a longer one at a slightly lower loss
 
 
 def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:

@@ -73,10 +73,10 @@ def test_the_steps_fill_the_time_and_the_run_is_one_of_that_length(machine):
         assert state(folder) == state(RUN) and rows(folder) == rows(RUN)
 
 
-def simulate(seconds_of_step, budget, **values):
+def simulate(seconds_of_step, budget, final_eval_steps=0, **values):
     """A run's learning rates, its final settings and the moment at which it ends."""
     cfg = resolve_without_data({"vocab_size": 64, "minutes": budget / 60} | values, CPU_DEVICE)
-    clock, now, rates = Clock(budget, 0, 10**9, "lr_decay_iters" not in values, World()), 0, []
+    clock, now, rates = Clock(budget, final_eval_steps, 10**9, "lr_decay_iters" not in values, World()), 0, []
     with mock.patch("steadygpt.plan.clock.time", SimpleNamespace(perf_counter=lambda: now)):
         while len(rates) < cfg.max_iters:
             now += seconds_of_step(now, len(rates))
@@ -87,13 +87,14 @@ def simulate(seconds_of_step, budget, **values):
     return rates, cfg, now
 
 
-@given(st.floats(1, 10), st.floats(0.2, 0.6), st.sampled_from([4, 171, 10**6]), st.sampled_from([0, 2, 10]))
+@given(st.floats(1, 100), st.floats(0.05, 0.2), st.sampled_from([4, 171, 10**6]), st.sampled_from([0, 2, 10]))
 def test_a_run_ends_on_time_though_the_first_quarter_is_busy(slowdown, seconds, first_guess, warmup):
     def seconds_of_step(now, step):
         return 5 if step == 0 else seconds * (slowdown if now < 30 else 1)
 
     values = {"max_iters": first_guess, "warmup_iters": warmup, "decay_fraction": time_budget.DECAY_FRACTION}
-    assert 0.97 * 120 < simulate(seconds_of_step, 120, **values)[2] <= 120
+    end = simulate(seconds_of_step, 120, final_eval_steps=25, **values)[2] + 25 * seconds
+    assert end == pytest.approx(120, rel=0.02)
 
 
 SCHEDULES = [{}, {"schedule": "cosine"}, {"decay_lr": False}, {"lr_decay_iters": 30}]

@@ -10,7 +10,7 @@ from helpers import ROOT, TINY, as_one_rank, finish, fork, free_port, ok, rows, 
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 # Each rank leaves its process id in a file.
 PID = """Path(f"pid{__import__('os').environ['RANK']}").write_text(str(__import__("os").getpid()))"""
-TELL = [("    command, folder = ", f"    {PID}\n    command, folder = ")]
+TELL = [("    command = ", f"    {PID}\n    command = ")]
 # The worst that a restart brings: a count of zero, and a late rank 0, whose old address is still in torchrun's store.
 AWKWARD = [
     ("import json\n", "import json, os, time\nos.environ['TORCHELASTIC_RESTART_COUNT'] = '0'\n"),

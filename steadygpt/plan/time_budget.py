@@ -20,7 +20,7 @@ MAX_VOCABULARY, BYTES_PER_ID = 32768, 250  # a BPE has at most one id for that m
 MAX_BATCH_TOKENS = 1 << 14  # in one forward pass, which bounds the memory
 EVAL_SHARE, FINAL_EVAL_SHARE = 0.03, 0.1  # of the time
 SECONDS_WORTH_COMPILING = {"cpu": 900, "cuda": 180}
-DECAY_FRACTION = 0.2  # a later decay ends nearer its time, and a longer one at a slightly lower loss
+DECAY_FRACTION = 0.2  # a shorter decay makes a run more punctual, and a longer one lowers the loss a little
 
 
 def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
@@ -39,12 +39,13 @@ def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
         if "batch_size" in unset:
             accumulation = asked.get("gradient_accumulation_steps")
             choose(**choose_batch(batch_tokens(scale), cfg.model.block_size, facts.processes, accumulation))
-    cfg = choose(batch_size=choose().batch_size)  # in fine-tuning, its default would change once there is a length
+    cfg = resolve(chosen | dict(asked), facts)
+    choose(batch_size=cfg.batch_size)  # in fine-tuning, its default would change once there is a length
 
     step_seconds = estimate_step_seconds(cfg, facts)
     if plans_length(asked):
         in_time = int((60 * asked["minutes"] - START_UP_SECONDS) / step_seconds)
-        cfg = choose(max_iters=min(max(4, in_time), most_steps(cfg, facts)))  # four steps let the clock time one
+        cfg = choose(max_iters=min(max(4, in_time), most_steps(cfg, facts)))  # the clock needs a few steps to time
         # Whatever else follows the length is chosen now, since the length will change. A cosine decays from the end
         # of its warm-up, so only that is left for timing its steps.
         decay_fraction = DECAY_FRACTION if cfg.schedule == "linear" else cfg.decay_fraction

@@ -69,8 +69,11 @@ def dry_run(command: dict[str, Any], script: start.Script[Any]) -> dict[str, Any
         cfg, pinned = start.work_out_settings(origin, facts)
         start.check_run(script, origin, cfg, facts, data)
         if checkpoint := origin.checkpoint:
-            is_same_dataset = redact(cfg.dataset) == checkpoint.manifest["settings"]["dataset"]
-            fingerprint = data.fingerprint if data else checkpoint.manifest["data"] if is_same_dataset else "unknown"
+            if data:
+                fingerprint = data.fingerprint
+            else:  # data that wasn't opened can only be known by its name
+                is_same_dataset = redact(cfg.dataset) == checkpoint.manifest["settings"]["dataset"]
+                fingerprint = checkpoint.manifest["data"] if is_same_dataset else "unknown"
             changes = resume.check_changes(origin, cfg, facts, fingerprint, CodeSnapshot(script.folder))
             resume.announce_changes(checkpoint, cfg, changes, script.get_lr)
 
@@ -190,8 +193,10 @@ def estimate_facts(facts: Facts, size: DatasetSize) -> Facts:
 
 
 def vocabulary_size(origin: Origin, name: str) -> int:
-    if model := origin.checkpoint.manifest["model"] if origin.checkpoint else origin.base_model:
-        return model["vocab_size"]
+    if origin.checkpoint:
+        return origin.checkpoint.manifest["model"]["vocab_size"]
+    if origin.base_model:
+        return origin.base_model["vocab_size"]
     return int(name[4:]) if name.startswith("bpe:") else IDS.get(name.partition("_")[0], IDS["o200k"])
 
 

@@ -118,8 +118,7 @@ class RunDir:
     def prepare_for_training(self, start: Checkpoint | None, is_same_run: bool) -> None:
         """Make the folder agree with the step that training starts from. Every rank calls this, after restoring."""
         step = start.progress.step if start else 0
-        latest, earliest = self.world.max(step, -step)
-        if latest != -earliest:
+        if self.world.min(step) != self.world.max(step):
             raise BadInput(f"The processes found different checkpoints in {self.path}. Put it on a shared disk.")
         if not self.writes:
             return

@@ -108,7 +108,10 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
         progress.eval_rows = progress.eval_rows or cfg.eval_iters * cfg.batch_size
         record = make_record(origin, pinned, cfg, facts, model, data)
         # Runs of one command may choose different tokenizers, so compare.py knows their text by this.
-        record["text"] = text.fingerprint() if text else checkpoint.manifest.get("text") if checkpoint else None
+        if checkpoint:
+            record["text"] = checkpoint.manifest.get("text")
+        else:
+            record["text"] = text.fingerprint() if text else None
         machine = describe_machine(device.name(), world.size)
         machine["vocabulary"] = hashlib.sha256(b"\0".join(data.tokenizer.pieces)).hexdigest()
         rows = Data(data, cfg)
@@ -144,7 +147,7 @@ def open_folder(command: dict[str, Any], world: World, groups: list[type]) -> It
 
 
 def gather_facts(origin: Origin, world: World, script: Script[Any], measures_speed: bool) -> tuple[Device, Facts]:
-    """Those that don't depend on the data."""
+    """The device, and the facts that don't depend on the data."""
     device = build(Device, origin.asked).resolved(world.local_rank if world.size > 1 else None)
     worth_compiling = flops_worth_compiling(device.where)
     facts = Facts(script.model_config, script.recipe, device, world.size, worth_compiling, origin.base_model)

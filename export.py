@@ -19,10 +19,10 @@ from safetensors import SafetensorError
 from model import GPT
 from steadygpt.atomic import commit
 from steadygpt.cli import build, parse
-from steadygpt.convert.hf_tokenizer import EXPORTED
 from steadygpt.convert.load import LoadSettings
 from steadygpt.convert.to_gguf import write_gguf
 from steadygpt.convert.to_hf import stock_model, write_folder
+from steadygpt.data.model_tokenizer import EXPORTED
 from steadygpt.errors import BadInput, RunFailed, run_script
 from steadygpt.keys import AUTO
 

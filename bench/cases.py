@@ -20,7 +20,7 @@ from steadygpt.cli import build, parse
 from steadygpt.data import loader
 from steadygpt.data.dataset import open_dataset
 from steadygpt.data.prepare import cores
-from steadygpt.data.tokenizer import named_tokenizer
+from steadygpt.data.vocabularies import named_tokenizer
 from steadygpt.device import cpu_has_bf16
 from steadygpt.errors import notice
 from steadygpt.fast.flops import count_flops

@@ -11,7 +11,6 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -139,7 +138,7 @@ def run_command(timing: Timing, *arguments: object) -> str:
 
 
 def shakespeare_file(o: Options) -> Path:
-    return files_of("dataset", DataSettings(dataset=o.shakespeare), Counter(), {})[0].absolute()
+    return files_of("dataset", DataSettings(dataset=o.shakespeare), [], {})[0].absolute()
 
 
 def released_script(folder: Path, release: str = RELEASE) -> str:

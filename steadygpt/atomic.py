@@ -5,10 +5,11 @@ import hashlib
 import json
 import math
 import os
+import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -79,6 +80,41 @@ def commit(temporary: Path, final: Path) -> None:
     sync_all(temporary)
     retry_on_windows(temporary.replace, final)
     sync(final.parent, whole_drive=True)
+
+
+@contextlib.contextmanager
+def building(final: Path) -> Iterator[Path | None]:
+    """A hidden path to write a file or a folder at, which becomes `final` if the block succeeds. Other processes wait
+    for their turn, and get None if `final` exists by then."""
+    from filelock import FileLock
+
+    temporary = final.with_name(f".{final.name}.tmp")
+    with FileLock(temporary.with_suffix(".lock")):
+        if final.exists():
+            yield None
+            return
+        remove(temporary)
+        try:
+            yield temporary
+            commit(temporary, final)
+        finally:
+            remove(temporary)
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Remove what killed processes were building. A live one holds its lock."""
+    for temporary in folder.glob(".*.tmp"):
+        from filelock import FileLock
+
+        with contextlib.suppress(OSError), FileLock(temporary.with_suffix(".lock"), timeout=0):
+            remove(temporary)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

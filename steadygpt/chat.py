@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from steadygpt.completion import Completion, show
 from steadygpt.data.chat_template import Message
-from steadygpt.data.readers import open_text
+from steadygpt.data.opening import open_text
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
 

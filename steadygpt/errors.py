@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TextIO
 
 from steadygpt.urls import redact
@@ -44,6 +44,11 @@ def tell(message: str) -> None:
     with contextlib.suppress(OSError):
         erase_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
         print(erase_bar + redact(message), file=sys.stderr, flush=True)
+
+
+def brief_list(names: Iterable[str], most: int = 8) -> str:
+    names = [name if len(name) <= 60 else f"{name[:57]}..." for name in names]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def require(module: str, purpose: str) -> Any:

@@ -20,6 +20,7 @@ Free = Annotated[T, "free"]  # may change at any start, since it doesn't affect 
 Fixed = Annotated[T, "fixed"]  # never changes inside a run
 
 AUTO: Any = None  # a default that is worked out from the other settings
+MAX_VOCAB_SIZE = 1 << 22  # of ids that come with no vocabulary
 Count = Annotated[int, ">= 1"]
 Natural = Annotated[int, ">= 0"]
 Positive = Annotated[float, "> 0"]
@@ -58,10 +59,11 @@ class DataSettings:
 
     dataset: str = ""  # a name under data/, or a file, folder, glob, URL or hf://datasets/OWNER/NAME/FILES
     data_dir: Free[str] = "data"  # holds named datasets, and prepared tokens under prepared/
-    tokenizer: Fixed[str] = AUTO  # char, byte, bpe:N or a tiktoken encoding such as gpt2. Default: char, or the model's
+    tokenizer: Fixed[str] = AUTO  # char, byte, bpe:N, gpt2, a tokenizer.json, a model's folder or a hub name
+    vocab_size: Fixed[Annotated[int, ">= 2", f"<= {MAX_VOCAB_SIZE}"]] = AUTO  # for .bin files of your own ids
     val_fraction: Annotated[Positive, "< 1"] = AUTO  # share of the data that is held out. Default: 0.1
     val_dataset: str = ""  # separate validation data, in place of val_fraction
-    encoding: str = ""  # for text files that aren't UTF-8 and have no byte-order mark, such as cp1252
+    encoding: str = ""  # of the text files, if they aren't Unicode, such as cp1252
     documents: Literal["file", "line", "paragraph"] = AUTO  # how to split plain text. Default: one file is one text
     text_key: str = ""  # the field of each record that holds its text or its chat messages
     prompt_key: str = ""  # the field that holds the prompt, which the loss leaves out

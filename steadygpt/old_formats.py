@@ -1,7 +1,7 @@
 """Upgrading what earlier releases wrote, as it is loaded. No other file knows that there were earlier formats.
 
-Checkpoint 1 and prepared data 1 are release 0.1's. Checkpoint 2 and prepared data 2 are release 0.2's. Nothing on the
-disk is rewritten.
+Checkpoint 1 and prepared data 1 are release 0.1's. Checkpoint 2 and prepared data 2 are release 0.2's. Prepared data 3
+has the same files as 2, made by other rules for reading and splitting. Nothing on the disk is rewritten.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import yaml
 
-from steadygpt.atomic import fingerprint, read_json, sha256
+from steadygpt.atomic import fingerprint, sha256
 from steadygpt.cli import build, keys_marked, keys_of
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import CommandSettings, DataSettings, Settings
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from steadygpt.data.token_files import Dataset
     from steadygpt.data.tokenizer import Tokenizer
 
-CHECKPOINT_VERSION, DATA_VERSION = 3, 2  # what is written today
+CHECKPOINT_VERSION, DATA_VERSION = 3, 3  # what is written today
 
 
 def refuse_newer(folder: Path, kind: str, version: int, newest: int) -> None:
@@ -132,24 +132,41 @@ def upgrade_data_meta(folder: Path, meta: dict[str, Any], max_hashed_bytes: int)
 
 
 def find_old_tokens(
-    run: Mapping[str, Any], describe_text: Callable[[], Text], settings: DataSettings, tokenizer: Tokenizer | str
+    run: Mapping[str, Any],
+    text: Text,
+    all_files: Callable[[], Text],
+    settings: DataSettings,
+    tokenizer: Tokenizer | str,
 ) -> Path | None:
-    """Release 0.1 read and split some data in other ways, so its runs go on with what it made of the same text."""
-    if run.get("data_format") != 1:
+    """Earlier releases read and split data in other ways, so their runs go on with what they made of the same text."""
+    version = run.get("data_format", DATA_VERSION)
+    if version == DATA_VERSION:
         return None
-    text = describe_text()
+    has_same_keys = text.fraction < 1 and all(
+        run["settings"].get(key, value) == value for key, value in vars(settings).items() if key != "data_dir"
+    )
+    last_edit = max(path.stat().st_mtime for file in text.stamps for path in (file, file.parent))
+    digests = {digest for files in (text, all_files()) for digest in old_digests(version, files, settings, tokenizer)}
+    for meta in Path(settings.data_dir, "prepared").glob("[!.]*/meta.json"):
+        # The folder's name is a hash of its text. Where the release chose other files, their times have to tell.
+        is_same_text = meta.parent.name[-12:] in digests or (has_same_keys and last_edit <= meta.stat().st_mtime)
+        if is_same_text and json.dumps(run["data"]) in meta.read_text(encoding="utf-8"):
+            return meta.parent
+    return None
+
+
+def old_digests(version: int, text: Text, settings: DataSettings, tokenizer: Tokenizer | str) -> list[str]:
+    """With which a release ended the name of this text's prepared folder."""
+    if version == 2:
+        return [text.fingerprint(vocabulary, version) for vocabulary in (settings.tokenizer or "", tokenizer)]
 
     def identify(path: Path) -> tuple[str, Any]:
         size, time, digest = text.stamps[path]
         return Path(path.name.lower().removesuffix(".gz")).suffix, digest or (str(path), size, time)
 
     sources = [[identify(path) for path in group] for group in (text.files, text.val_files)]
-    for vocabulary in (settings.tokenizer, getattr(tokenizer, "spec", None)):
-        digest = fingerprint([1, sources, text.options, text.fraction, vocabulary])[:12]
-        for meta in Path(settings.data_dir, "prepared").glob(f"*-{digest}/meta.json"):
-            if read_json(meta)["fingerprint"] == run["data"]:
-                return meta.parent
-    return None
+    vocabularies = settings.tokenizer, getattr(tokenizer, "spec", None)
+    return [fingerprint([1, sources, text.options, text.fraction, vocabulary])[:12] for vocabulary in vocabularies]
 
 
 def keep_old_batches(run: Mapping[str, Any], data: Dataset) -> None:
@@ -159,15 +176,16 @@ def keep_old_batches(run: Mapping[str, Any], data: Dataset) -> None:
 
 
 def refuse_if_tokens_are_gone(run: Mapping[str, Any], data: Dataset, command: Mapping[str, Any]) -> None:
-    """Only release 0.1 can make such tokens again. While they exist, other tokens mean that the text has changed."""
-    if run["data_format"] != 1 or data.fingerprint == run["data"] or command.keys() & keys_of(DataSettings):
+    """Only the run's release can make them again. While they exist, other tokens mean that the text has changed."""
+    if run["data_format"] == DATA_VERSION or data.fingerprint == run["data"] or command.keys() & keys_of(DataSettings):
         return
     cache = Path(data.settings.data_dir) / "prepared"
     was_prepared_here = data.folder.parent == cache
     if was_prepared_here and not any(json.dumps(run["data"]) in meta.read_text() for meta in cache.glob("*/meta.json")):
         raise BadInput(
             f"The tokens that this run began on are gone from {cache}, and its text gives others now. "
-            "Restore them, or prepare them with release 0.1. To go on with the new ones, name the --dataset."
+            f"Restore them, or prepare them with release 0.{run['data_format']}. To go on with the new ones, name "
+            "the --dataset."
         )
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from steadygpt.data.chat_records import plain, unwrap
-from steadygpt.data.readers import read_records
+from steadygpt.data.chat_records import fields_of
+from steadygpt.data.record_files import read_records
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import Device
 from steadygpt.errors import BadInput
@@ -32,12 +32,10 @@ class Example(NamedTuple):
 
 
 def read_examples(task: str, path: Path, encoding: str, limit: int | None) -> list[Example]:
-    examples, headings = [], {"text", "ctx"}
-    tops = read_records(path, encoding, headings, Counter())
-    records = ((line, record) for line, top in tops for record in unwrap(top, headings, Counter()))
-    for line, record in itertools.islice(records, limit):
+    examples = []
+    for line, record in itertools.islice(read_records(path, encoding, {"text", "ctx"}, Counter()), limit):
+        fields = fields_of(record)
         try:
-            fields = {plain(name): value for name, value in record.items()}
             if task == "lambada":
                 context, word = fields["text"].rstrip().rsplit(" ", 1)
                 example = Example(context, [word], None)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from steadygpt.atomic import read_json
 from steadygpt.convert.hf_reference import is_transposed, layer_names
-from steadygpt.convert.hf_tokenizer import folder_tokenizer
+from steadygpt.data.model_tokenizer import folder_tokenizer
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput
 

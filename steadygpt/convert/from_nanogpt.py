@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from steadygpt.convert.from_hf import Loaded, convert
-from steadygpt.data.token_files import nanogpt_tokenizer
-from steadygpt.data.tokenizer import Tokenizer, named_tokenizer
+from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.vocabularies import meta_tokenizer, named_tokenizer
 from steadygpt.errors import BadInput, notice
 
 
@@ -35,9 +35,9 @@ def find_tokenizer(checkpoint: Path, vocab_size: int, places: list[Path]) -> Tok
     misfit = ""
     for meta in (place / "meta.pkl" for place in places):
         if meta.is_file():
-            tokenizer = nanogpt_tokenizer(meta)
+            tokenizer = meta_tokenizer(meta)
             if tokenizer.vocab_size == vocab_size:
-                notice(f"using the characters in {meta}")
+                notice(f"using the vocabulary in {meta}")
                 return tokenizer
             misfit = f", and {meta} has {tokenizer.vocab_size}"
     if vocab_size in (50257, 50304):

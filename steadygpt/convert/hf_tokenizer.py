@@ -1,87 +1,9 @@
-"""A Hugging Face folder's tokenizer, read with its template and its end tokens, and ours written in that format."""
+"""A tokenizer, written in the format of Hugging Face's tokenizer.json."""
 
-import contextlib
-from pathlib import Path
 from typing import Any
 
-from steadygpt.atomic import read_json
-from steadygpt.data.chat_template import END_OF_TEXT
-from steadygpt.data.tokenizer import (
-    HubTokenizer,
-    Tokenizer,
-    gpt2_pattern,
-    gpt2_tokenizer,
-    holds_gpt2,
-    load_tokenizer,
-    spell,
-)
-from steadygpt.errors import BadInput, notice
-
-EXPORTED = "steadygpt_tokenizer.json"  # an export's own tokenizer, with its prompt template
-
-
-def folder_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
-    if (folder / EXPORTED).is_file():
-        return load_tokenizer(folder / EXPORTED)
-    settings = optional(folder / "special_tokens_map.json") | optional(folder / "tokenizer_config.json")
-    named = {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key.endswith("_token") and isinstance(value, str | dict)
-    }
-    ends = ids_in(config) + ids_in(optional(folder / "generation_config.json"))
-    tokenizer = vocabulary_in(folder, config, named, ends)
-    tokenizer.named, tokenizer.chat = named, template_in(folder, settings)
-    end_names = named.get("eos_token"), turn_end(tokenizer)
-    ends += [i for name, i in tokenizer.specials.items() if name in end_names]
-    tokenizer.other_ends = [i for i in dict.fromkeys(ends) if i != tokenizer.eot and i in tokenizer.special_names]
-    return tokenizer
-
-
-def optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
-
-
-def ids_in(config: dict[str, Any]) -> list[int]:
-    ends = config.get("eos_token_id")
-    return ends if isinstance(ends, list) else [] if ends is None else [ends]
-
-
-def vocabulary_in(folder: Path, config: dict[str, Any], named: dict[str, str], ends: list[int]) -> Tokenizer:
-    file = optional(folder / "tokenizer.json")
-    plain = len(file.get("added_tokens", [])) <= 1 and not (file.get("pre_tokenizer") or {}).get("add_prefix_space")
-    if config["model_type"] == "gpt2" and plain and holds_gpt2(folder):
-        return gpt2_tokenizer(folder)
-    if file.get("model", {}).get("type", "BPE") != "BPE" or not file:
-        raise BadInput(f"{folder} needs a tokenizer.json of the BPE kind. Save the model's tokenizer there.")
-    for token in file.get("added_tokens", []):  # as in transformers, these are special whatever that file says
-        token["special"] = token["special"] or token["content"] in named.values() or token["id"] in ends
-    spec = {"kind": "hub", "file": file, "eot": ends[0] if ends else None}
-    tokenizer = HubTokenizer(spec)
-    if tokenizer.eot is None or tokenizer.eot >= tokenizer.vocab_size:  # a class's default, left in the config
-        spec["eot"] = tokenizer.specials.get(named.get("eos_token", END_OF_TEXT))
-    opening = tokenizer.engine.encode("").ids  # what the tokenizer adds to every text
-    return HubTokenizer(spec | {"bos": [i for i in opening if i == config.get("bos_token_id")][:1]})
-
-
-def template_in(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return (folder / "chat_template.jinja").read_text("utf-8-sig") or None
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        notice(f"note: {folder} has several chat templates, and only its default one is kept.")
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template or None
-
-
-def turn_end(tokenizer: Tokenizer) -> str | None:
-    """The token with which the template ends a response. A base model's config seldom lists it."""
-    if tokenizer.chat:
-        chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Last words"}]
-        with contextlib.suppress(BadInput):  # said if the template is ever needed
-            found = tokenizer.markers.search(tokenizer.render(chat, None, asks=False).partition("Last words")[2])
-            return found[0] if found else None
-    return None
+from steadygpt.data.tokenizer import Tokenizer, gpt2_pattern, spell
+from steadygpt.data.vocabularies import words_file
 
 
 def named_ids(tokenizer: Tokenizer) -> dict[str, int]:
@@ -114,11 +36,13 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
     spec = tokenizer.spec
     if spec["kind"] == "hub":
         return dict(spec["file"])
+    if spec["kind"] == "ids":
+        return words_file([str(i) for i in range(tokenizer.vocab_size)])
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     splitter: dict[str, Any] | None = byte_level
     names = [spell(piece) or f"<|unused{i}|>" for i, piece in enumerate(tokenizer.pieces)]
     if spec["kind"] == "char":
-        splitter, names = None, [*spec["chars"], END_OF_TEXT] if spec["eot"] else [*spec["chars"]]
+        splitter, names = None, [piece.decode() for piece in tokenizer.pieces]
     elif spec["kind"] == "tiktoken" and spec["pattern"] != gpt2_pattern():
         pattern = spec["pattern"].replace("{1,3}+", "{1,3}").replace("$", r"\z")  # as Oniguruma spells them
         split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from steadygpt.atomic import MARKER, code_hash, read_code
 from steadygpt.convert import from_hf, from_nanogpt
 from steadygpt.data.hub import hub_folder
+from steadygpt.data.model_tokenizer import TOKENIZER_FILES
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO
@@ -25,18 +28,7 @@ from steadygpt.run.state import put_together
 if TYPE_CHECKING:
     from model import GPT
 
-HUB_FILES = [
-    "config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "generation_config.json",
-    "*tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-]
+HUB_FILES = [*TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json"]
 HUB_ADVICE = "Check the name; without a network, pass a local folder."
 
 
@@ -89,6 +81,9 @@ class SavedModel:
             weights["position.weight"] = weights["position.weight"][: config["block_size"]]
         if "embed.weight" in weights:
             weights.setdefault("head.weight", weights["embed.weight"])  # tied weights are stored once
+        if config["vocab_size"] > self.config["vocab_size"]:
+            for name in weights.keys() & {"embed.weight", "head.weight"}:
+                weights[name] = grow_table(weights[name][: self.config["vocab_size"]], config["vocab_size"])
         try:
             with NoRandomWeights():
                 model = model_class.from_weights(config, weights)
@@ -104,6 +99,12 @@ class SavedModel:
             if code_hash(read_code(source)) != then:
                 notice(f"note: model.py has changed since this run, whose own scripts are in {self.checkpoint.code}.")
         return model.train(False)
+
+
+def grow_table(table: Tensor, vocab_size: int) -> Tensor:
+    """Each new row is the mean of the old ones, so a new token is never the likeliest. It is padded as in model.py."""
+    new_rows = table.mean(0).expand(vocab_size - len(table), -1)
+    return F.pad(torch.cat([table, new_rows]), (0, 0, 0, -vocab_size % 64))
 
 
 def load_saved(name: str, which: str = "best", dataset: Path | None = None) -> SavedModel:

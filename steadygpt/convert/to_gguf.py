@@ -9,6 +9,7 @@ from steadygpt.convert.hf_reference import is_transposed
 from steadygpt.convert.hf_tokenizer import named_ids, tokenizer_file
 from steadygpt.convert.to_hf import rounded
 from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.vocabularies import MARKS_PATTERN
 from steadygpt.errors import BadInput, notice, require
 
 # llama.cpp knows splitting rules by name alone. Here each is told by its steps in a tokenizer.json.
@@ -18,6 +19,7 @@ SPLITTERS = {
     ("Digits", "ByteLevel"): "smollm",
     (QWEN, "ByteLevel"): "qwen2",
     (QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), "ByteLevel"): "llama-bpe",
+    (MARKS_PATTERN, "ByteLevel"): "qwen35",
 }
 TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
 
@@ -27,7 +29,12 @@ def splitter_name(file: dict[str, Any]) -> str:
     steps = top.get("pretokenizers", [top])
     name = SPLITTERS.get(tuple(step.get("pattern", {}).get("Regex") or step.get("type") for step in steps))
     altered = any(step.get("add_prefix_space") or not step.get("individual_digits", True) for step in steps)
-    if not name or altered or (file["normalizer"] or {"type": "NFC"}) != {"type": "NFC"}:
+    if (
+        not name
+        or altered
+        or (file["normalizer"] or {"type": "NFC"}) != {"type": "NFC"}
+        or "merges" not in file["model"]
+    ):
         raise BadInput(
             "GGUF can't express this tokenizer's rule for splitting text. Use --format=hf, "
             "or train with the char, byte, gpt2 or bpe:N tokenizer."

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from steadygpt.convert.hf_reference import is_transposed, layer_names, stock_logits
-from steadygpt.convert.hf_tokenizer import EXPORTED, named_ids, tokenizer_file, with_opening
+from steadygpt.convert.hf_tokenizer import named_ids, tokenizer_file, with_opening
+from steadygpt.data.model_tokenizer import EXPORTED
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput
 

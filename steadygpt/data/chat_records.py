@@ -4,11 +4,12 @@ import functools
 import itertools
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from steadygpt.data.chat_template import HEADINGS, Message, map_strings
+from steadygpt.errors import brief_list
 
 MESSAGE_FIELDS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
 ROLES = {name: name for name in (*HEADINGS, "tool")}
@@ -50,21 +51,24 @@ def is_json_list(value: Any) -> bool:
     return isinstance(value, str) and bool(re.match(r"\s*\[\s*[{\]]", value))
 
 
-def is_token_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, int) for item in value)
-
-
 def text_of(value: Any) -> str:
+    """A list of strings is lines of text."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    if isinstance(value, list) and all(isinstance(item, int) for item in value):
+        raise ValueError("these are token ids. Pass the text that they were made from, or .bin files of tokens.")
     if not isinstance(value, str | int | float | None):
         raise ValueError(f"expected text, found {str(value)[:80]}. Write it as one string.")
     return "" if value is None else str(value)
 
 
+def is_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
 def turns_of(value: Any, role: str) -> list[Message]:
     """A list of messages, or one text in this role."""
-    if is_token_ids(value):
-        raise ValueError("these are token ids. Pass the text that they were made from, or .bin files of tokens.")
-    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+    if is_messages(value):
         return [message_of(item) for item in value]
     return [{"role": role, "content": text_of(value)}]
 
@@ -103,9 +107,10 @@ def with_parsed_arguments(calls: Any) -> Any:
 
 def from_json(value: Any) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) and value else value
-    except ValueError:
+        parsed = json.loads(value) if isinstance(value, str) and value else value
+    except (ValueError, RecursionError):
         raise ValueError(f"a chat, its tools and their arguments must be JSON. Fix {value[:80]}.") from None
+    return map_strings(parsed, str)  # which refuses deep nesting
 
 
 Keys = tuple[str, ...]  # one field, of a text or a chat; or two, of a prompt and its response
@@ -119,7 +124,11 @@ LAYOUTS: list[Keys] = [  # in order of preference
     ("query", "response"),
     ("problem", "solution"),
     *[(name,) for name in ("content", "body", "document", "story", "sentence")],
+    ("input_ids",),  # which is refused for what it is
 ]
+KNOWN_FIELDS = {name for keys in LAYOUTS for name in keys}
+FIRST_HALVES = {keys[0] for keys in LAYOUTS if len(keys) == 2}
+SECOND_HALVES = {*RESPONSES, "solution", "answers", "reply", "summary"}
 # A chat's other parts: their fields, and the values that suit. Material follows the prompt, in the same turn.
 COMPANIONS: dict[str, tuple[Keys, Callable[[Any], bool]]] = {
     "system": (("system", "system_prompt"), lambda value: isinstance(value, str)),
@@ -127,85 +136,100 @@ COMPANIONS: dict[str, tuple[Keys, Callable[[Any], bool]]] = {
     "tools": (("tools",), lambda value: isinstance(value, list) or is_json_list(value)),
     "material": (("input", "context", "passage"), lambda value: isinstance(value, str | int | float)),
 }
-TOKEN_FIELDS = ("input_ids", "token_ids", "tokens", "ids")
 SURROGATE = re.compile("[\ud800-\udfff]")
+LETTER, SEVERAL_WORDS = re.compile(r"[^\W\d]"), re.compile(r"[^\W\d],? +[^\W\d]")
 
 
-class Sample:
-    """What a file's first records say of its fields."""
+def fields_of(record: Any) -> dict[str, Any]:
+    """A bare value is a record of one field."""
+    return {plain(name): value for name, value in record.items()} if isinstance(record, dict) else {"value": record}
 
-    def __init__(self, records: Iterable[Any]) -> None:
-        self.longest: dict[str, Any] = {}  # each field's longest value
-        self.phrases: Counter[str] = Counter()  # in how many records it has several words
-        self.count = 0
-        for record in (record for record in records if isinstance(record, dict)):
-            self.count += 1
-            for name, value in ((plain(name), value) for name, value in record.items()):
-                self.longest[name] = max(self.longest.get(name), value, key=length_of)
-                self.phrases[name] += isinstance(value, str) and len(value.split(maxsplit=1)) > 1
-        self.filled = frozenset(name for name, value in self.longest.items() if is_filled(value))
+
+@functools.lru_cache
+def first_layout(present: frozenset[str], filled: frozenset[str]) -> Keys:
+    return next((keys for keys in LAYOUTS if present.issuperset(keys) and not filled.isdisjoint(keys)), ())
+
+
+def find_keys(sample: Iterable[Any]) -> Keys:
+    """A known layout, or else the one field that holds chats, or else the one field that holds text."""
+    columns = defaultdict(list)
+    for record in sample:
+        for name, value in fields_of(record).items():
+            columns[name].append(value)
+    filled = frozenset(name for name in columns if any(map(is_filled, columns[name])))
+    if known := first_layout(filled, filled):
+        return known
+    found = [name for name in columns if any(map(is_chat, columns[name]))] or text_fields(columns) or list(columns)
+    if len(found) != 1:
+        raise ValueError(f"can't tell which field holds the text. {advice(columns)}")
+    return tuple(found)
+
+
+def text_fields(columns: dict[str, list[Any]]) -> list[str]:
+    """Those that mostly have several words, and the longest. Where none has several words, all that have letters."""
+    texts = {name: [str(value) for value in values if is_filled(value)] for name, values in columns.items()}
+    records = max(map(len, columns.values()), default=0)
+    lettered = [name for name in texts if any(map(LETTER.search, texts[name]))]
+    wordy = [name for name in lettered if sum(bool(SEVERAL_WORDS.search(text)) for text in texts[name]) > records / 2]
+    if not wordy:
+        return lettered
+    longest = max(lettered, key=lambda name: max(map(len, texts[name])))
+    return list({*wordy, longest})
+
+
+def advice(fields: Iterable[str]) -> str:
+    return (
+        f"Its fields are: {brief_list(fields)}. Name a prompt and its response with --prompt_key and --response_key, "
+        "or one text or chat with --text_key."
+    )
+
+
+class RecordReader:
+    """Reads one file's records: by the keys that were named, else by a known layout, else as the sample suggests."""
+
+    def __init__(self, named: Keys, sample: Iterable[Any], tally: Counter[str]) -> None:
+        self.named, self.sample, self.tally = named, sample, tally
 
     @functools.cached_property
-    def keys(self) -> Keys:
-        found = first_layout(self.filled, self.filled)
-        if not found and len(found := tuple(self.candidates())) != 1:
-            raise ValueError(f"can't tell which field holds the text. {advice(self.longest)}")
-        return found
-
-    def candidates(self) -> list[str]:
-        """Among unknown fields, those that have the first of these signs that any has."""
-        longest = self.longest
-        words = [name for name, value in longest.items() if isinstance(value, str) and re.search(r"[^\W\d]", value)]
-        mostly_phrases = [name for name in words if 2 * self.phrases[name] > self.count]
-        has_the_longest = max(words, key=lambda name: len(longest[name]), default="") in mostly_phrases
-        return (
-            [name for name, value in longest.items() if is_chat(value)]
-            or (mostly_phrases if has_the_longest else [])
-            or [name for name in TOKEN_FIELDS if is_token_ids(longest.get(name))][:1]  # to be refused for what it is
-            or words
-            or list(longest)
-        )
-
-
-class Layout:
-    """Reads one file's records. Each goes by the first layout that it has, and else by what a sample suggests."""
-
-    def __init__(self, stated: Keys, sample: Iterable[Any], tally: Counter[str]) -> None:
-        self.stated, self.tally = stated, tally
-        self.sample = Sample(sample)
+    def keys_of_sample(self) -> Keys:
+        return find_keys(self.sample)
 
     def read(self, record: Any) -> str | Chat | None:
-        """Nothing, if it has no text or no response."""
-        if not isinstance(record, dict):
-            return self.counted(self.content({"": record}, ("",)), "bare values")
-        fields = {plain(name): value for name, value in record.items()}
+        """Returns None if the record has no text or no response."""
+        fields = fields_of(record)
         present = frozenset(name for name, value in fields.items() if value is not None)
         filled = frozenset(name for name, value in fields.items() if is_filled(value))
-        keys = self.stated or first_layout(present, filled) or self.sample.keys
+        keys: Keys = ("value",)
+        if isinstance(record, dict):
+            keys = self.named or first_layout(present, filled) or self.keys_of_sample
         if missing := [key for key in keys if key not in fields]:
             raise ValueError(f"no field {missing[0]}. {advice(fields)}")
-        content = self.content(fields, keys)
-        for name, value in fields.items():  # all that it didn't take
-            if is_filled(value):
-                self.tally[f"records whose field {name} is not used"] += 1
-        return self.counted(content, " and ".join(keys))
-
-    def counted(self, content: str | Chat | None, source: str) -> str | Chat | None:
-        self.tally[f"records read from {source}" if content else "records without a text or a response skipped"] += 1
+        left = dict(fields)
+        content = self.content(left, keys)
+        if not content:
+            self.tally["records without a text or a response skipped"] += 1
+            return None
+        unused = [name for name in left if name in filled]
+        if unused and not self.named:
+            refuse_half_example(fields, keys, unused, content)
+        self.tally[f"records read from {' and '.join(keys)}"] += 1
+        for name in unused:
+            self.tally[f"records whose field {name} is not used"] += 1
         return content
 
     def content(self, fields: dict[str, Any], keys: Keys) -> str | Chat | None:
         """Takes what it uses out of `fields`."""
-        values = map_strings([fields[key] for key in keys], self.replace_surrogates)
+        values = [map_strings(fields[key], self.replace_surrogates) for key in keys]
         for key in keys:
             fields.pop(key, None)
         if len(values) == 2:
             return self.chat(fields, self.prompt(fields, values[0]), turns_of(values[1], "assistant"))
         if keys[0] in CHATS and is_json_list(values[0]):  # as JSON in a table's cell
             values[0] = from_json(values[0])
-        if isinstance(values[0], list):
+        if is_messages(values[0]):
             return self.chat(fields, [], turns_of(values[0], "assistant"))
-        return text_of(values[0]) if is_filled(values[0]) else None
+        text = text_of(values[0])
+        return text if text.strip() else None
 
     def take(self, fields: dict[str, Any], part: str) -> list[Any]:
         """The companions that play this part, and are of a kind that can."""
@@ -214,7 +238,7 @@ class Layout:
         return map_strings([value for value in values if is_filled(value)], self.replace_surrogates)
 
     def prompt(self, fields: dict[str, Any], value: Any) -> list[Message]:
-        if isinstance(value, list):
+        if is_messages(value):
             return turns_of(value, "user")
         parts = [text_of(part) for part in (value, *self.take(fields, "material"))]
         return turns_of("\n\n".join(part for part in parts if part), "user")
@@ -258,32 +282,15 @@ class Layout:
         return text
 
 
-@functools.lru_cache
-def first_layout(present: frozenset[str], filled: frozenset[str]) -> Keys:
-    return next((keys for keys in LAYOUTS if present.issuperset(keys) and not filled.isdisjoint(keys)), ())
-
-
-def length_of(value: Any) -> int:
-    return len(str(value)) if is_filled(value) else 0
-
-
-def advice(fields: Iterable[str]) -> str:
-    return (
-        f"Its fields are: {', '.join(fields)}. Name a prompt and its response with --prompt_key and --response_key, "
-        "or one text or chat with --text_key."
-    )
-
-
-def unwrap(record: Any, headings: set[str], tally: Counter[str]) -> list[Any]:
-    """The records inside {"data": [...]} or a bare list; else the record itself."""
-
-    def holds_records(value: Any) -> bool:
-        return isinstance(value, list) and not is_chat(value) and not is_token_ids(value)
-
-    if isinstance(record, dict) and not headings & set(map(plain, record)):
-        lists = [name for name, value in record.items() if holds_records(value) and value]
-        first = record[lists[0]][0] if len(lists) == 1 else None
-        if lists and (len(record) == 1 or (isinstance(first, dict) and headings & set(map(plain, first)))):
-            tally.update(f"records whose field {name} is not used" for name in record if name != lists[0])
-            record = record[lists[0]]
-    return record if holds_records(record) else [record]
+def refuse_half_example(fields: dict[str, Any], keys: Keys, unused: list[str], content: str | Chat) -> None:
+    """A field that is named like a prompt or a response may be left unused only if it repeats what is read."""
+    if isinstance(content, str):
+        text, halves = content, set(unused) if keys[0] in FIRST_HALVES else FIRST_HALVES | SECOND_HALVES
+    else:  # it has its response, and a list of messages has its prompt too
+        text, halves = content.words(), FIRST_HALVES if len(keys) == 2 else set()
+    for name in unused:
+        if name in halves and str(fields[name]).strip() not in text:
+            raise ValueError(
+                f"reading {' and '.join(keys)} would drop {name}, which looks like a part of the same example. "
+                f"{advice(fields)}"
+            )

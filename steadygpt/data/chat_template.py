@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 END_OF_TEXT = "<|endoftext|>"
 BREAK, KEEP = "\ufdd0", "\ufdd1"  # a BREAK that is the text's own is followed by KEEP
 RESTORING = {f"{BREAK}(?!{KEEP})": "", BREAK + KEEP: BREAK}  # replacements, in order
+MAX_DEPTH = 64  # levels of lists and objects in a field that is read
+FEW_TURNS = 8  # responses in a chat. Up to so many, rendering the chat again for each one is cheap.
 MARKERS_READ = "special tokens read from their names"  # one of preparation's counts
 Message = dict[str, Any]  # its role, its content, and whatever else a template may read
 Format = str | dict[str, str]  # a model's own Jinja template, or steadygpt's heading for each role
@@ -45,7 +48,7 @@ def escape_special_tokens(value: Any, markers: re.Pattern[str]) -> Any:
     def broken_up(text: str) -> str:
         return markers.sub(lambda name: BREAK.join(name[0]), as_marked(text))
 
-    return map_strings(value, broken_up)
+    return map_strings(value, broken_up, levels=math.inf)
 
 
 def restore(text: str) -> str:
@@ -54,13 +57,15 @@ def restore(text: str) -> str:
     return text
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """Throughout a nest of dicts and lists."""
+def map_strings(value: Any, change: Callable[[str], str], levels: float = MAX_DEPTH) -> Any:
+    """Throughout a nest of dicts and lists, which may be this many levels deep."""
+    if not isinstance(value, dict | list | tuple):
+        return change(value) if isinstance(value, str) else value
+    if levels < 1:
+        raise ValueError(f"a field is nested over {MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, dict):
-        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+        return {map_strings(key, change): map_strings(item, change, levels - 1) for key, item in value.items()}
+    return [map_strings(item, change, levels - 1) for item in value]
 
 
 @functools.cache
@@ -122,19 +127,13 @@ class Example(NamedTuple):
 def examples_of(chat: Chat, tokenizer: Tokenizer, tally: Counter[str]) -> list[Example]:
     """Each response comes after the very prompt that it would get in sampling. That takes one example, unless the
     template rewrites earlier turns as the chat grows, as Qwen3's drops their reasoning."""
-    end_token = any_of(name for name, i in tokenizer.specials.items() if i in tokenizer.ends)
-    examples: list[Example] = []
-    for turn in chat.responses:
-        if turn == 0 and isinstance(tokenizer.chat, str):
-            tally["responses with no prompt, not scored"] += 1
-            continue
-        prompt = tokenizer.render(chat.messages[:turn], chat.tools, asks=True)
-        text = tokenizer.render(chat.messages[: turn + 1], chat.tools, asks=False)
-        if not text.startswith(prompt):
-            raise BadInput(f"The model's template changes the prompt once a response follows it, {NO_MASK}")
-        if not (end := end_token.search(text, len(prompt))):
-            raise BadInput(f"The model's template puts no end token after a response, {NO_MASK}")
-        responses = [(len(prompt), end.end())]
+    turns = chat.responses
+    if turns[0] == 0 and isinstance(tokenizer.chat, str):
+        tally["responses with no prompt, not scored"] += 1
+        turns = turns[1:]
+    examples = render_at_once(chat, turns, tokenizer) if len(turns) > FEW_TURNS else []
+    for turn in [] if examples else turns:
+        text, responses = render_last_response(chat.messages[: turn + 1], chat.tools, tokenizer)
         if examples and text.startswith(examples[-1].text[: examples[-1].responses[-1][1]]):
             responses = examples.pop().responses + responses
         examples.append(Example(text, responses))
@@ -144,11 +143,45 @@ def examples_of(chat: Chat, tokenizer: Tokenizer, tally: Counter[str]) -> list[E
     return examples
 
 
+def render_last_response(messages: list[Message], tools: Any, tokenizer: Tokenizer) -> Example:
+    prompt = tokenizer.render(messages[:-1], tools, asks=True)
+    text = tokenizer.render(messages, tools, asks=False)
+    if not text.startswith(prompt):
+        raise BadInput(f"The model's template changes the prompt once a response follows it, {NO_MASK}")
+    for marker in tokenizer.markers.finditer(text, len(prompt)):
+        if tokenizer.specials[marker[0]] in tokenizer.ends:
+            return Example(text, [(len(prompt), marker.end())])
+    raise BadInput(f"The model's template puts no end token after a response, {NO_MASK}")
+
+
+def render_at_once(chat: Chat, turns: list[int], tokenizer: Tokenizer) -> list[Example]:
+    """In linear time. Each exchange is rendered straight after the first one, and must look the same in the whole chat.
+    Otherwise the result is empty."""
+    first = next(i for i, message in enumerate(chat.messages) if i and message["role"] == "assistant")
+    opening = chat.messages[: first + 1]
+    whole = tokenizer.render(chat.messages, chat.tools, asks=False)
+    text, [(start, opening_end)] = render_last_response(opening, chat.tools, tokenizer)
+    opening_text = text[:opening_end]
+    responses = [(start, opening_end)] if first == turns[0] else []
+    previous, end = first, opening_end
+    for turn in turns[len(responses) :]:
+        exchange = chat.messages[previous + 1 : turn + 1]
+        text, [(start, stop)] = render_last_response(opening + exchange, chat.tools, tokenizer)
+        if not (text.startswith(opening_text) and whole.startswith(text[opening_end:stop], end)):
+            return []
+        responses.append((end + start - opening_end, end + stop - opening_end))
+        previous, end = turn, responses[-1][1]
+    return [Example(whole, responses)] if whole.startswith(opening_text) else []
+
+
 def count_what_is_missing(chat: Chat, rendered: str, tally: Counter[str]) -> None:
+    at = 0  # where the last text was found. The next one is usually just after it.
     for message in chat.messages:
-        for key, value in message.items():
-            is_shown = key in ("role", "tool_calls") or (isinstance(value, str) and value.strip() in rendered)
-            if not is_shown:
+        for key in message.keys() - {"role", "tool_calls"}:
+            text = message[key].strip() if isinstance(message[key], str) else None
+            if text is not None and (found := rendered.find(text, at)) >= 0:
+                at = found
+            elif text is None or text not in rendered:
                 tally[f"{message['role']} messages whose {key} the template leaves out or rewrites"] += 1
     calls = [call for message in chat.messages for call in message.get("tool_calls", []) if isinstance(call, dict)]
     for name, count in Counter(str((call.get("function") or call).get("name", "")) for call in calls).items():
@@ -168,7 +201,9 @@ def encode_example(example: Example, tokenizer: Tokenizer) -> tuple[list[int], b
     scored = bytearray(len(ids))
     for start, stop in example.responses:
         edge = edges[bisect.bisect_right(edges, start) - 1]
-        first = places[edge] + shared_length(tokenizer.encode_marked(text[edge:start]), ids[places[edge] :])
+        first = places[edge] + shared_length(
+            tokenizer.encode_marked(text[edge:start]), ids[places[edge] : places[stop]]
+        )
         scored[first : places[stop]] = b"\1" * (places[stop] - first)
     return ids, bytes(scored)
 

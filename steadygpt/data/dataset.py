@@ -1,41 +1,49 @@
 """Opening a dataset's tokens. They are prepared on first use, and cached under a hash of the text and the settings."""
 
-import functools
-import shutil
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from steadygpt import old_formats
-from steadygpt.atomic import commit, fingerprint, own_folder, sha256
+from steadygpt.atomic import building, clear_abandoned, fingerprint, own_folder, sha256
 from steadygpt.cli import build
-from steadygpt.data import readers, sources, token_files
+from steadygpt.data import sources
 from steadygpt.data.chat_template import MARKERS_READ
+from steadygpt.data.opening import ending
 from steadygpt.data.prepare import prepare
-from steadygpt.data.readers import Reader, ending
+from steadygpt.data.readers import Reader
+from steadygpt.data.record_files import RECORD_ENDINGS
 from steadygpt.data.splits import Splits, find_splits
-from steadygpt.data.token_files import HASHED_BYTES, Dataset, open_prepared
-from steadygpt.data.tokenizer import Tokenizer, check_name, named_tokenizer
+from steadygpt.data.token_files import (
+    HASHED_BYTES,
+    Dataset,
+    find_token_files,
+    is_prepared,
+    open_in_place,
+    open_prepared,
+)
+from steadygpt.data.tokenizer import IdTokenizer, Tokenizer
+from steadygpt.data.vocabularies import check_name, is_built_in, is_learnt, meta_tokenizer, named_tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO, DataSettings
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key special_tokens"
 NO_DATA = "No data was named. Pass --dataset=my.txt, or a config: try `quickstart`."
+MOST_COUNTS = 20  # lines of what was skipped that a start prints
 
 
-@dataclass
 class Text:
     """Source files as they are at this moment, and how they are to be read and split."""
 
-    name: str
-    files: list[Path]
-    val_files: list[Path]
-    options: dict[str, Any]  # the Reader's
-    fraction: float
-
-    def __post_init__(self) -> None:
+    def __init__(self, settings: DataSettings, splits: Splits, fraction: float) -> None:
+        self.name, self.fraction = sources.short_name(settings.dataset), fraction
+        self.files, self.val_files = splits
+        keys = ("encoding", "text_key", "prompt_key", "response_key")
+        self.options: dict[str, Any] = {key: getattr(settings, key) for key in keys}  # the Reader's
+        self.options["documents"] = settings.documents or ("" if is_one_text(splits) else "file")
+        if settings.special_tokens:
+            self.options["special_tokens"] = True
         self.stamps = self.take_stamps()
 
     def take_stamps(self) -> dict[Path, tuple[int, int, str]]:
@@ -44,20 +52,23 @@ class Text:
         small = sum(found[path].st_size for path in self.files + self.val_files) <= HASHED_BYTES
         return {path: (stat.st_size, stat.st_mtime_ns, sha256(path) if small else "") for path, stat in found.items()}
 
+    def read(self, files: list[Path]) -> Iterator[str]:
+        reader = Reader(**self.options)
+        return (span.text for path in reader.readable(files) for span in reader.spans(path))
+
     def count_bytes(self, files: list[Path], limit: float) -> int:
         """Of the text that is read from these files. Counting stops once it has passed the limit."""
-        reader, count = Reader(**self.options), 0
-        for path in reader.readable(files):
-            for span in reader.spans(path):
-                count += len(span.text.encode())
-                if count > limit:
-                    return count
+        count = 0
+        for text in self.read(files):
+            count += len(text.encode())
+            if count > limit:
+                break
         return count
 
     def folder_name(self, tokenizer: Tokenizer | str) -> str:
         return f"{self.name}-{self.fingerprint(tokenizer)}"
 
-    def fingerprint(self, tokenizer: Tokenizer | str = "") -> str:
+    def fingerprint(self, tokenizer: Tokenizer | str = "", version: int = old_formats.DATA_VERSION) -> str:
         def identify(path: Path) -> tuple[str, Any]:
             size, time, digest = self.stamps[path]
             # The hub's cache links to a file that hasn't changed from the folder of each commit.
@@ -66,7 +77,7 @@ class Text:
 
         sources = [[identify(path) for path in group] for group in (self.files, self.val_files)]
         vocabulary = tokenizer if isinstance(tokenizer, str) else tokenizer.spec
-        shaping = [old_formats.DATA_VERSION, sources, self.options, self.fraction, vocabulary]
+        shaping = [version, sources, self.options, self.fraction, vocabulary]
         if isinstance(tokenizer, Tokenizer) and isinstance(tokenizer.chat, str):
             shaping += [tokenizer.chat, tokenizer.named, tokenizer.other_ends]
         return fingerprint(shaping)[:12]
@@ -80,28 +91,16 @@ class Text:
         folder = cache / self.folder_name(tokenizer)
         return open_prepared(folder) if folder.exists() else None
 
-    def prepare_in(self, cache: Path, tokenizer: Tokenizer | str, tally: Counter[str]) -> Path:
-        from filelock import FileLock
-
+    def prepare_in(self, cache: Path, tokenizer: Tokenizer | str) -> Dataset:
         folder = own_folder(cache, "data_dir") / self.folder_name(tokenizer)
-        temporary = cache / f".{folder.name}.tmp"
-        with FileLock(cache / f".{folder.name}.lock"):  # one process prepares, the rest wait
-            if folder.exists():
-                return folder
-            try:
-                shutil.rmtree(temporary, ignore_errors=True)
+        with building(folder) as temporary:
+            if temporary:
                 temporary.mkdir()
-                reader = Reader(**self.options, tally=tally)
-                prepare(temporary, self.files, self.val_files, reader, self.fraction, tokenizer)
-            except Exception:
-                self.refuse_if_changed()  # which would be the real cause
-                raise
-            else:
-                self.refuse_if_changed()
-                commit(temporary, folder)
-            finally:
-                shutil.rmtree(temporary, ignore_errors=True)
-        return folder
+                try:
+                    prepare(temporary, self.files, self.val_files, Reader(**self.options), self.fraction, tokenizer)
+                finally:
+                    self.refuse_if_changed()  # which would also be the real cause of an error
+        return open_prepared(folder)
 
     def refuse_if_changed(self) -> None:
         for path, stamp in self.take_stamps().items():
@@ -133,7 +132,7 @@ def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
     values["dataset"] = dataset
     if settings.val_dataset:
         values["val_dataset"] = sources.anchored(settings.val_dataset, settings.data_dir)
-    if "tokenizer" in values:
+    if "tokenizer" in values and not has_model:
         check_name(values["tokenizer"])
     return build(DataSettings, values)
 
@@ -151,45 +150,53 @@ def open_dataset(
     """
     settings, run = complete_settings(settings, has_model=bool(model_tokenizer)), run or {}
     commits = dict(run.get("commits", {}))
-    data = open_tokens(settings, model_tokenizer, whole, scratch, run, commits)
+    if is_prepared(Path(settings.dataset)) and not whole:
+        data = replace(open_prepared(Path(settings.dataset)), settings=replace(settings, tokenizer=AUTO))
+        data.unused = [(True, f"tokenizer vocab_size val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
+    else:
+        skipped: list[Path] = []
+        found = Splits(*(files_of(key, settings, skipped, commits) for key in ("dataset", "val_dataset")))
+        splits, are_tokens = choose_files(found, whole)
+        splits.announce([path for path in found.train + found.val + skipped if path.name != "meta.pkl"])
+        fraction = 1.0 if whole else settings.val_fraction
+        if are_tokens:
+            data = open_ready(settings, splits, fraction, model_tokenizer, is_the_runs=bool(run))
+        else:
+            data = open_text(settings, found, Text(settings, splits, fraction), model_tokenizer, scratch, run)
+        why = "beside val_dataset" if found.val else "on data with a validation split"
+        data.unused = [*data.unused, (splits.val, "val_fraction", why)]
     data.commits = commits
+    announce_counts(data)
     if model_tokenizer:
         adopt(data, model_tokenizer)
     return data
 
 
-def open_tokens(
-    settings: DataSettings,
-    model_tokenizer: Tokenizer | None,
-    whole: bool,
-    scratch: Path | None,
-    run: Mapping[str, Any],
-    commits: dict[str, str],
-) -> Dataset:
-    if token_files.is_prepared(Path(settings.dataset)) and not whole:
-        unused = [(True, f"tokenizer val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
-        return replace(open_prepared(Path(settings.dataset)), settings=replace(settings, tokenizer=AUTO), unused=unused)
-    tally: Counter[str] = Counter()
-    files, val_files = files_of("dataset", settings, tally, commits), files_of("val_dataset", settings, tally, commits)
-    fraction, val_files = (1.0, []) if whole else (settings.val_fraction, val_files)
-    if ready := token_files.find_token_files(files):
-        return open_ready(settings, ready, val_files, fraction, model_tokenizer)
-    if not (settings.tokenizer or model_tokenizer):
-        settings = replace(settings, tokenizer="char")
-    tokenizer = model_tokenizer or settings.tokenizer
-    describe_text = functools.partial(describe, settings, files, val_files, fraction)
-    if folder := old_formats.find_old_tokens(run, describe_text, settings, tokenizer):
-        return replace(open_prepared(folder), settings=settings)
-    data = open_tokenized(settings, files, val_files, fraction, tokenizer, tally, scratch)
-    old_formats.keep_old_batches(run, data)
-    return replace(data, settings=settings)
+def choose_files(found: Splits, whole: bool = False) -> tuple[Splits, bool]:
+    """From all the files of dataset and of val_dataset: those that are read, and whether they hold tokens."""
+    files, val_files = found.train, [] if whole else found.val
+    tokens, val_tokens = find_token_files(files), find_token_files(val_files)
+    if val_files and bool(tokens) != bool(val_tokens):
+        raise BadInput("dataset and val_dataset must both be text, or both be .bin files of tokens.")
+    splits = find_splits(tokens or files, val_tokens or val_files)
+    return Splits(splits.train + splits.val, []) if whole else splits, bool(tokens)
+
+
+def announce_counts(data: Dataset) -> None:
+    """A table may have hundreds of unused fields, so those come last."""
+    counts = sorted(data.counts.items(), key=lambda item: item[0].endswith("is not used"))
+    for what, count in counts[:MOST_COUNTS]:
+        notice(f"{what}: {count:,}")
+    if len(counts) > MOST_COUNTS:
+        notice(f"{data.folder / 'meta.json'} has {len(counts) - MOST_COUNTS:,} more counts of what was not used.")
 
 
 def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
     if not data.tokenizer.same_vocabulary(model_tokenizer):
         raise BadInput(
             f"The tokens in {data.folder} were made by another tokenizer ({data.tokenizer.vocab_size:,} ids) than "
-            f"the model's ({model_tokenizer.vocab_size:,} ids). Pass the text itself as --dataset."
+            f"the model's ({model_tokenizer.vocab_size:,} ids). Pass the text itself as --dataset. If these are .bin "
+            f"files of the model's own ids, add --vocab_size={model_tokenizer.vocab_size}."
         )
     if data.tokenizer.template and model_tokenizer.chat not in (None, data.tokenizer.template):
         notice(f"warning: the chats in {data.folder} aren't in the model's own format. Pass the text to use that.")
@@ -198,17 +205,12 @@ def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
 
 def find_text(settings: DataSettings, commits: dict[str, str]) -> Text | None:
     """The text that open_dataset() would tokenize. It is None if the dataset holds tokens already."""
-    if token_files.is_prepared(Path(settings.dataset)):
+    if is_prepared(Path(settings.dataset)):
         return None
-    files, val_files = (files_of(key, settings, Counter(), commits) for key in ("dataset", "val_dataset"))
-    if token_files.find_token_files(files):
-        return None
-    splits = splits_of(settings, files, val_files)
-    return describe(settings, splits.train, splits.val, settings.val_fraction)
-
-
-def is_published(name: str, settings: DataSettings) -> bool:
-    return source_of(name, settings.data_dir)[0].startswith("hf://")
+    splits, are_tokens = choose_files(
+        Splits(*(files_of(key, settings, [], commits) for key in ("dataset", "val_dataset")))
+    )
+    return None if are_tokens else Text(settings, splits, settings.val_fraction)
 
 
 def source_of(name: str, data_dir: str) -> tuple[str, str]:
@@ -220,11 +222,11 @@ def source_of(name: str, data_dir: str) -> tuple[str, str]:
     return source, named.get("sha256", "")
 
 
-def files_of(key: str, settings: DataSettings, tally: Counter[str], commits: dict[str, str]) -> list[Path]:
+def files_of(key: str, settings: DataSettings, skipped: list[Path], commits: dict[str, str]) -> list[Path]:
     if not getattr(settings, key):
         return []
     source, checksum = source_of(getattr(settings, key), settings.data_dir)
-    return sources.find_files(source, Path(settings.data_dir) / "prepared", tally, checksum, key, commits)
+    return sources.find_files(source, Path(settings.data_dir) / "prepared", skipped, checksum, key, commits)
 
 
 def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
@@ -234,49 +236,65 @@ def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
 
 
 def open_ready(
-    settings: DataSettings, files: list[Path], val_files: list[Path], fraction: float, model_tokenizer: Tokenizer | None
+    settings: DataSettings, splits: Splits, fraction: float, model_tokenizer: Tokenizer | None, is_the_runs: bool
 ) -> Dataset:
-    folder, val_tokens = files[0].parent, token_files.find_token_files(val_files)
-    if token_files.is_prepared(folder):
+    """Ready-made tokens. Their vocabulary is the first of: a meta.pkl's strings, the run's, the named tokenizer, ids of
+    a given number, and GPT-2's."""
+    folder = splits.train[0].parent
+    if is_prepared(folder):
         raise BadInput(f"{folder} is prepared and split already. Pass that folder as it is, or the text itself.")
-    if val_files and not val_tokens:
-        raise BadInput("dataset holds ready-made tokens, so val_dataset must too. Pass its .bin files.")
-    if (folder / "meta.pkl").is_file():
-        tokenizer = token_files.nanogpt_tokenizer(folder / "meta.pkl")
-        if settings.tokenizer not in (AUTO, "char"):
-            notice(f"warning: tokenizer has no effect beside {folder / 'meta.pkl'}.")
-            settings = replace(settings, tokenizer=AUTO)
-    elif token_files.shard_type(files[0]) == "<u4" and model_tokenizer and model_tokenizer.vocab_size > 1 << 16:
-        tokenizer = model_tokenizer  # the shards don't say which large vocabulary made them
-    elif (settings.tokenizer or "").startswith(("char", "bpe:")):
-        raise BadInput(f"{folder} has no meta.pkl to say what its ids mean. Add it, or name a tiktoken --tokenizer.")
-    else:
-        settings = replace(settings, tokenizer=settings.tokenizer or "gpt2")
+    meta = meta_tokenizer(folder / "meta.pkl") if (folder / "meta.pkl").is_file() else None
+    size = settings.vocab_size or (meta and meta.vocab_size)
+    has_strings = meta and not isinstance(meta, IdTokenizer)
+    unused = [(True, TEXT_KEYS, "on ready-made tokens"), (has_strings, "vocab_size", "beside a meta.pkl")]
+    if meta and has_strings:
+        tokenizer = meta
+        unused.append((settings.tokenizer != "char", "tokenizer", "beside a meta.pkl"))
+        settings = replace(settings, tokenizer="char" if settings.tokenizer == "char" else AUTO)
+    elif model_tokenizer and (is_the_runs or size == model_tokenizer.vocab_size):
+        tokenizer = model_tokenizer
+    elif settings.tokenizer and is_learnt(settings.tokenizer):
+        raise BadInput(
+            f"tokenizer={settings.tokenizer} is learnt from text, and {folder} holds ids. Pass --vocab_size."
+        )
+    elif settings.tokenizer:
         tokenizer = named_tokenizer(settings.tokenizer)
-    data = token_files.open_in_place(files, val_tokens, fraction, tokenizer)
-    return replace(data, settings=settings, unused=[(True, TEXT_KEYS, "on ready-made tokens")])
+        unused.append((True, "vocab_size", "beside a tokenizer"))
+    elif size:
+        tokenizer = IdTokenizer({"kind": "ids", "size": size})
+    else:
+        notice(f"note: the ids in {folder} are taken for GPT-2's. If they aren't, pass --vocab_size or --tokenizer.")
+        settings, tokenizer = replace(settings, tokenizer="gpt2"), named_tokenizer("gpt2")
+    return replace(open_in_place(*splits, fraction, tokenizer), settings=settings, unused=unused)
 
 
-def open_tokenized(
+def open_text(
     settings: DataSettings,
-    files: list[Path],
-    val_files: list[Path],
-    fraction: float,
-    tokenizer: Tokenizer | str,
-    tally: Counter[str],
+    found: Splits,
+    text: Text,
+    model_tokenizer: Tokenizer | None,
     scratch: Path | None,
+    run: Mapping[str, Any],
 ) -> Dataset:
-    splits = splits_of(settings, files, val_files)
-    if fraction == 1:
-        splits = splits._replace(train=splits.train + splits.val, val=[])
-    splits.announce()
-    text, cache = describe(settings, splits.train, splits.val, fraction), Path(settings.data_dir) / "prepared"
-    data = text.find_in(cache, tokenizer, settings.tokenizer)
-    if not data:
-        data = token_files.open_prepared(text.prepare_in(scratch or cache, tokenizer, tally))
-    are_records = [ending(path) in readers.ENDINGS for path in splits.train + splits.val]
+    if not (settings.tokenizer or model_tokenizer):
+        settings = replace(settings, tokenizer="char")
+    tokenizer, cache = model_tokenizer or settings.tokenizer, Path(settings.data_dir) / "prepared"
+    if isinstance(tokenizer, str) and not is_built_in(tokenizer):  # a file's tokens are cached by its content
+        tokenizer = named_tokenizer(tokenizer)
+    if not scratch:
+        clear_abandoned(cache)
+        clear_abandoned(cache / "downloads")
+    if old := old_formats.find_old_tokens(run, text, lambda: Text(settings, found, text.fraction), settings, tokenizer):
+        data = open_prepared(old)
+    else:
+        data = text.find_in(cache, tokenizer, settings.tokenizer) or text.prepare_in(scratch or cache, tokenizer)
+        old_formats.keep_old_batches(run, data)
+    if isinstance(tokenizer, Tokenizer):
+        data.tokenizer.inherit(tokenizer)
+    are_records = [ending(path) in RECORD_ENDINGS for path in text.files + text.val_files]
+    data.settings = settings
     data.unused = [
-        (splits.val, "val_fraction", "beside val_dataset" if val_files else "on data with a validation split"),
+        (True, "vocab_size", "on text. For a vocabulary of that size, use --tokenizer=bpe:N"),
         (all(are_records), "documents", "on records, each of which is a document"),
         (not any(are_records), "text_key prompt_key response_key", "on plain text"),
         (MARKERS_READ not in data.counts, "special_tokens", "on this data, which names none outside messages"),
@@ -284,28 +302,6 @@ def open_tokenized(
     return data
 
 
-def splits_of(settings: DataSettings, files: list[Path], val_files: list[Path]) -> Splits:
-    splits = find_splits(files, is_published(settings.dataset, settings))
-    if not val_files:
-        return splits
-    theirs = find_splits(val_files, is_published(settings.val_dataset, settings))
-    val = theirs.val or theirs.test or theirs.train
-    validating, held_out = set(val), {*splits.val, *splits.test}
-    train = [path for path in splits.train if path not in validating] or splits.train
-    unread = sorted({*files, *val_files} - {*train, *val})
-    return Splits(train, val, [p for p in unread if p in held_out], [p for p in unread if p not in held_out])
-
-
-def is_one_text(files: list[Path], val_files: list[Path]) -> bool:
-    has_records = any(ending(path) in readers.ENDINGS for path in files + val_files)
-    return len(files) == 1 and len(val_files) <= 1 and not has_records
-
-
-def describe(settings: DataSettings, files: list[Path], val_files: list[Path], fraction: float) -> Text:
-    options: dict[str, Any] = {
-        key: value for key, value in asdict(settings).items() if key.endswith(("_key", "encoding"))
-    }
-    options["documents"] = settings.documents or ("" if is_one_text(files, val_files) else "file")
-    if settings.special_tokens:
-        options["special_tokens"] = True
-    return Text(sources.short_name(settings.dataset), files, val_files, options, fraction)
+def is_one_text(splits: Splits) -> bool:
+    has_records = any(ending(path) in RECORD_ENDINGS for path in splits.train + splits.val)
+    return len(splits.train) == 1 and len(splits.val) <= 1 and not has_records

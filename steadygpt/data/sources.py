@@ -7,14 +7,13 @@ import re
 import shutil
 import sysconfig
 import urllib.parse
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadygpt import urls
-from steadygpt.atomic import MARKER, commit, own_folder, sha256
+from steadygpt.atomic import MARKER, building, own_folder, sha256
 from steadygpt.cli import HOME, drop_auto, read_yaml
 from steadygpt.data.hub import PASS_A_FILE, HubFiles
 from steadygpt.errors import BadInput, notice
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 
 TIMEOUT = 30  # seconds of silence from a server
 WEB = ("http://", "https://")
+HIDDEN = (".", "~$", "__macosx", "thumbs.db", "desktop.ini")  # how the names of such files start
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def matches(source: str) -> list[Path]:
 def find_files(
     source: str,
     cache: Path,
-    tally: Counter[str],
+    skipped: list[Path],  # gets the hidden files and the like
     checksum: str = "",
     key: str = "dataset",
     commits: dict[str, str] | None = None,  # see HubFiles
@@ -88,7 +88,7 @@ def find_files(
     if source.startswith("hf://"):
         remote = HubFiles(source, {} if commits is None else commits)
         source = os.path.join(glob.escape(str(remote.fetch())), remote.pattern)
-        tally = Counter()  # the hub's own dot files are no news
+        skipped = []  # the hub's own dot files are no news
     found = matches(source)
     if not found:
         names = ", ".join(sorted(path.parent.name for path in (HOME / "data").glob("*/dataset.yaml")))
@@ -96,7 +96,7 @@ def find_files(
             f"Nothing is at {source}. If it has moved, say where with --{key}=NEW, and name the run with --out_dir. "
             f"A dataset is a file, folder, glob or URL, or one of these names: {names}."
         )
-    files = list(dict.fromkeys(file for match in found for file in walk(match, tally, set())))
+    files = list(dict.fromkeys(file for match in found for file in walk(match, skipped, set())))
     if not files and (found[0] / MARKER).exists():
         raise BadInput(
             f"{found[0]} was given to steadygpt to write in, so it isn't read as data. "
@@ -107,20 +107,21 @@ def find_files(
     return files
 
 
-def walk(path: Path, tally: Counter[str], seen: set[Path]) -> list[Path]:
+def walk(path: Path, skipped: list[Path], seen: set[Path]) -> list[Path]:
+    """It skips hidden files, devices, links that lead round in a circle, and folders that steadygpt writes in."""
     if path.is_file():
         return [path]
-    if (path / MARKER).exists():
-        tally[f"steadygpt's own folders skipped, called {path.name}"] += 1
-        return []
-    if not path.is_dir() or path.resolve() in seen:
-        tally["links and devices skipped"] += 1
+    if (path / MARKER).exists() or not path.is_dir() or path.resolve() in seen:
+        skipped.append(path)
         return []
     seen.add(path.resolve())
-    children = sorted(path.iterdir())
-    shown = [c for c in children if not c.name.lower().startswith((".", "~$", "__macosx", "thumbs.db", "desktop.ini"))]
-    tally["hidden files and folders skipped"] += len(children) - len(shown)
-    return [file for child in shown for file in walk(child, tally, seen)]
+    files = []
+    for child in sorted(path.iterdir()):
+        if child.name.lower().startswith(HIDDEN):
+            skipped.append(child)
+        else:
+            files += walk(child, skipped, seen)
+    return files
 
 
 def url_name(url: str) -> str:
@@ -156,16 +157,13 @@ def download(url: str, cache: Path, checksum: str) -> Path:
     path = download_path(url, cache, checksum)
     if path.exists():
         return path
-    notice(f"downloading {url}")
     own_folder(cache, "data_dir")
     path.parent.mkdir(exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with fetching(url, "GET") as response, temporary.open("wb") as file:
-            shutil.copyfileobj(response.raw, file)
-        if checksum and sha256(temporary) != checksum:
-            raise BadInput(f"The SHA-256 of {url} is not the one that its dataset.yaml states. {PASS_A_FILE}")
-        commit(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with building(path) as temporary:
+        if temporary:
+            notice(f"downloading {url}")
+            with fetching(url, "GET") as response, temporary.open("wb") as file:
+                shutil.copyfileobj(response.raw, file)
+            if checksum and sha256(temporary) != checksum:
+                raise BadInput(f"The SHA-256 of {url} is not the one that its dataset.yaml states. {PASS_A_FILE}")
     return path

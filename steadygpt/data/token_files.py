@@ -4,8 +4,6 @@ import bisect
 import hashlib
 import itertools
 import json
-import pickle
-import re
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +14,9 @@ import numpy as np
 
 from steadygpt import old_formats
 from steadygpt.atomic import fingerprint, sha256
-from steadygpt.data.readers import refuse_pointer
-from steadygpt.data.tokenizer import Tokenizer, char_tokenizer, load_tokenizer
+from steadygpt.data.opening import refuse_pointer
+from steadygpt.data.splits import SPLITS
+from steadygpt.data.tokenizer import Tokenizer, load_tokenizer
 from steadygpt.errors import BadInput
 from steadygpt.keys import DataSettings
 
@@ -206,31 +205,13 @@ def fingerprint_of(folder: Path, names: Iterable[str]) -> str:
     return fingerprint([sha256(folder / name) for name in sorted(names) if not name.endswith(".whole")])
 
 
-class DataOnly(pickle.Unpickler):
-    """Reads numbers, strings, lists and dicts. A pickle can run code only by naming a class or function."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is read")
-
-
-def nanogpt_tokenizer(meta: Path) -> Tokenizer:
-    try:
-        with meta.open("rb") as file:
-            chars = DataOnly(file).load()["itos"]
-        text = "".join(chars[i] for i in range(len(chars)))
-        if len(text) != len(chars):
-            raise ValueError("its tokens aren't single characters")
-    except Exception as error:  # a damaged pickle can raise anything
-        raise BadInput(f"{meta} is not a nanoGPT character vocabulary ({error}). Prepare from the text.") from None
-    return char_tokenizer(text, eot=False)
-
-
 def find_token_files(files: list[Path]) -> list[Path]:
-    """The files that hold ready-made tokens, if this is such a dataset."""
+    """The files that hold ready-made tokens: train.bin and its like, llm.c's shards, or .bin files on their own."""
     bins = [path for path in files if path.suffix.lower() == ".bin"]
     for path in bins:
         refuse_pointer(path)
-    return [path for path in bins if path.name in ("train.bin", "val.bin") or shard_type(path)]
+    known = [path for path in bins if path.stem.lower() in SPLITS or shard_type(path)]
+    return known or (bins if all(path.suffix.lower() in (".bin", ".pkl") for path in files) else [])
 
 
 def shard_type(path: Path) -> str | None:
@@ -241,20 +222,14 @@ def shard_type(path: Path) -> str | None:
     return dtype
 
 
-def named_for_validation(files: list[Path]) -> list[Path]:
-    return [path for path in files if re.search(r"(?<![a-z])val(id|idation)?(?![a-z])", path.name.lower())]
-
-
 def open_in_place(files: list[Path], val_files: list[Path], val_fraction: float, tokenizer: Tokenizer) -> Dataset:
-    """Validation is `val_files`, else the files named so, else the tail of the tokens."""
-    named = named_for_validation(files)
-    groups = [[path for path in files if path not in named] or files, val_files or named]
+    """Validation is `val_files`, or else the tail of the tokens."""
     types = {shard_type(path) for path in files + val_files}
     if len(types) > 1:
         raise BadInput(f"The token files in {files[0].parent} are of different formats. Pass those of one kind.")
     dtype = types.pop()
-    train, val = (DiskArray(group, dtype or "<u2", 1024 if dtype else 0) for group in groups)
-    if val_fraction < 1 and groups[1] and groups[0] != groups[1]:
+    train, val = (DiskArray(group, dtype or id_type(tokenizer), 1024 if dtype else 0) for group in (files, val_files))
+    if val_files:
         splits = Split(train, 0, len(train)), Split(val, 0, len(val))
     else:
         cut = int(len(train) * (1 - val_fraction))
@@ -270,10 +245,10 @@ def check_samples(splits: Sequence[Split], tokenizer: Tokenizer) -> str:
         for start in range(0, split.length, max(1 << 16, split.length // SAMPLES)):
             sample = split.read(start, min(start + (1 << 16), split.length))
             check_ids(sample, tokenizer.vocab_size)
-            if len(sample) >= 256 and not sample.any():
+            if len(sample) >= 256 and not (sample[::2].any() and sample[1::2].any()):
                 raise BadInput(
-                    f"The tokens in {split.tokens.paths[0].parent} hold {len(sample):,} zeros in a row, as a damaged "
-                    "file does. Download or prepare them again."
+                    f"At least every other id in a part of {split.tokens.paths[0]} is zero. Either the file is "
+                    f"damaged, or its ids aren't {sample.dtype}. Download or write it again."
                 )
             digest.update(sample.tobytes())
     return digest.hexdigest()
@@ -283,5 +258,5 @@ def check_ids(ids: np.ndarray, vocab_size: int) -> None:
     if ids.max(initial=0) >= vocab_size:
         raise BadInput(
             f"The data holds token id {ids.max()}, and the tokenizer has {vocab_size} ids. "
-            "Name the --tokenizer that made it, or prepare from the text."
+            "Name the --tokenizer that made it or its --vocab_size, or prepare from the text."
         )

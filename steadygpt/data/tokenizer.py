@@ -1,4 +1,4 @@
-"""Tokenizers: characters, bytes, tiktoken's encodings, a BPE trained on the text, and a pretrained model's own."""
+"""The kinds of tokenizer: characters, bytes, a BPE that tiktoken runs, a tokenizer.json and bare ids."""
 
 import base64
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from steadygpt.atomic import read_json, sha256
+from steadygpt.atomic import read_json
 from steadygpt.data import chat_template
 from steadygpt.data.chat_template import (
     END_OF_TEXT,
@@ -24,15 +24,7 @@ from steadygpt.data.chat_template import (
     escape_special_tokens,
     restore,
 )
-from steadygpt.data.hub import hub_folder
 from steadygpt.errors import BadInput
-
-GPT2_REPO = "openai-community/gpt2"
-GPT2_FILES = {  # the hashes that tiktoken pins
-    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
-    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
-}
-OFFLINE = "Without a network, use --tokenizer=bpe:4096, byte or char."
 
 
 @cache
@@ -184,17 +176,27 @@ class CharTokenizer(Tokenizer):
         super().__init__(spec)
         self.pieces = [char.encode() for char in spec["chars"]]
         if spec["eot"]:
-            self.eot = len(self.pieces)
-            self.pieces.append(b"")
+            self.eot = spec.get("eot_id", len(self.pieces))
+            self.pieces.insert(self.eot, b"")
         self.table = np.full(0x110000, -1, np.int32)
-        self.table[[ord(char) for char in spec["chars"]]] = range(len(spec["chars"]))
+        self.table[[ord(char) for char in spec["chars"]]] = [i for i in range(self.vocab_size) if i != self.eot]
+
+    def grown(self, alphabet: set[str], needs_eot: bool) -> Tokenizer:
+        """With new ids for the characters and the end-of-text token that it lacks. The old ids keep their meaning."""
+        new = "".join(sorted(alphabet.difference(self.spec["chars"])))
+        if not new and (self.spec["eot"] or not needs_eot):
+            return self
+        spec = self.spec | {"chars": self.spec["chars"] + new, "grown": True}
+        grown = CharTokenizer(spec | ({"eot": needs_eot} if self.eot is None else {"eot_id": self.eot}))
+        grown.inherit(self)
+        return grown
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
         ids = self.table[np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)]
         if ids.min(initial=0) < 0:
             raise BadInput(
                 f"The character {text[ids.argmin()]!r} is not in the vocabulary, {self.spec['chars'][:200]!r}. "
-                "Leave it out, or train with --tokenizer=byte, which takes any text."
+                "Leave it out, or first fine-tune the model on text that has it."
             )
         return ids.astype(np.int64)
 
@@ -242,7 +244,7 @@ class TiktokenTokenizer(Tokenizer):
 
 
 class HubTokenizer(Tokenizer):
-    """A pretrained model's tokenizer.json, run by the tokenizers library."""
+    """A tokenizer.json, run by the tokenizers library."""
 
     cut_pattern = r"(?<=\p{L}) (?=\p{L})"
 
@@ -251,16 +253,20 @@ class HubTokenizer(Tokenizer):
         file, self.eot = spec["file"], spec["eot"]
         self.byte_level = "ByteLevel" in json.dumps(file["decoder"])
         vocab, added = file["model"]["vocab"], file.get("added_tokens", [])
+        if isinstance(vocab, list):  # a Unigram model's, with a score for each token
+            vocab = {name: i for i, (name, _) in enumerate(vocab)}
         self.pieces = [b""] * (max([*vocab.values(), *(token["id"] for token in added)]) + 1)
         for name, i in vocab.items():
-            if self.byte_level:
-                self.pieces[i] = unspell(name)
-            elif re.fullmatch("<0x[0-9A-F]{2}>", name):  # SentencePiece's byte fallback
-                self.pieces[i] = bytes.fromhex(name[3:5])
-            else:
-                self.pieces[i] = name.replace("▁", " ").encode()
+            self.pieces[i] = unspell(name) if self.byte_level else self.piece_of(name)
         for token in added:
             self.pieces[token["id"]] = b"" if token["special"] else token["content"].encode()
+
+    def piece_of(self, name: str) -> bytes:
+        """What a token adds to a text that has begun, such as a space and a word."""
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):  # SentencePiece's byte fallback
+            return bytes.fromhex(name[3:5])
+        decoder = self.engine.decoder
+        return (decoder.decode(["a", name]).removeprefix("a") if decoder else f" {name}").encode()
 
     @cached_property
     def specials(self) -> dict[str, int]:
@@ -299,12 +305,36 @@ def new_engine(file: dict[str, Any]) -> Any:
 
 
 def run_engine(engine: Any, text: str, continued: bool) -> list[int]:
-    lead = "a" if continued else ""  # takes the space that some tokenizers put before a text
-    skipped, ids = (e.ids for e in engine.encode_batch_fast([lead, lead + text], add_special_tokens=False))
+    lead = "a" if continued and text[:1] == " " else ""  # takes the space that some tokenizers put before a text
+    try:
+        skipped, ids = (e.ids for e in engine.encode_batch_fast([lead, lead + text], add_special_tokens=False))
+    except Exception as error:  # the library raises no narrower class
+        raise BadInput(f"The tokenizer has no ids for the text that starts {text[:40]!r} ({error}).") from None
     return list(ids[len(skipped) :])
 
 
-KINDS = {"char": CharTokenizer, "byte": ByteTokenizer, "tiktoken": TiktokenTokenizer, "hub": HubTokenizer}
+class IdTokenizer(Tokenizer):
+    """For ids whose meaning isn't known. Its text is the ids themselves, with spaces between them."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__(spec)
+        self.pieces = [b" %d" % i for i in range(spec["size"])]
+        self.byte_lengths = np.ones(spec["size"], np.int64)  # so bits per byte are bits per token
+
+    def encode(self, text: str, continued: bool = False) -> np.ndarray:
+        words = text.split()
+        if not all(re.fullmatch("[0-9]{1,9}", word) and int(word) < self.vocab_size for word in words):
+            raise BadInput(f"This model has no vocabulary. Write ids below {self.vocab_size}, such as '7 0 3'.")
+        return np.array([int(word) for word in words], np.int64)
+
+
+KINDS = {
+    "char": CharTokenizer,
+    "byte": ByteTokenizer,
+    "tiktoken": TiktokenTokenizer,
+    "hub": HubTokenizer,
+    "ids": IdTokenizer,
+}
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
@@ -331,63 +361,3 @@ def gpt2_pattern() -> str:
     from tiktoken_ext.openai_public import r50k_pat_str
 
     return str(r50k_pat_str)
-
-
-def check_name(name: str) -> None:
-    if name in ("char", "byte", "gpt2") or (re.fullmatch(r"bpe:\d{3,7}", name) and int(name[4:]) > 257):
-        return
-    import tiktoken
-
-    if name not in tiktoken.list_encoding_names():
-        choices = ", ".join(["char", "byte", "bpe:N (N from 258 to 9999999)", *tiktoken.list_encoding_names()])
-        raise BadInput(f"tokenizer={name} is unknown. Use one of: {choices}.")
-
-
-def named_tokenizer(name: str) -> Tokenizer:
-    """`byte`, or one of tiktoken's encodings."""
-    if name == "byte":
-        return ByteTokenizer({"kind": "byte"})
-    if name in ("gpt2", "r50k_base"):
-        folder = hub_folder(GPT2_REPO, list(GPT2_FILES), "model", OFFLINE)
-        if not holds_gpt2(folder):
-            raise BadInput(f"GPT-2's vocabulary in {folder} is damaged. Delete that folder and run again.")
-        return gpt2_tokenizer(folder)
-    import tiktoken
-
-    try:
-        encoding = tiktoken.get_encoding(name)  # which checks the download's hash
-    except (OSError, ValueError) as error:
-        raise BadInput(f"Can't download the {name} encoding ({type(error).__name__}). {OFFLINE}") from None
-    return tiktoken_tokenizer(encoding._mergeable_ranks, encoding._pat_str, encoding.eot_token)
-
-
-def needs_no_download(name: str) -> bool:
-    if name not in ("gpt2", "r50k_base"):
-        return name in ("char", "byte") or name.startswith("bpe:")
-    from huggingface_hub import try_to_load_from_cache
-
-    return all(isinstance(try_to_load_from_cache(GPT2_REPO, file), str) for file in GPT2_FILES)
-
-
-def holds_gpt2(folder: Path) -> bool:
-    return all((folder / name).is_file() and sha256(folder / name) == digest for name, digest in GPT2_FILES.items())
-
-
-def gpt2_tokenizer(folder: Path) -> Tokenizer:
-    vocab = read_json(folder / "vocab.json")
-    eot = vocab.pop(END_OF_TEXT)
-    return tiktoken_tokenizer({unspell(name): i for name, i in vocab.items()}, gpt2_pattern(), eot)
-
-
-def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
-    """A byte-level BPE of at most `size` ids, end-of-text included, with GPT-2's splitting rule."""
-    import tokenizers as library
-
-    engine = library.Tokenizer(library.models.BPE())
-    engine.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = library.pre_tokenizers.ByteLevel.alphabet()
-    engine.train_from_iterator(
-        texts, library.trainers.BpeTrainer(vocab_size=size - 1, initial_alphabet=alphabet, show_progress=False)
-    )
-    ranks = {unspell(name): i for name, i in engine.get_vocab().items()}
-    return tiktoken_tokenizer(ranks, gpt2_pattern(), eot=len(ranks))

@@ -23,10 +23,10 @@ class Adapted(nn.Module):
         return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a), self.lora_b)
 
 
-def add_adapters(model: GPT, rank: int) -> None:
-    """Freeze the model, and adapt every linear layer in its blocks."""
+def add_adapters(model: GPT, rank: int, trains_tables: bool = False) -> None:
+    """Freeze the model, and adapt every linear layer in its blocks. New tokens need the embedding and the head."""
     for p in model.parameters():
-        p.requires_grad_(False)
+        p.requires_grad_(trains_tables and (p is model.embed.weight or p is model.head.weight))
     for name, module in list(model.blocks.named_modules()):
         if isinstance(module, nn.Linear):
             model.blocks.set_submodule(name, Adapted(module, rank))

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import math
 import tempfile
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,12 +17,12 @@ import torch
 from steadygpt.convert import from_hf
 from steadygpt.convert.load import download_config, hub_repo
 from steadygpt.data import sources
-from steadygpt.data.dataset import Text, complete_settings, files_of, find_text, is_one_text, is_published, source_of
+from steadygpt.data.dataset import Text, complete_settings, files_of, find_text, is_one_text, source_of
 from steadygpt.data.hub import HubFiles
-from steadygpt.data.readers import ending, is_media
+from steadygpt.data.opening import ending
 from steadygpt.data.splits import find_splits
-from steadygpt.data.token_files import Dataset, find_token_files, is_prepared, named_for_validation
-from steadygpt.data.tokenizer import needs_no_download
+from steadygpt.data.token_files import Dataset, find_token_files, is_prepared
+from steadygpt.data.vocabularies import is_built_in, named_tokenizer, needs_no_download
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
 from steadygpt.fast.flops import count_flops
@@ -159,7 +158,12 @@ def is_quick_to_open(origin: Origin, settings: DataSettings, name: str, text: Te
     """For data on this disk, with the tokenizer of that `name` unless a model brings its own."""
     if not text:
         folder = Path(settings.dataset)
-        return is_prepared(folder) or (folder / "meta.pkl").is_file() or needs_no_download(name)
+        return (
+            is_prepared(folder)
+            or (folder / "meta.pkl").is_file()
+            or bool(settings.vocab_size)
+            or needs_no_download(name)
+        )
     if has_vocabulary(origin, name) and size.bytes + text.count_bytes(text.val_files, QUICK_BYTES) <= QUICK_BYTES:
         return True
     tokenizer = origin.tokenizer() or (None if origin.base_model else name)
@@ -197,6 +201,10 @@ def vocabulary_size(origin: Origin, name: str) -> int:
         return origin.checkpoint.manifest["model"]["vocab_size"]
     if origin.base_model:
         return origin.base_model["vocab_size"]
+    if not origin.asked.get("tokenizer") and (size := origin.asked.get("vocab_size")):
+        return int(size)
+    if not is_built_in(name):
+        return named_tokenizer(name).vocab_size
     return int(name[4:]) if name.startswith("bpe:") else IDS.get(name.partition("_")[0], IDS["o200k"])
 
 
@@ -214,7 +222,7 @@ def is_downloaded(name: str, settings: DataSettings, commits: dict[str, str]) ->
 def file_sizes(settings: DataSettings, commits: dict[str, str], all_downloaded: bool) -> dict[Path, int]:
     source, _ = source_of(settings.dataset, settings.data_dir)
     if all_downloaded or "://" not in source:
-        return {path: path.stat().st_size for path in files_of("dataset", settings, Counter(), commits)}
+        return {path: path.stat().st_size for path in files_of("dataset", settings, [], commits)}
     path = Path(sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2])
     if stated := sources.description(settings.dataset, settings.data_dir).get("bytes"):
         return {path: stated}
@@ -229,14 +237,10 @@ def file_sizes(settings: DataSettings, commits: dict[str, str], all_downloaded: 
 def estimate_size(settings: DataSettings, commits: dict[str, str], all_downloaded: bool) -> DatasetSize:
     sizes = file_sizes(settings, commits, all_downloaded)
     tokens = find_token_files(list(sizes)) if all_downloaded else [path for path in sizes if ending(path) == ".bin"]
-    if tokens:
-        val = named_for_validation(tokens)
-        train = [path for path in tokens if path not in val] or tokens
-    else:
-        train, val, _, _ = find_splits(list(sizes), is_published(settings.dataset, settings), sizes)
+    splits = find_splits(tokens or list(sizes), [])
     return DatasetSize(
-        bytes=sum(sizes[path] * EXPANSION.get(path.suffix.lower(), 1) for path in train if not is_media(path)),
-        held_out=0 if val or settings.val_dataset else settings.val_fraction,
+        bytes=sum(sizes[path] * EXPANSION.get(path.suffix.lower(), 1) for path in splits.train),
+        held_out=0 if splits.val or settings.val_dataset else settings.val_fraction,
         is_tokenized=bool(tokens),
-        has_documents=not tokens and bool(settings.documents or not is_one_text(train, [])),
+        has_documents=not tokens and bool(settings.documents or not is_one_text(splits)),
     )

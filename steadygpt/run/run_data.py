@@ -8,10 +8,11 @@ from typing import Any
 
 from steadygpt import old_formats
 from steadygpt.cli import build
-from steadygpt.data.dataset import NO_DATA, TEXT_KEYS, open_dataset
+from steadygpt.data.dataset import NO_DATA, TEXT_KEYS, complete_settings, find_text, open_dataset
 from steadygpt.data.sources import anchored, file_name
 from steadygpt.data.token_files import Dataset, DiskArray, Split
-from steadygpt.data.tokenizer import Tokenizer, check_name, named_tokenizer
+from steadygpt.data.tokenizer import CharTokenizer, IdTokenizer, Tokenizer
+from steadygpt.data.vocabularies import check_name, is_learnt, named_tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
 from steadygpt.run.checkpoint import Checkpoint
@@ -41,21 +42,39 @@ def open_training_data(origin: Origin, settings: DataSettings, scratch: Path | N
         return empty_dataset(origin)
     if origin.checkpoint:
         return reopen_data(origin, origin.checkpoint, settings, scratch)
+    if origin.weights and isinstance(origin.weights.tokenizer, CharTokenizer):
+        origin.weights.tokenizer = grow_to_fit(origin.weights.tokenizer, settings)
     data = open_dataset(settings, origin.tokenizer(), scratch=scratch)
     if origin.weights and origin.weights.checkpoint:
         warn_if_trained_on(origin.weights.checkpoint, data)
     return data
 
 
+def grow_to_fit(tokenizer: CharTokenizer, settings: DataSettings) -> Tokenizer:
+    text = find_text(complete_settings(settings, has_model=True), {})
+    if not text:
+        return tokenizer
+    alphabet: set[str] = set()
+    for part in text.read(text.files + text.val_files):
+        alphabet.update(part)
+    grown = tokenizer.grown(alphabet, needs_eot=bool(text.options["documents"] or settings.special_tokens))
+    if grown is not tokenizer:
+        notice(f"the vocabulary grows from {tokenizer.vocab_size:,} to {grown.vocab_size:,} ids, to fit this text")
+    return grown
+
+
 def empty_dataset(origin: Origin) -> Dataset:
     """For a train.py that makes its own batches, and needs only a vocabulary. Reading its rows is refused."""
     settings = build(DataSettings, origin.asked)
     name = settings.tokenizer or "byte"
-    check_name(name)
     tokenizer = origin.tokenizer()
-    if not tokenizer and (name == "char" or name.startswith("bpe:")):
-        raise BadInput(f"{NO_DATA} tokenizer={name} is learnt from it.")
-    tokenizer = tokenizer or named_tokenizer(name)
+    if not tokenizer and settings.vocab_size and not settings.tokenizer:
+        tokenizer = IdTokenizer({"kind": "ids", "size": settings.vocab_size})
+    elif not tokenizer:
+        check_name(name)
+        if is_learnt(name):
+            raise BadInput(f"{NO_DATA} tokenizer={name} is learnt from it.")
+        tokenizer = named_tokenizer(name)
     nothing = Split(DiskArray([], "<u2"), 0, 0)
     unused = [(True, f"val_fraction val_dataset {TEXT_KEYS}", "without a dataset")]
     return Dataset(nothing, nothing, tokenizer, "none", Path(), settings=settings, unused=unused)

@@ -226,7 +226,8 @@ def make_model(model_class: type[GPT], origin: Origin, cfg: Settings, shapes_onl
     else:
         model = model_class(config)
     if cfg.lora_rank:
-        add_adapters(model, cfg.lora_rank)
+        tokenizer = origin.tokenizer()
+        add_adapters(model, cfg.lora_rank, trains_tables=bool(tokenizer and tokenizer.spec.get("grown")))
     return model
 
 

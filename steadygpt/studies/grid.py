@@ -16,7 +16,7 @@ import torch
 
 from steadygpt.atomic import fingerprint
 from steadygpt.cli import build, drop_auto, keys_marked
-from steadygpt.data.tokenizer import check_name
+from steadygpt.data.vocabularies import check_name
 from steadygpt.errors import STOP_WITH_STDIN, notice
 from steadygpt.run.resume import with_absolute_paths
 from steadygpt.run.run_dir import read_run_json

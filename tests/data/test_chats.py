@@ -9,11 +9,11 @@ from helpers import ROOT, documents_of, ok, refused, write_records
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from steadygpt.convert.hf_tokenizer import folder_tokenizer
 from steadygpt.convert.load import HUB_FILES, load_saved
 from steadygpt.data.chat_template import BREAK, KEEP
 from steadygpt.data.dataset import open_dataset
 from steadygpt.data.hub import hub_folder
+from steadygpt.data.model_tokenizer import folder_tokenizer
 from steadygpt.keys import DataSettings
 
 PARTS = ["the", " king", "é", "'s", " ", "  ", "\n", "\n\n", "42", ".", "<", "|>", "{{ 1 }}", "user", "{}", '"']

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 import urllib.parse
-from collections import Counter
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
@@ -166,7 +165,7 @@ TREE = ["top.txt", "data/a.txt", "data/b.csv", "data/x/c.txt", "data/x/y/d[1].tx
 )
 def test_what_is_downloaded_is_what_is_read(hub, pattern, chosen):
     hub.push({name: name for name in TREE})
-    found = sources.find_files(f"hf://datasets/a/b/{pattern}", Path("cache"), Counter())
+    found = sources.find_files(f"hf://datasets/a/b/{pattern}", Path("cache"), [])
     assert sorted(path.read_text() for path in found) == sorted(hub.downloads) == [TREE[i] for i in chosen]
 
 
@@ -179,7 +178,7 @@ def test_a_pattern_means_on_the_hub_what_it_means_on_a_disk(pattern):
         Path("tree", name).parent.mkdir(parents=True, exist_ok=True)
         Path("tree", name).touch()
     matched = sources.matches("/".join(["tree", *pattern]))
-    on_disk = {file for match in matched for file in sources.walk(match, Counter(), set())}
+    on_disk = {file for match in matched for file in sources.walk(match, [], set())}
     assert {Path("tree", name) for name in TREE if is_under(name.split("/"), pattern)} == on_disk
 
 

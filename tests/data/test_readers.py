@@ -30,7 +30,7 @@ def read(name, **options):
     documents, text = [], ""
     for span in Reader(**options).spans(Path(name)):
         text += span.text
-        if span.end == "document":
+        if not span.goes_on:
             documents, text = [*documents, text], ""
     return documents
 

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import train
 from bench.training import resolve_without_data
 from model import GPTConfig
-from steadygpt.data.tokenizer import check_name
+from steadygpt.data.vocabularies import check_name
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.evaluation import score_rows

@@ -1,0 +1,123 @@
+"""Reading CSV and TSV. The delimiter and the header are found from the shape of the first rows."""
+
+import csv
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from steadygpt.data.chat_records import KNOWN_FIELDS, plain
+from steadygpt.data.opening import MAX_RECORD
+from steadygpt.errors import BadInput, brief_list
+
+TOO_LARGE = f"a record may hold {MAX_RECORD:,} characters. Split it, or save the text as .txt"
+QUOTING = 'put cells that hold a delimiter or a " in quotes, with " doubled'
+NO_DELIMITER = "\x1f"  # for a table of one column
+Row = list[str]
+
+
+def table_records(
+    path: Path, file: TextIO, keys: set[str], tally: Counter[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    csv.field_size_limit(MAX_RECORD)
+    lines = iter(lambda: file.readline(MAX_RECORD + 2), "")
+    head, line = list(itertools.islice(lines, 200)), 1
+    try:
+        delimiter = find_delimiter(head)
+        first_rows = list(csv.reader(head, delimiter=delimiter))
+        if not any(map(width, first_rows)):
+            return
+        start = find_header(path, first_rows, keys)
+        header = first_rows[start]
+        refuse_twins(path, header, keys)
+        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # else a cell's space is its own
+        reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        for index, row in enumerate(reader):
+            if not width(row):
+                tally["empty rows skipped"] += 1
+            elif index < start:
+                tally["title rows skipped"] += 1
+            elif index == start:
+                header = row
+            elif width(row) > len(header):
+                raise csv.Error(f"{width(row)} cells under a header of {len(header)}")
+            elif row == header and len(row) > 1:
+                tally["repeated headers skipped"] += 1
+            elif delimiter == "\t" and swallows_rows(row, len(header)):
+                raise csv.Error("a quote opens here, and closes in what looks like a later row")
+            else:
+                tally["rows that span several lines"] += reader.line_num > line
+                yield line, dict(itertools.zip_longest(header, row[: len(header)], fillvalue=""))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        fix = TOO_LARGE if "limit" in str(error) else QUOTING
+        raise BadInput(f"{path}, line {line}: broken row ({error}). Fix it: {fix}.") from None
+
+
+def width(row: Row) -> int:
+    """Without the empty cells at its end, with which a spreadsheet pads a title."""
+    count = len(row)
+    while count and not row[count - 1].strip():
+        count -= 1
+    return count
+
+
+def find_delimiter(head: list[str]) -> str:
+    """The one that splits the most rows evenly, if it splits the first row or most of the others."""
+    even_rows = {NO_DELIMITER: 0}
+    for delimiter in "\t,;|":
+        lengths = [len(row) for row in csv.reader(head, delimiter=delimiter) if width(row)]
+        count = max(Counter(length for length in lengths if length > 1).values(), default=0)
+        if count and (lengths[0] > 1 or count > len(lengths) / 2):
+            even_rows[delimiter] = count
+    return max(even_rows, key=lambda delimiter: even_rows[delimiter])
+
+
+def find_header(path: Path, rows: list[Row], keys: set[str]) -> int:
+    """The first row that is as wide as the table, unless an empty row sets it off as a title from a better one."""
+    widths = [width(row) for row in rows if width(row)]
+    usual = max(statistics.median_low(widths), min(max(widths), 2))
+    wide = [i for i, row in enumerate(rows) if width(row) >= usual]
+    candidates = wide[:1] + [i for i in wide[1:5] if not width(rows[i - 1])][:1]
+    scores = [header_score(rows[i], rows[i + 1 :], keys) for i in candidates]
+    if max(scores) <= 0 or scores.count(max(scores)) > 1:
+        raise BadInput(
+            f"{path}: can't tell whether this row is the header: {brief_list(rows[wide[0]])}. If it is, name the "
+            "text's column with --text_key. If the file has no header, add one, or save it as .txt and pass "
+            "--documents=line."
+        )
+    return candidates[scores.index(max(scores))]
+
+
+def header_score(row: Row, below: list[Row], keys: set[str]) -> float:
+    """Each column of numbers or sentences votes: for the row if a short name stands above it, and else against.
+    A key that the user names settles it, and a known field's name only breaks a tie."""
+    score = 0.0
+    for i, top in enumerate(row):
+        column = [is_name(cells[i]) for cells in below if i < len(cells) and cells[i].strip()]
+        if top.strip() and 2 * sum(column) < len(column):
+            score += 1 if is_name(top) else -1
+    names = set(map(plain, row))
+    return score + (2 * len(row) if names & keys else 0.5 if names & KNOWN_FIELDS else 0)
+
+
+def is_name(cell: str) -> bool:
+    """Up to three words that start with a letter, and don't end as a sentence does."""
+    cell = cell.strip()
+    is_short = len(cell.split()) <= 3 and len(cell.encode()) <= 32
+    return is_short and cell[:1].isalpha() and cell[-1] not in ".!?。"
+
+
+def refuse_twins(path: Path, header: Row, keys: set[str]) -> None:
+    names = [plain(name) for name in header if name.strip()]
+    for name in keys or KNOWN_FIELDS.intersection(names) or names:
+        if names.count(name) > 1:
+            raise BadInput(f"{path} has two columns called {name}. Rename one.")
+
+
+def swallows_rows(row: Row, columns: int) -> bool:
+    """Many TSV files quote nothing. Then a text that starts with a quotation mark seems to run on over whole rows."""
+    lines = "\t".join(row).split("\n")
+    return min(len(lines), columns) > 1 and all(line.count("\t") == columns - 1 and line[0] != "\t" for line in lines)

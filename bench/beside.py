@@ -2,10 +2,14 @@
 
 python -m bench.beside OTHER_TREE [CASE ...] [--shakespeare=input.txt]
 
-The cases are shakespeare, step_small, step_mid, step_gpt2, step_padded, decode and sample, all run by default.
+The cases are shakespeare, step_small, step_mid, step_gpt2, step_padded, decode, sample and prepare, all run by default.
 """
 
+import csv
+import gzip
 import importlib
+import itertools
+import json
 import statistics
 import sys
 import tempfile
@@ -26,6 +30,16 @@ STEPS: dict[str, tuple[dict[str, Any], int, int]] = {
     "step_gpt2": (SHAPES["gpt2"][0], 1, 7),
     "step_padded": ({"size": "tiny", "block_size": 512, "batch_size": 4, "vocab_size": 50257}, 1, 15),
 }
+PREPARED = [
+    "text.txt --tokenizer=char",
+    "text.txt --tokenizer=gpt2",
+    "text.txt --tokenizer=bpe:4096",
+    "text.txt --documents=line",
+    "files --tokenizer=gpt2",
+    "records.jsonl.gz --tokenizer=gpt2",
+    "table.csv --tokenizer=byte",
+    "chats.jsonl --tokenizer=byte",
+]
 
 
 def in_tree(tree: Path, module: str, function: str, *arguments: Any) -> Work:
@@ -79,11 +93,44 @@ def sample(trees: list[Path], o: Options) -> Pairs:
     yield "sample.py on GPT-2, whole process", timings
 
 
+def write_sources(folder: Path, text: str, megabytes: int) -> None:
+    """The same numbered speeches in each of PREPARED's formats."""
+    speeches = text.split("\n\n")
+    count = len(speeches) * megabytes * 10**6 // len(text)
+    documents = [f"{i} {speech}" for i, speech in zip(range(count), itertools.cycle(speeches))]
+    (folder / "text.txt").write_text("\n\n".join(documents))
+    (folder / "files").mkdir()
+    for start in range(0, count, 500):
+        (folder / f"files/{start}.txt").write_text("\n\n".join(documents[start : start + 500]))
+    with gzip.open(folder / "records.jsonl.gz", "wt", compresslevel=1) as file:
+        file.writelines(json.dumps({"id": i, "text": document}) + "\n" for i, document in enumerate(documents))
+    with (folder / "table.csv").open("w", newline="") as table:
+        csv.writer(table).writerows([("id", "speech"), *enumerate(documents)])
+    with (folder / "chats.jsonl").open("w") as chats:
+        for start in range(0, count - 4, 4):
+            prompt, *response = documents[start : start + 4]
+            chats.write(json.dumps({"prompt": prompt, "response": " ".join(response)}) + "\n")
+
+
+def prepare(trees: list[Path], o: Options) -> Pairs:
+    for megabytes in (5, 50):
+        with tempfile.TemporaryDirectory() as folder:
+            write_sources(Path(folder), shakespeare_file(o).read_text(), megabytes)
+            for flags in PREPARED:
+                timings = [Timing() for _ in trees]
+                for _, (tree, timing) in itertools.product(range(3), zip(trees, timings, strict=True)):
+                    with tempfile.TemporaryDirectory() as cache:
+                        command = f"--dataset={folder}/{flags} --data_dir={cache}".split()
+                        run_command(timing, tree / "data/prepare.py", *command)
+                yield f"Preparing {megabytes} MB: {flags}", timings
+
+
 CASES: dict[str, Any] = {
     "shakespeare": shakespeare,
     **{name: partial(step, name) for name in STEPS},
     "decode": decode,
     "sample": sample,
+    "prepare": prepare,
 }
 
 

@@ -20,7 +20,6 @@ Free = Annotated[T, "free"]  # may change at any start, since it doesn't affect 
 Fixed = Annotated[T, "fixed"]  # never changes inside a run
 
 AUTO: Any = None  # a default that is worked out from the other settings
-MAX_VOCAB_SIZE = 1 << 22  # of ids that come with no vocabulary
 Count = Annotated[int, ">= 1"]
 Natural = Annotated[int, ">= 0"]
 Positive = Annotated[float, "> 0"]
@@ -60,7 +59,7 @@ class DataSettings:
     dataset: str = ""  # a name under data/, or a file, folder, glob, URL or hf://datasets/OWNER/NAME/FILES
     data_dir: Free[str] = "data"  # holds named datasets, and prepared tokens under prepared/
     tokenizer: Fixed[str] = AUTO  # char, byte, bpe:N, gpt2, a tokenizer.json, a model's folder or a hub name
-    vocab_size: Fixed[Annotated[int, ">= 2", f"<= {MAX_VOCAB_SIZE}"]] = AUTO  # for .bin files of your own ids
+    vocab_size: Fixed[Count] = AUTO  # how many ids there are, for .bin files that come with no vocabulary
     val_fraction: Annotated[Positive, "< 1"] = AUTO  # share of the data that is held out. Default: 0.1
     val_dataset: str = ""  # separate validation data, in place of val_fraction
     encoding: str = ""  # of the text files, if they aren't Unicode, such as cp1252

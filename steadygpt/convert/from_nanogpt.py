@@ -34,8 +34,7 @@ def find_tokenizer(checkpoint: Path, vocab_size: int, places: list[Path]) -> Tok
     """The checkpoint knows only how many ids it has."""
     misfit = ""
     for meta in (place / "meta.pkl" for place in places):
-        if meta.is_file():
-            tokenizer = meta_tokenizer(meta)
+        if tokenizer := meta_tokenizer(meta):
             if tokenizer.vocab_size == vocab_size:
                 notice(f"using the vocabulary in {meta}")
                 return tokenizer

@@ -12,6 +12,7 @@ from steadygpt.data.chat_template import HEADINGS, Message, map_strings
 from steadygpt.errors import brief_list
 
 MESSAGE_FIELDS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
+TEXT_TYPES = (str, int, float, type(None))
 ROLES = {name: name for name in (*HEADINGS, "tool")}
 ROLES |= {"human": "user", "developer": "system", "ipython": "tool"}
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant")
@@ -53,13 +54,13 @@ def is_json_list(value: Any) -> bool:
 
 def text_of(value: Any) -> str:
     """A list of strings is lines of text."""
+    if isinstance(value, TEXT_TYPES):
+        return "" if value is None else str(value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
     if isinstance(value, list) and all(isinstance(item, int) for item in value):
         raise ValueError("these are token ids. Pass the text that they were made from, or .bin files of tokens.")
-    if not isinstance(value, str | int | float | None):
-        raise ValueError(f"expected text, found {str(value)[:80]}. Write it as one string.")
-    return "" if value is None else str(value)
+    raise ValueError(f"expected text, found {str(value)[:80]}. Write it as one string.")
 
 
 def is_messages(value: Any) -> bool:
@@ -146,8 +147,8 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 
 @functools.lru_cache
-def first_layout(present: frozenset[str], filled: frozenset[str]) -> Keys:
-    return next((keys for keys in LAYOUTS if present.issuperset(keys) and not filled.isdisjoint(keys)), ())
+def first_layout(present: tuple[str, ...], filled: tuple[str, ...]) -> Keys:
+    return next((keys for keys in LAYOUTS if set(keys) <= set(present) and set(keys) & set(filled)), ())
 
 
 def find_keys(sample: Iterable[Any]) -> Keys:
@@ -156,7 +157,7 @@ def find_keys(sample: Iterable[Any]) -> Keys:
     for record in sample:
         for name, value in fields_of(record).items():
             columns[name].append(value)
-    filled = frozenset(name for name in columns if any(map(is_filled, columns[name])))
+    filled = tuple(name for name in columns if any(map(is_filled, columns[name])))
     if known := first_layout(filled, filled):
         return known
     found = [name for name in columns if any(map(is_chat, columns[name]))] or text_fields(columns) or list(columns)
@@ -197,11 +198,14 @@ class RecordReader:
     def read(self, record: Any) -> str | Chat | None:
         """Returns None if the record has no text or no response."""
         fields = fields_of(record)
-        present = frozenset(name for name, value in fields.items() if value is not None)
-        filled = frozenset(name for name, value in fields.items() if is_filled(value))
-        keys: Keys = ("value",)
-        if isinstance(record, dict):
-            keys = self.named or first_layout(present, filled) or self.keys_of_sample
+        filled = tuple([name for name, value in fields.items() if is_filled(value)])
+        if not isinstance(record, dict):
+            keys: Keys = ("value",)
+        elif self.named:
+            keys = self.named
+        else:
+            present = tuple([name for name, value in fields.items() if value is not None])
+            keys = first_layout(present, filled) or self.keys_of_sample
         if missing := [key for key in keys if key not in fields]:
             raise ValueError(f"no field {missing[0]}. {advice(fields)}")
         left = dict(fields)

@@ -59,8 +59,10 @@ def restore(text: str) -> str:
 
 def map_strings(value: Any, change: Callable[[str], str], levels: float = MAX_DEPTH) -> Any:
     """Throughout a nest of dicts and lists, which may be this many levels deep."""
+    if isinstance(value, str):
+        return change(value)
     if not isinstance(value, dict | list | tuple):
-        return change(value) if isinstance(value, str) else value
+        return value
     if levels < 1:
         raise ValueError(f"a field is nested over {MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, dict):

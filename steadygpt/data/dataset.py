@@ -23,7 +23,7 @@ from steadygpt.data.token_files import (
     open_in_place,
     open_prepared,
 )
-from steadygpt.data.tokenizer import IdTokenizer, Tokenizer
+from steadygpt.data.tokenizer import IdTokenizer, Tokenizer, id_tokenizer
 from steadygpt.data.vocabularies import check_name, is_built_in, is_learnt, meta_tokenizer, named_tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO, DataSettings
@@ -243,7 +243,7 @@ def open_ready(
     folder = splits.train[0].parent
     if is_prepared(folder):
         raise BadInput(f"{folder} is prepared and split already. Pass that folder as it is, or the text itself.")
-    meta = meta_tokenizer(folder / "meta.pkl") if (folder / "meta.pkl").is_file() else None
+    meta = meta_tokenizer(folder / "meta.pkl")
     size = settings.vocab_size or (meta and meta.vocab_size)
     has_strings = meta and not isinstance(meta, IdTokenizer)
     unused = [(True, TEXT_KEYS, "on ready-made tokens"), (has_strings, "vocab_size", "beside a meta.pkl")]
@@ -261,7 +261,7 @@ def open_ready(
         tokenizer = named_tokenizer(settings.tokenizer)
         unused.append((True, "vocab_size", "beside a tokenizer"))
     elif size:
-        tokenizer = IdTokenizer({"kind": "ids", "size": size})
+        tokenizer = id_tokenizer(size)
     else:
         notice(f"note: the ids in {folder} are taken for GPT-2's. If they aren't, pass --vocab_size or --tokenizer.")
         settings, tokenizer = replace(settings, tokenizer="gpt2"), named_tokenizer("gpt2")

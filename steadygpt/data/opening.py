@@ -50,30 +50,44 @@ class Decompressed(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def open_text(path: Path, encoding: str = "", errors: str = "strict") -> Iterator[TextIO]:
-    """In the named encoding, or else in UTF-8, UTF-16 or UTF-32, as the first four bytes say."""
+def open_bytes(path: Path) -> Iterator[Decompressed]:
     # Given no name, xopen goes by the content: a download's name may be wrong either way.
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
-        content = io.BufferedReader(Decompressed(path, file))
-        encoding = encoding or json.detect_encoding(content.peek(4)[:4])
+        yield Decompressed(path, file)
+
+
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str = "", errors: str = "strict") -> Iterator[TextIO]:
+    """In the named encoding, or else in UTF-8, UTF-16 or UTF-32, as the first four bytes say."""
+    with open_bytes(path) as content:
+        file = io.BufferedReader(content)
+        encoding = encoding or json.detect_encoding(file.peek(4)[:4])
         try:
-            yield io.TextIOWrapper(content, encoding, errors)
-        except UnicodeError as error:
+            yield io.TextIOWrapper(file, encoding, errors)
+        except UnicodeError:
+            line = first_undecodable_line(path, encoding) if errors == "strict" else 1
             raise BadInput(
-                f"{path} is not {encoding.removesuffix('-sig')} text, near {bytes_near(error)!r}. "
-                "Save it as UTF-8, or name its encoding, such as --encoding=cp1252 for Western Windows."
+                f"{path}, line {line}: this is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or name its "
+                "encoding, such as --encoding=cp1252 for Western Windows."
             ) from None
 
 
-def bytes_near(error: Any) -> bytes:
-    start = getattr(error, "start", 0)
-    return bytes(getattr(error, "object", b"")[max(0, start - 30) : start + 10])
+def first_undecodable_line(path: Path, encoding: str) -> int:
+    with open_text(path, encoding, errors="replace") as file:
+        return next((number for number, line in enumerate(file, start=1) if "\ufffd" in line), 1)
 
 
 def is_binary(path: Path, encoding: str) -> bool:
     """As in git, text has no NUL character near its start."""
     with open_text(path, encoding, errors="replace") as file:
         return ending(path) in MEDIA or "\0" in file.read(8000)
+
+
+def check_first_megabyte(path: Path) -> None:
+    """So that a file that expands beyond the limit is refused at once, and not after its records have been parsed."""
+    with open_bytes(path) as content:
+        while content.file.tell() < 1 << 20 and content.read(CHUNK):
+            pass
 
 
 def refuse_pointer(path: Path) -> None:

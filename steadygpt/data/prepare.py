@@ -18,7 +18,7 @@ from steadygpt.data.chat_template import END_OF_TEXT, HEADINGS, any_of, as_marke
 from steadygpt.data.holdout import TRAIN, Corpus, Sided
 from steadygpt.data.opening import CHUNK
 from steadygpt.data.readers import Reader, Span
-from steadygpt.data.token_files import fingerprint_of, id_type, write_checksums
+from steadygpt.data.token_files import fingerprint_of, write_checksums
 from steadygpt.data.tokenizer import HubTokenizer, Tokenizer, char_tokenizer
 from steadygpt.data.vocabularies import is_learnt, named_tokenizer, train_bpe
 from steadygpt.errors import BadInput, notice
@@ -29,46 +29,50 @@ MAX_WORD = 1 << 17  # characters. A longer run with no space or punctuation is t
 
 
 class Tokens(NamedTuple):
-    ids: np.ndarray | list[int]
+    ids: bytes  # as in the file
     scored: bytes  # 1 for each that the loss counts
     opens: bool  # a document; else they go on with one
     whole: bool  # their document may not be split
+
+
+def packed(ids: Any, tokenizer: Tokenizer) -> bytes:
+    return np.asarray(ids, tokenizer.id_type).tobytes()
 
 
 class Writer:
     def __init__(self, stem: Path, tokenizer: Tokenizer, masks: bool, stack: contextlib.ExitStack) -> None:
         wanted = {"bin": True, "ends": tokenizer.documents, "scored": masks, "whole": bool(tokenizer.template)}
         self.files = {kind: stack.enter_context(open(f"{stem}.{kind}", "wb")) for kind in wanted if wanted[kind]}  # noqa: SIM115
-        self.eot, self.dtype = tokenizer.eot, id_type(tokenizer)
-        self.count, self.last = 0, -1  # how many ids are written, and the last of them
+        self.eot = packed([tokenizer.eot] if tokenizer.documents else [], tokenizer)
+        self.count, self.has_closed = 0, False  # how many ids are written, and whether the last is end-of-text
 
     def add(self, tokens: Tokens) -> None:
         ids, scored = tokens.ids, tokens.scored
         if tokens.opens and "ends" in self.files:
-            self.start_document(ids[0])
-            ids, scored = ids[1:], scored[1:]
+            self.start_document(ids[: len(self.eot)])
+            ids, scored = ids[len(self.eot) :], scored[1:]
             if "whole" in self.files:
                 self.files["whole"].write(bytes([tokens.whole]))
         self.write(ids, scored)
 
     def finish(self) -> None:
-        if "ends" in self.files and self.eot is not None:
+        if "ends" in self.files:
             self.start_document(self.eot)
 
-    def start_document(self, first: int) -> None:
+    def start_document(self, first: bytes) -> None:
         """Write its first token, unless that is the end-of-text token that has just closed the one before."""
         follows_one = self.count > 0
-        if not first == self.last == self.eot:
-            self.write([first], b"\0")
+        if not (self.has_closed and first == self.eot):
+            self.write(first, b"\0")
         if follows_one:
             self.files["ends"].write((self.count - 1).to_bytes(8, "little"))
 
-    def write(self, ids: np.ndarray | list[int], scored: bytes) -> None:
-        self.files["bin"].write(np.asarray(ids, self.dtype).tobytes())
+    def write(self, ids: bytes, scored: bytes) -> None:
+        self.files["bin"].write(ids)
         if "scored" in self.files:
             self.files["scored"].write(scored)
-        if len(ids):
-            self.count, self.last = self.count + len(ids), ids[-1]
+        if ids:
+            self.count, self.has_closed = self.count + len(scored), ids.endswith(self.eot)
 
 
 class Item(NamedTuple):
@@ -98,7 +102,7 @@ class Encoder:
         for example in examples:
             ids, scored = encode_example(example, self.tokenizer)
             self.count_lost(restore(example.text), ids, is_marked=True)
-            found.append(Tokens(ids, scored, opens=True, whole=True))
+            found.append(Tokens(packed(ids, self.tokenizer), scored, opens=True, whole=True))
         return found
 
     def text(self, span: Span, opens: bool) -> Tokens:
@@ -112,9 +116,10 @@ class Encoder:
         opening = tokenizer.opening_for(ids[:1].tolist()) if opens else []
         closes_itself = is_marked and span.text.rstrip().endswith(tuple(tokenizer.specials))
         closing = [tokenizer.eot] if tokenizer.documents and not span.goes_on and not closes_itself else []
-        ids = np.concatenate([np.array(opening, np.int64), ids, np.array(closing, np.int64)])
+        everything = packed(opening, tokenizer) + packed(ids, tokenizer) + packed(closing, tokenizer)
         unscored = max(1, len(opening)) if opens else 0  # nothing of this document comes before its first token
-        return Tokens(ids, bytes(unscored).ljust(len(ids), b"\1"), opens, whole=False)
+        scored = bytes(unscored).ljust(len(opening) + len(ids) + len(closing), b"\1")
+        return Tokens(everything, scored, opens, whole=False)
 
     def count_lost(self, text: str, ids: Any, is_marked: bool) -> None:
         """Some pretrained tokenizers have no id for some bytes, and drop them unasked."""
@@ -213,7 +218,7 @@ def prepare(
         write_checksums(path)
     meta = {
         "version": DATA_VERSION,
-        "dtype": id_type(chosen),
+        "dtype": chosen.id_type.str,
         "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
         "fingerprint": fingerprint_of(folder, [path.name for path in written]),
         "counts": dict(+reader.tally),

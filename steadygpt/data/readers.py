@@ -10,7 +10,7 @@ from typing import NamedTuple, TextIO
 
 from steadygpt.data.chat_records import Chat, RecordReader, plain
 from steadygpt.data.chat_template import END_OF_TEXT, MARKERS_READ
-from steadygpt.data.opening import CHUNK, MAX_RECORD, ending, is_binary, open_text, refuse_pointer
+from steadygpt.data.opening import CHUNK, MAX_RECORD, check_first_megabyte, ending, is_binary, open_text, refuse_pointer
 from steadygpt.data.record_files import RECORD_ENDINGS, read_records
 from steadygpt.errors import BadInput
 
@@ -49,6 +49,7 @@ class Reader:
         self.tally["binary files skipped"] += len(files) - len(texts)
         for path in texts:
             refuse_pointer(path)
+            check_first_megabyte(path)
         return texts
 
     def spans(self, path: Path) -> Iterator[Span]:

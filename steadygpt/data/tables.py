@@ -35,14 +35,15 @@ def table_records(
         spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # else a cell's space is its own
         reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         for index, row in enumerate(reader):
-            if not width(row):
+            cells = width(row)
+            if not cells:
                 tally["empty rows skipped"] += 1
             elif index < start:
                 tally["title rows skipped"] += 1
             elif index == start:
                 header = row
-            elif width(row) > len(header):
-                raise csv.Error(f"{width(row)} cells under a header of {len(header)}")
+            elif cells > len(header):
+                raise csv.Error(f"{cells} cells under a header of {len(header)}")
             elif row == header and len(row) > 1:
                 tally["repeated headers skipped"] += 1
             elif delimiter == "\t" and swallows_rows(row, len(header)):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from steadygpt import old_formats
 from steadygpt.atomic import fingerprint, sha256
@@ -52,7 +53,7 @@ class DiskArray:
     """One or more files as one array. Unlike a memory map, it adds nothing to a process's resident memory however
     much of it is read."""
 
-    def __init__(self, paths: Sequence[Path], dtype: str, header: int = 0) -> None:
+    def __init__(self, paths: Sequence[Path], dtype: DTypeLike, header: int = 0) -> None:
         self.paths, self.dtype, self.header = list(paths), np.dtype(dtype), header
         sizes = [(path.stat().st_size - header) // self.dtype.itemsize for path in paths]
         self.bounds = [0, *itertools.accumulate(sizes)]
@@ -86,7 +87,7 @@ class CheckedArray(DiskArray):
     """Each block is checked when it is first read. So nothing unchecked is used, and opening takes the same short
     time at any size."""
 
-    def __init__(self, path: Path, dtype: str) -> None:
+    def __init__(self, path: Path, dtype: DTypeLike) -> None:
         super().__init__([path], dtype)
         self.sums = DiskArray([checksums_of(path)], "<u4", header=8)
         self.per_block = BLOCK // self.dtype.itemsize
@@ -113,7 +114,7 @@ class CheckedArray(DiskArray):
         return super().read(start, stop)
 
 
-def open_array(path: Path, dtype: str) -> DiskArray:
+def open_array(path: Path, dtype: DTypeLike) -> DiskArray:
     return CheckedArray(path, dtype) if checksums_of(path).exists() else DiskArray([path], dtype)
 
 
@@ -158,10 +159,6 @@ def is_prepared(folder: Path) -> bool:
     return whole or listed or checksums_of(folder / "train.bin").is_file()
 
 
-def id_type(tokenizer: Tokenizer) -> str:
-    return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-
-
 def read_meta(folder: Path) -> dict[str, Any]:
     """It also checks that each file is there, and has its size."""
     try:
@@ -187,7 +184,7 @@ def open_prepared(folder: Path) -> Dataset:
     tokenizer = load_tokenizer(folder / "tokenizer.json")
 
     def split(side: str) -> Split:
-        tokens = open_array(folder / f"{side}.bin", id_type(tokenizer))
+        tokens = open_array(folder / f"{side}.bin", tokenizer.id_type)
         ends = open_array(folder / f"{side}.ends", "<i8") if tokenizer.documents else None
         has_masks = tokenizer.template or f"{side}.scored" in sizes
         scored = open_array(folder / f"{side}.scored", "u1") if has_masks else None
@@ -228,7 +225,7 @@ def open_in_place(files: list[Path], val_files: list[Path], val_fraction: float,
     if len(types) > 1:
         raise BadInput(f"The token files in {files[0].parent} are of different formats. Pass those of one kind.")
     dtype = types.pop()
-    train, val = (DiskArray(group, dtype or id_type(tokenizer), 1024 if dtype else 0) for group in (files, val_files))
+    train, val = (DiskArray(group, dtype or tokenizer.id_type, 1024 if dtype else 0) for group in (files, val_files))
     if val_files:
         splits = Split(train, 0, len(train)), Split(val, 0, len(val))
     else:

@@ -26,6 +26,8 @@ from steadygpt.data.chat_template import (
 )
 from steadygpt.errors import BadInput
 
+MAX_IDS = 1 << 22  # in a vocabulary that is known only by its size
+
 
 @cache
 def byte_alphabet() -> dict[str, int]:
@@ -77,6 +79,11 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return len(self.pieces)
+
+    @cached_property
+    def id_type(self) -> np.dtype[Any]:
+        """In token files."""
+        return np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
 
     @cached_property
     def specials(self) -> dict[str, int]:
@@ -348,6 +355,12 @@ def load_tokenizer(path: Path) -> Tokenizer:
 
 def char_tokenizer(chars: str, eot: bool) -> Tokenizer:
     return CharTokenizer({"kind": "char", "chars": chars, "eot": eot})
+
+
+def id_tokenizer(size: int) -> Tokenizer:
+    if not 2 <= size <= MAX_IDS:
+        raise BadInput(f"vocab_size must be from 2 to {MAX_IDS:,}.")
+    return IdTokenizer({"kind": "ids", "size": size})
 
 
 def tiktoken_tokenizer(ranks: dict[bytes, int], pattern: str, eot: int) -> Tokenizer:

@@ -22,16 +22,15 @@ from steadygpt.data.model_tokenizer import (
 from steadygpt.data.tokenizer import (
     ByteTokenizer,
     HubTokenizer,
-    IdTokenizer,
     Tokenizer,
     char_tokenizer,
     gpt2_pattern,
+    id_tokenizer,
     load_tokenizer,
     tiktoken_tokenizer,
     unspell,
 )
 from steadygpt.errors import BadInput
-from steadygpt.keys import MAX_VOCAB_SIZE
 
 GPT2_REPO = "openai-community/gpt2"
 OFFLINE = "Without a network, use --tokenizer=bpe:4096, byte or char."
@@ -127,16 +126,16 @@ class DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is read")
 
 
-def meta_tokenizer(path: Path) -> Tokenizer:
-    """From a meta.pkl: its table of strings, as nanoGPT's itos or stoi, or else its vocab_size."""
+def meta_tokenizer(path: Path) -> Tokenizer | None:
+    """From a meta.pkl's table of strings, as in nanoGPT's itos or stoi, or else from its vocab_size. It may have neither."""
+    if not path.is_file():
+        return None
     try:
         with path.open("rb") as file:
             meta = DataOnly(file).load()
         table = meta.get("itos") or {i: string for string, i in meta.get("stoi", {}).items()}
-        if not table and not 1 < meta["vocab_size"] <= MAX_VOCAB_SIZE:
-            raise ValueError(f"a vocab_size must be from 2 to {MAX_VOCAB_SIZE:,}")
         if not table:
-            return IdTokenizer({"kind": "ids", "size": meta["vocab_size"]})
+            return id_tokenizer(meta["vocab_size"]) if "vocab_size" in meta else None
         strings = [table[i] for i in range(len(table))]
         if all(len(string) == 1 for string in strings):
             return char_tokenizer("".join(strings), eot=False)
@@ -144,9 +143,7 @@ def meta_tokenizer(path: Path) -> Tokenizer:
             raise ValueError("two ids have the same string")
         return HubTokenizer({"kind": "hub", "file": words_file(strings), "eot": None})
     except Exception as error:  # a damaged pickle can raise anything
-        raise BadInput(
-            f"{path} gives no itos, stoi or vocab_size ({error}). Remove it, and pass --vocab_size."
-        ) from None
+        raise BadInput(f"{path} is not a vocabulary ({error}). Remove it, and pass --vocab_size.") from None
 
 
 def words_file(strings: list[str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from steadygpt.cli import build
 from steadygpt.data.dataset import NO_DATA, TEXT_KEYS, complete_settings, find_text, open_dataset
 from steadygpt.data.sources import anchored, file_name
 from steadygpt.data.token_files import Dataset, DiskArray, Split
-from steadygpt.data.tokenizer import CharTokenizer, IdTokenizer, Tokenizer
+from steadygpt.data.tokenizer import CharTokenizer, Tokenizer, id_tokenizer
 from steadygpt.data.vocabularies import check_name, is_learnt, named_tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
@@ -69,7 +69,7 @@ def empty_dataset(origin: Origin) -> Dataset:
     name = settings.tokenizer or "byte"
     tokenizer = origin.tokenizer()
     if not tokenizer and settings.vocab_size and not settings.tokenizer:
-        tokenizer = IdTokenizer({"kind": "ids", "size": settings.vocab_size})
+        tokenizer = id_tokenizer(settings.vocab_size)
     elif not tokenizer:
         check_name(name)
         if is_learnt(name):

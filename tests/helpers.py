@@ -30,16 +30,20 @@ from model import GPT, GPTConfig
 from sample import Sampling, generate
 from steadygpt.atomic import fingerprint
 from steadygpt.convert.hf_tokenizer import tokenizer_file
+from steadygpt.data.dataset import open_dataset
 from steadygpt.data.loader import Rows
+from steadygpt.data.token_files import open_prepared
 from steadygpt.data.tokenizer import ByteTokenizer
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import exit_status
 from steadygpt.fast.training import speed_up
+from steadygpt.keys import DataSettings
 from steadygpt.optim.step import GuardedOptimizer
 from steadygpt.run.checkpoint import FILES, checkpoint_folders, find_checkpoint
 
 ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests/fixtures/cases"
 SHAPE = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 32}
 DEFAULTS = SHAPE | {"batch_size": 4, "max_iters": 12, "log_interval": 1, "eval_interval": 4, "eval_iters": 2}
 DEFAULTS |= {"device": "cpu", "dtype": "float32", "final_eval_tokens": 512}
@@ -392,3 +396,22 @@ def documents_of(split):
         batch = rows.assemble([row])
         found.append((batch.inputs[0].tolist(), batch.targets[batch.targets >= 0].tolist()))
     return found
+
+
+class Read:
+    """What data/prepare.py makes of a dataset: each side's documents, what the loss counts of them, and its notices."""
+
+    def __init__(self, dataset, *flags):
+        result = ok("prepare", f"--dataset={dataset}", *flags)
+        self.data, self.said = open_prepared(Path(result.json["folder"])), result.err
+        decode = self.data.tokenizer.decode
+        sides = [documents_of(split) for split in (self.data.train, self.data.val)]
+        self.train, self.val = ([decode(ids) for ids, _ in side] for side in sides)
+        self.all = self.train + self.val
+        self.scored = {decode(ids): decode(targets) for side in sides for ids, targets in side}
+
+
+def read_whole(dataset, **keys):
+    """Each document's text, and what the loss counts of it, with nothing held out."""
+    data = open_dataset(DataSettings(str(dataset), **keys), whole=True)
+    return [(data.tokenizer.decode(ids), data.tokenizer.decode(targets)) for ids, targets in documents_of(data.val)]

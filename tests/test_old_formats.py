@@ -2,12 +2,13 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, ok, recorded, refused, rows
+from helpers import ROOT, ok, prose, recorded, refused, rows
 
 FIXTURES = ROOT / "tests/fixtures"
 SAMPLE = ["--start=the k", "--num_samples=1", "--max_new_tokens=30", "--json"]
@@ -30,6 +31,11 @@ def prepared_folders():
     return sorted(Path("data/prepared").glob("[!.]*"))
 
 
+def tokens_of(name):
+    wanted = json.loads(Path(f"out/{name}/checkpoints/step_6/manifest.json").read_bytes())["data"]
+    return next(folder for folder in prepared_folders() if wanted in (folder / "meta.json").read_text())
+
+
 @pytest.mark.parametrize(("release", "name"), ALL_RUNS)
 def test_a_stopped_run_samples_exports_and_resumes_on_its_curve(release, name):
     expected, folder = unpack(release)[name], f"--out_dir=out/{name}"
@@ -49,16 +55,31 @@ def test_a_stopped_run_samples_exports_and_resumes_on_its_curve(release, name):
 def test_a_released_command_or_config_gives_the_released_curve(release, name, by):
     expected = unpack(release)[name]
     command = ["tiny.yaml", *expected["flags"].split()] if by == "command" else [f"out/{name}/config.yaml"]
-    ok("train", *command, "--out_dir=again")
+    own_tokens = [] if name == "gpt2" else [f"--dataset={tokens_of(name)}"]  # its lines are split otherwise now
+    ok("train", *command, *own_tokens, "--out_dir=again")
     assert_on_its_curve("again", expected)
 
 
-@pytest.mark.parametrize(("release", "name"), RUNS)
-def test_tokens_that_are_gone_are_made_again_from_ordinary_text(release, name):
-    expected = unpack(release)[name]
+@pytest.mark.parametrize("release", ["1478ab1", "94b8cf7"])
+def test_tokens_that_are_gone_are_made_again_unless_the_split_would_differ(release):
+    expected = unpack(release)["gpt2"]
     shutil.rmtree("data/prepared")
-    assert "data has changed" not in ok("train", "--init_from=resume", f"--out_dir=out/{name}").err
-    assert_on_its_curve(f"out/{name}", expected)
+    assert "data has changed" not in ok("train", "--init_from=resume", "--out_dir=out/gpt2").err
+    assert_on_its_curve("out/gpt2", expected)
+    assert "are gone" in refused("train", "--init_from=resume", "--out_dir=out/modern")
+
+
+def test_a_run_keeps_its_tokens_where_other_files_are_chosen_now_until_one_is_edited():
+    expected = unpack("94b8cf7")["modern"]
+    own = tokens_of("modern")
+    own = own.rename(own.with_name("prose-000000000000"))  # as if the release had made it from another choice of files
+    for path in Path("data/prose").iterdir():
+        os.utime(path, (0, 0))
+    os.utime("data/prose", (0, 0))
+    ok("train", "--init_from=resume", "--out_dir=out/modern")
+    assert_on_its_curve("out/modern", expected)
+    Path("data/prose/prose.txt").write_text(prose(), encoding="utf-8")
+    assert "the data has changed" in ok("train", "--init_from=resume", "--out_dir=out/modern", "--max_iters=13").err
 
 
 @pytest.mark.parametrize("release", ["1478ab1", "94b8cf7"])

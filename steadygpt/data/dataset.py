@@ -132,8 +132,6 @@ def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
     values["dataset"] = dataset
     if settings.val_dataset:
         values["val_dataset"] = sources.anchored(settings.val_dataset, settings.data_dir)
-    if "tokenizer" in values and not has_model:
-        check_name(values["tokenizer"])
     return build(DataSettings, values)
 
 
@@ -150,6 +148,8 @@ def open_dataset(
     """
     settings, run = complete_settings(settings, has_model=bool(model_tokenizer)), run or {}
     commits = dict(run.get("commits", {}))
+    if settings.tokenizer and not model_tokenizer:
+        check_name(settings.tokenizer)  # before any download
     if is_prepared(Path(settings.dataset)) and not whole:
         data = replace(open_prepared(Path(settings.dataset)), settings=replace(settings, tokenizer=AUTO))
         data.unused = [(True, f"tokenizer vocab_size val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
@@ -251,7 +251,7 @@ def open_ready(
         tokenizer = meta
         unused.append((settings.tokenizer != "char", "tokenizer", "beside a meta.pkl"))
         settings = replace(settings, tokenizer="char" if settings.tokenizer == "char" else AUTO)
-    elif model_tokenizer and (is_the_runs or size == model_tokenizer.vocab_size):
+    elif model_tokenizer and (size == model_tokenizer.vocab_size or (is_the_runs and not settings.vocab_size)):
         tokenizer = model_tokenizer
     elif settings.tokenizer and is_learnt(settings.tokenizer):
         raise BadInput(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.atomic import read_json
-from steadygpt.data.chat_template import END_OF_TEXT
+from steadygpt.data.chat_template import END_OF_TEXT, any_of
 from steadygpt.data.hub import hub_folder
 from steadygpt.data.model_tokenizer import (
     GPT2_FILES,
@@ -85,6 +85,7 @@ def named_tokenizer(name: str) -> Tokenizer:
             raise BadInput(f"GPT-2's vocabulary in {folder} is damaged. Delete that folder and run again.")
         return gpt2_tokenizer(folder)
     if not is_built_in(name):
+        check_name(name)
         path = Path(name).expanduser()
         return saved_tokenizer(path if path.exists() else hub_folder(name, TOKENIZER_FILES, "model", OFFLINE))
     import tiktoken
@@ -127,7 +128,7 @@ class DataOnly(pickle.Unpickler):
 
 
 def meta_tokenizer(path: Path) -> Tokenizer | None:
-    """From a meta.pkl's table of strings, as in nanoGPT's itos or stoi, or else from its vocab_size. It may have neither."""
+    """From a meta.pkl's table of strings, itos or stoi, or else from its vocab_size. It may have neither."""
     if not path.is_file():
         return None
     try:
@@ -148,12 +149,18 @@ def meta_tokenizer(path: Path) -> Tokenizer | None:
 
 def words_file(strings: list[str]) -> dict[str, Any]:
     """A tokenizer.json for a table of strings. If none holds a space, they are words, with spaces between them."""
-    file: dict[str, Any] = {"version": "1.0", "added_tokens": [], "normalizer": None, "post_processor": None}
-    if any(" " in string for string in strings):  # with equal scores, Unigram takes the fewest tokens
-        unigram = {"type": "Unigram", "vocab": [[string, -1.0] for string in strings]}
-        return file | {"pre_tokenizer": None, "model": unigram, "decoder": {"type": "Fuse"}}
-    words = {"type": "WordLevel", "vocab": {string: i for i, string in enumerate(strings)}, "unk_token": "<unk>"}
-    return file | {"pre_tokenizer": {"type": "WhitespaceSplit"}, "model": words, "decoder": None}
+    model = {"type": "WordLevel", "vocab": {string: i for i, string in enumerate(strings)}, "unk_token": "<unk>"}
+    file: dict[str, Any] = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": None,
+        "post_processor": None,
+        "model": model,
+    }
+    if not any(" " in string for string in strings):
+        return file | {"pre_tokenizer": {"type": "WhitespaceSplit"}, "decoder": None}
+    longest = {"type": "Split", "pattern": {"Regex": any_of(strings).pattern}, "behavior": "Isolated", "invert": False}
+    return file | {"pre_tokenizer": longest, "decoder": {"type": "Fuse"}}
 
 
 def train_bpe(texts: Iterable[str], size: int, alphabet: Iterable[str] = ()) -> Tokenizer:

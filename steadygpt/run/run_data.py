@@ -12,7 +12,7 @@ from steadygpt.data.dataset import NO_DATA, TEXT_KEYS, complete_settings, find_t
 from steadygpt.data.sources import anchored, file_name
 from steadygpt.data.token_files import Dataset, DiskArray, Split
 from steadygpt.data.tokenizer import CharTokenizer, Tokenizer, id_tokenizer
-from steadygpt.data.vocabularies import check_name, is_learnt, named_tokenizer
+from steadygpt.data.vocabularies import is_learnt, named_tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
 from steadygpt.run.checkpoint import Checkpoint
@@ -66,15 +66,12 @@ def grow_to_fit(tokenizer: CharTokenizer, settings: DataSettings) -> Tokenizer:
 def empty_dataset(origin: Origin) -> Dataset:
     """For a train.py that makes its own batches, and needs only a vocabulary. Reading its rows is refused."""
     settings = build(DataSettings, origin.asked)
-    name = settings.tokenizer or "byte"
-    tokenizer = origin.tokenizer()
-    if not tokenizer and settings.vocab_size and not settings.tokenizer:
+    name, tokenizer = settings.tokenizer, origin.tokenizer()
+    if not tokenizer and name and is_learnt(name):
+        raise BadInput(f"{NO_DATA} tokenizer={name} is learnt from it.")
+    if not (tokenizer or name) and settings.vocab_size:
         tokenizer = id_tokenizer(settings.vocab_size)
-    elif not tokenizer:
-        check_name(name)
-        if is_learnt(name):
-            raise BadInput(f"{NO_DATA} tokenizer={name} is learnt from it.")
-        tokenizer = named_tokenizer(name)
+    tokenizer = tokenizer or named_tokenizer(name or "byte")
     nothing = Split(DiskArray([], "<u2"), 0, 0)
     unused = [(True, f"val_fraction val_dataset {TEXT_KEYS}", "without a dataset")]
     return Dataset(nothing, nothing, tokenizer, "none", Path(), settings=settings, unused=unused)

@@ -1,7 +1,10 @@
 """A chat's ids are those that transformers gives, and the loss counts the responses."""
 
+import copy
 import json
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from chat_models import INSTRUCT, KINDS, QWEN, chat, chat_folder
@@ -10,7 +13,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from steadygpt.convert.load import HUB_FILES, load_saved
-from steadygpt.data.chat_template import BREAK, KEEP
+from steadygpt.data.chat_template import BREAK, KEEP, render_template
 from steadygpt.data.dataset import open_dataset
 from steadygpt.data.hub import hub_folder
 from steadygpt.data.model_tokenizer import folder_tokenizer
@@ -20,6 +23,7 @@ PARTS = ["the", " king", "é", "'s", " ", "  ", "\n", "\n\n", "42", ".", "<", "|
 WORDS = st.lists(st.sampled_from(PARTS), min_size=1, max_size=6).map("".join).filter(str.strip)
 EXCHANGES = st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=3)
 CHATS = st.builds(lambda pairs, system: chat(*sum(pairs, ()), system=system), EXCHANGES, st.none() | WORDS)
+NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content + eos_token }}{% endfor %}"
 TOOL_CALLS = ROOT / "tests/fixtures/cases/tool_calls.jsonl"
 
 
@@ -65,6 +69,21 @@ def test_chats_have_transformers_ids_and_only_the_responses_count(pair, chats):
     assert [ids for ids, _ in found] == [ids for ids, _ in expected]
     for (_, scored), (_, said) in zip(found, expected, strict=True):
         assert "".join(theirs.decode(scored).split()) == "".join(said.split())
+
+
+@pytest.mark.parametrize("template", [None, NUMBERED])
+def test_a_long_chat_is_rendered_in_linear_time_to_the_same_tokens(pair, template, monkeypatch):
+    ours = copy.copy(pair[0])
+    ours.chat = template or ours.chat
+    messages = chat(*(f"{who} {i}" for i in range(40) for who in ("ask", " tell")), system="Be brief")
+    messages[2]["weight"] = messages[20]["weight"] = 0
+    with mock.patch("steadygpt.data.chat_template.render_template", wraps=render_template) as render:
+        found = trained_on([{"messages": messages}], ours)
+    is_linear = sum(len(call.args[1]) for call in render.call_args_list) < 8 * len(messages)
+    assert is_linear == (ours.chat not in (QWEN, NUMBERED))
+    shutil.rmtree("data")
+    monkeypatch.setattr("steadygpt.data.chat_template.FEW_TURNS", 99)
+    assert found == trained_on([{"messages": messages}], ours)
 
 
 def test_what_is_scored_is_what_follows_the_prompt_in_sampling(pair):

@@ -100,7 +100,7 @@ def test_tokens_without_checksums_are_sampled_for_zeros(kind, monkeypatch):
         monkeypatch.setattr("steadygpt.data.token_files.HASHED_BYTES", 0)
     ok("prepare", f"--dataset={folder}")
     zero(folder / "train.bin")
-    assert "zeros in a row" in refused("prepare", f"--dataset={folder}")
+    assert "is zero" in refused("prepare", f"--dataset={folder}")
 
 
 @pytest.mark.parametrize("new", [prose().replace("king", "gnik"), prose(500)], ids=["edited", "longer"])

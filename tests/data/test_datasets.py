@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, TINY, finish, ok, prose, refused, rows, serving, shard, start, wait_for
 
+from steadygpt.atomic import building
 from steadygpt.data.dataset import open_dataset
 from steadygpt.keys import DataSettings
 
@@ -53,17 +54,22 @@ def test_a_validation_set_of_its_own(text):
     assert (text_of(data, "train"), text_of(data, "val")) == (prose(), "other words")
 
 
-def test_an_interrupted_preparation_leaves_nothing_that_looks_complete():
+def test_an_interrupted_preparation_leaves_nothing_that_looks_complete_and_is_cleared():
     Path("my.txt").write_text(prose() * 1500, encoding="utf-8")
     process = start(ROOT / "data/prepare.py", "--dataset=my.txt")
     wait_for(lambda: list(Path().glob("data/prepared/*/train.bin")), process)
     process.kill()
     assert finish(process).status != 0 and not list(Path().glob("data/prepared/my*"))
+    Path("other.txt").write_text(prose(), encoding="utf-8")
+    with building(Path("data/prepared/live")) as live:
+        live.mkdir()
+        ok("prepare", "--dataset=other.txt")
+        assert list(Path().glob("data/prepared/.*.tmp")) == [live]
     counts = ok("prepare", "--dataset=my.txt").json
     assert counts["train_tokens"] + counts["val_tokens"] == len(prose()) * 1500
 
 
-@pytest.mark.parametrize(("change", "said"), [({"version": 3}, "Upgrade"), ({"sizes": {"val.bin": 1}}, "damaged")])
+@pytest.mark.parametrize(("change", "said"), [({"version": 4}, "Upgrade"), ({"sizes": {"val.bin": 1}}, "damaged")])
 def test_newer_or_damaged_tokens_are_refused(text, change, said):
     meta = Path(ok("prepare", text).json["folder"], "meta.json")
     meta.write_text(json.dumps(json.loads(meta.read_text()) | change))

@@ -95,9 +95,11 @@ def go_offline(monkeypatch):
     ],
 )
 def test_named_datasets_load(hub, name, repo, files):
-    pyarrow.parquet.write_table(pyarrow.table({"text": prose().splitlines(), "url": ["x"] * 400}), "a.parquet")
-    content = shard(list(prose().encode())) if name == "fineweb_gpt2" else Path("a.parquet").read_bytes()
-    hub.push(dict.fromkeys(files, content) | {"README.md": "not data"})
+    texts, contents = [prose(), prose().replace(".", "!")], {"README.md": "not data"}
+    for file, text in zip(files, texts, strict=True):
+        pyarrow.parquet.write_table(pyarrow.table({"text": text.splitlines(), "url": ["x"] * 400}), "a.parquet")
+        contents[file] = shard(list(text.encode())) if name == "fineweb_gpt2" else Path("a.parquet").read_bytes()
+    hub.push(contents)
     counts = ok("prepare", f"--dataset={name}", "--tokenizer=byte").json
     openings = 0 if name == "fineweb_gpt2" else 2  # an end-of-text token opens each side
     assert counts["train_tokens"] + counts["val_tokens"] == pytest.approx(2 * len(prose().encode()) + openings, abs=1)

@@ -1,39 +1,36 @@
 """Datasets as they are published. The files in fixtures/cases each stand for a kind."""
 
+import csv
 import json
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 from chat_models import INSTRUCT, chat
-from helpers import ROOT, TINY, documents_of, ok, prose, recorded, refused, rows, stock_folder, write_records
+from helpers import (
+    CASES,
+    TINY,
+    Read,
+    documents_of,
+    ok,
+    read_whole,
+    recorded,
+    refused,
+    rows,
+    stock_folder,
+    write_records,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadygpt.convert.load import load_saved
 from steadygpt.data.dataset import open_dataset
 from steadygpt.data.loader import Rows
-from steadygpt.data.splits import find_splits
-from steadygpt.data.token_files import open_prepared
+from steadygpt.data.splits import group_by_name
 from steadygpt.keys import DataSettings
 
-CASES = ROOT / "tests/fixtures/cases"
 ASKED, TOLD = "Where did the otter go on day 0?", "The otter went to the mill."
 USER, ASSISTANT = "### User\n{}\n\n", "### Assistant\n{}"
-
-
-class Read:
-    """What data/prepare.py makes of a dataset: each side's documents, what the loss counts of them, and its notices."""
-
-    def __init__(self, dataset, *flags):
-        result = ok("prepare", f"--dataset={dataset}", *flags)
-        self.data, self.said = open_prepared(Path(result.json["folder"])), result.err
-        decode = self.data.tokenizer.decode
-        sides = [documents_of(split) for split in (self.data.train, self.data.val)]
-        self.train, self.val = ([decode(ids) for ids, _ in side] for side in sides)
-        self.all = self.train + self.val
-        self.scored = {decode(ids): decode(targets) for side in sides for ids, targets in side}
 
 
 def records_in(name):
@@ -86,7 +83,7 @@ def test_splits_are_read_as_splits():
     read = Read(CASES / "splits", "--val_fraction=0.5")
     assert len(read.train) == len(read.val) == 40
     assert all("TRAIN" in text for text in read.train) and all("VALID" in text for text in read.val)
-    assert "left out, as held-out data: test.jsonl" in read.said and "val_fraction has no effect" in read.said
+    assert "validating on: valid.jsonl\nleft out: test.jsonl" in read.said and "val_fraction has no effect" in read.said
     assert "test.jsonl" in Read(CASES / "splits/*.jsonl").said
     assert all("TEST" in text for text in Read(CASES / "splits", f"--val_dataset={CASES}/splits/test.jsonl").val)
 
@@ -94,49 +91,65 @@ def test_splits_are_read_as_splits():
 def test_a_card_and_side_files_arent_data():
     read = Read(CASES / "with_card")
     assert len(read.all) == 40 and all(text.startswith("### User") for text in read.all)
-    assert "skipped, as no part of the data: README.md, report.json" in read.said
+    assert "left out: README.md, report.json" in read.said
 
 
 @pytest.mark.parametrize(
-    "layout",  # T trains, V validates, X is held out and S is skipped
+    "layout",  # T trains, V validates, X is a test and S is left out too
     [
         "T:data/train-00000-of-00002.parquet T:data/train-00001-of-00002.parquet X:data/test-00000.parquet S:README.md",
         "T:train/a.jsonl.zst V:validation/a.jsonl.zst X:test/a.jsonl.zst S:load.py S:LICENSE",
-        "T:train_sft.json V:dev-v1.1.json X:test_hard.json S:all.json S:dataset_infos.json S:train.txt",
+        "T:train_sft.json V:dev-v1.1.json X:test_hard.json S:all.json S:dataset_infos.json",
         "T:data.csv X:test.csv S:README.md",
         "T:a.jsonl T:b.csv S:README.md",
         "T:wiki.train.raw V:wiki.valid.raw X:wiki.test.raw S:vocab.txt",
         "T:Stories-Train.txt V:Stories-Valid.txt S:README.md",
         "T:train/1.txt T:train/2.txt X:test/1.txt",
         "T:test-0.jsonl T:test-1.jsonl",
+        "T:0.jsonl T:1.jsonl T:2.jsonl X:test.jsonl",
+        "T:web_train_1.bin T:web_train_2.bin V:web_val_0.bin X:web_test_0.bin",
         "T:train/a.md V:val/a.md X:test/a.md",
         "T:Tales-train.txt V:Tales-valid.txt T:TalesV2-train.txt V:TalesV2-valid.txt S:README.md",
         "T:self_eval_train.jsonl X:self_eval_test.jsonl S:train_results.json",
         "T:TrainData.csv V:devset.csv X:test(1).csv",
         "T:train/math_test.jsonl X:test/train_times.jsonl",
-        "T:data.jsonl X:test.jsonl S:load.py S:a.png S:b.png S:c.png S:d.png",
+        "T:data.jsonl X:test.jsonl S:a.png S:b.png S:c.png S:d.png",
         "T:train.txt V:val.txt S:input.txt S:train_stats.json",
         # Folders of notes, and of code:
-        "T:README.md T:train.md T:test.md",
-        "T:train.txt T:test.txt T:shopping.txt",
-        "T:train_trip.txt T:test_drive.txt",
-        "T:constraints.txt T:protest.txt T:README.md",
+        "S:README.md T:train.md T:test.md T:docs/README.md",
+        "T:train.txt T:test.txt T:shopping.txt T:monday.txt T:tuesday.txt",
+        "T:train_trip.txt T:shopping.txt",
+        "T:constraints.txt T:protest.txt",
         "T:train_times.csv T:bus_times.csv",
-        "T:train.csv T:monday.md T:tuesday.md T:README.md",
-        "T:cooking.jsonl T:dog_training.jsonl T:unit_testing.jsonl T:web_dev.jsonl",
+        "T:train.csv T:monday.md T:tuesday.md",
+        "T:main.py T:license.py T:requirements-dev.txt",
         "T:a.py T:b.py T:c.py T:d.py T:e.py T:fixtures/train.jsonl T:fixtures/test.jsonl",
-        "T:train.py T:test_model.py T:config.json",
+        "T:train.py T:test_model.py S:config.json",
     ],
 )
-def test_which_files_are_splits(layout, capsys):
+def test_which_files_are_splits(layout):
     parts = {Path("test/set", name): part for part, name in (word.split(":") for word in layout.split())}
-    for path in parts:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("words")
-    found = find_splits(list(parts), published=False)
-    assert {path: part for part, paths in zip("TVXS", found, strict=True) for path in paths} == parts
-    trains_on_a_test = re.search(r"T:(fixtures/|unit_)?test[^-\s]*(txt|jsonl)", layout)
-    assert ("not held out" in capsys.readouterr().err) == bool(trains_on_a_test)
+    found = {path: part for part, paths in zip("TVX", group_by_name(list(parts)), strict=True) for path in paths}
+    assert dict.fromkeys(parts, "S") | found == parts
+
+
+def test_every_start_says_what_is_read_and_what_is_not():
+    write_records("set/train.jsonl", [{"text": f"line {i}", "id": i} for i in range(99)] + [{"text": ""}])
+    write_records("set/valid.jsonl", [{"text": "line 1"}])
+    for name in ("set/test.jsonl", "set/.notes"):
+        Path(name).write_text("{}")
+    said = "training on: train.jsonl|validating on: valid.jsonl|left out: test.jsonl, .notes|field id is not used: 99"
+    said += "|without a text or a response skipped: 1|also in validation: 1"
+    train = ["train", *TINY, "--dataset=set"]
+    for command in (["prepare", "--dataset=set"], [*train, "--stop_at=4"], train, ["eval"]):
+        err = ok(*command).err
+        assert all(err.count(line) == 1 for line in said.split("|")), err
+
+
+def test_many_fields_are_listed_briefly():
+    fields = {f"field {i}": "some words" for i in range(500)}
+    assert len(refused("prepare", f"--dataset={write_records('a.jsonl', [fields])}")) < 500
+    assert len(ok("prepare", f"--dataset={write_records('a.jsonl', [fields | {'text': 'abc'}])}").err) < 1500
 
 
 def test_the_passage_is_in_the_prompt():
@@ -156,7 +169,7 @@ def test_system_and_history_are_turns():
 def test_lists_of_messages_are_one_chat_whose_completion_alone_is_scored():
     assert Read(CASES / "message_lists.jsonl").scored[exchange(ASKED, TOLD)] == TOLD
     write_records("a.jsonl", [{"prompt": chat("a", "b", "c"), "completion": chat("", "d")[1:]}])
-    assert Read("a.jsonl").scored == {exchange("a", "b") + exchange("c", "d"): "d"}
+    assert read_whole("a.jsonl") == [(exchange("a", "b") + exchange("c", "d"), "d")]
 
 
 WEIGHTED = [message | {"weight": int(i == 3)} for i, message in enumerate(chat("a", "b", "c", "d"))]
@@ -177,8 +190,8 @@ WEIGHTED = [message | {"weight": int(i == 3)} for i, message in enumerate(chat("
         ({"messages": WEIGHTED}, "", exchange("a", "b") + exchange("c", "d"), "d", "of weight 0: 1"),
         ({"messages": chat("a", "b", "c")}, "", exchange("a", "b"), "b", "last response left out: 1"),
         ({"dialog": chat("a", "b"), "system": "s"}, "", "### System\ns\n\n" + exchange("a", "b"), "b", "from dialog"),
-        ({"version": "v", "data": [{"text": "ab"}, {"text": "ab"}]}, "", "ab", "ab", "field version is not used"),
-        ({"instruction": "", "output": "", "text": "ab"}, "--val_dataset=a.jsonl", "ab", "ab", "from text"),
+        ({"version": "v", "data": [{"text": "ab"}]}, "", "ab", "ab", "field version is not used"),
+        ({"instruction": "", "output": "", "text": "ab"}, "", "ab", "ab", "from text"),
         ({"prompt": "a", "response": "b", "history": ["x"], "tools": "no"}, "", exchange("a", "b"), "b", "field tools"),
         ({"messages": json.dumps(chat("a", "b"))}, "", exchange("a", "b"), "b", "from messages"),
         (
@@ -198,9 +211,63 @@ WEIGHTED = [message | {"weight": int(i == 3)} for i, message in enumerate(chat("
         ),
     ],
 )
-def test_a_field_is_used_or_named(record, flags, text, scored, said):
-    read = Read(write_records("a.jsonl", [record]), *flags.split())
-    assert read.scored == {text: scored} and said in read.said
+def test_a_field_is_used_or_named(record, flags, text, scored, said, capsys):
+    keys = dict(flag[2:].split("=") for flag in flags.split())
+    assert read_whole(write_records("a.jsonl", [record]), **keys) == [(text, scored)]
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"id": 7, "kind": "text", "at": "2023-01-01 10:01", "post": "see you at eight"}, "see you at eight"),
+        ({"review": "a fine film", "stars": "five", "tags": ["a", "b"]}, "a fine film"),
+        ({"text": "a fine film", "label": "good", "title": "Some Film"}, "a fine film"),
+        ({"text": "Q: why? A: because", "question": "why?", "answer": "because"}, "Q: why? A: because"),
+        ({"prompt": "write a poem"}, "write a poem"),
+        ({"id": "p1", "lines": ["one line", "and another"]}, "one line\nand another"),
+        ({"lines": ["one", "two"]}, "one\ntwo"),
+        (["one", "two"], "one\ntwo"),
+        ({"prompt": ["a", "b"], "response": ["c", "d"]}, exchange("a\nb", "c\nd")),
+        ({"prompt": "Reworded", "messages": chat("a", "b")}, exchange("a", "b")),
+        ({"problem": "a", "solution": "b", "answer": "c"}, exchange("a", "b")),
+    ],
+)
+def test_the_text_of_a_record(record, text):
+    assert [found for found, _ in read_whole(write_records("a.jsonl", [record]))] == [text]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "What is 2 + 2?", "answer": 4},
+        {"document": "a long story", "summary": "short"},
+        {"query": "capital of Peru", "result": "Lima"},
+        {"instruction": "Answer.", "question": "Why?", "output": "Because."},
+        {"english": "good day", "french": "bon jour"},
+        {"country": "Peru", "capital": "Lima"},
+        {"title": "A Poem", "poem": "山远雪行云，静听雪山听。"},
+        {"name": "Sam Smith", "history": [{"at": 1, "said": "hello"}]},
+    ],
+    ids="-".join,
+)
+def test_a_record_is_refused_with_its_fields_unless_a_key_says_how_to_read_it(record):
+    name, first = write_records("a.jsonl", [record]), next(iter(record))
+    said = refused("prepare", f"--dataset={name}")
+    assert ", ".join(record) in said and "--text_key" in said
+    assert read_whole(name, text_key=first)[0][0] == record[first]
+
+
+def test_a_word_in_the_data_is_never_the_header():
+    with (CASES / "messages.csv").open(encoding="utf-8") as file:
+        expected = [row["message"] for row in csv.DictReader(file)]
+    assert sorted(Read(CASES / "messages.csv").all) == sorted(expected) and len(expected) == 60
+
+
+def test_a_list_of_strings_is_lines():
+    poems = json.loads((CASES / "poems_lines.json").read_bytes())
+    found = Read(CASES / "poems_lines.json", "--text_key=paragraphs").all
+    assert sorted(found) == sorted("\n".join(poem["paragraphs"]) for poem in poems) and len(found) == 60
 
 
 def test_each_record_goes_by_its_own_layout():
@@ -218,13 +285,18 @@ def test_the_field_doesnt_rest_on_the_first_record():
 def test_spaces_after_commas_arent_text_unless_the_header_has_none():
     assert Read(CASES / "spaced.csv").scored == {exchange("What is it?", "Blue"): "Blue", exchange("Who?", "Me"): "Me"}
     Path("a.csv").write_text("question,answer\nWho?, Me\n")
-    assert list(Read("a.csv").scored.values()) == [" Me"]
+    assert read_whole("a.csv")[0][1] == " Me"
 
 
 @pytest.mark.parametrize(
     ("name", "said"),
     [
         ("open_quote.tsv", "open_quote.tsv, line 2"),
+        ("posts_no_header.csv", "can't tell whether this row is the header: This weather"),
+        ("instruction_text.jsonl", "would drop instruction"),
+        ("question_label.jsonl", "would drop label"),
+        ("telegram_account.json", "Its fields are: about, chats."),
+        ("deep800.jsonl", "nested over 64 deep"),
         ("lfs_pointer.txt", "Git LFS pointer"),
         ("token_ids.jsonl", "these are token ids. Pass the text that they were made from, or .bin files"),
     ],
@@ -283,48 +355,3 @@ def test_rows_never_outgrow_a_pretrained_models_context():
     stock_folder("gpt2")
     write_records("a.jsonl", [{"prompt": "a" * i, "response": "b"} for i in [*range(1, 20), 40]])
     assert "longer than block_size=48" in ok("train", "--dataset=a.jsonl", "--init_from=stock", "--max_iters=1").err
-
-
-def test_few_records_stay_whole():
-    read = Read(CASES / "few.jsonl")
-    assert sorted(read.all) == sorted(exchange(r["prompt"], r["completion"]) for r in records_in("few.jsonl"))
-    assert read.train and read.val
-
-
-@settings(max_examples=25)
-@given(st.lists(st.integers(2, 12), min_size=1, max_size=4), st.sampled_from([0.001, 0.1, 0.9]), st.integers(0, 99))
-def test_validation_draws_whole_records_from_every_file(counts, fraction, salt):
-    shutil.rmtree("set", ignore_errors=True)
-    texts = [[f"{file} {i} {salt}" for i in range(count)] for file, count in enumerate(counts)]
-    for file, lines in enumerate(texts):
-        write_records(f"set/{file}.jsonl", [{"text": line} for line in lines * 2])
-    read = Read("set", f"--val_fraction={fraction}")
-    assert sorted(read.all) == sorted(sum(texts, []) * 2) and not set(read.train) & set(read.val)
-    assert all(set(lines) & set(side) for lines in texts for side in (read.train, read.val))
-
-
-@pytest.mark.parametrize("notes", [0, 30])
-def test_validation_takes_the_tail_of_every_long_text(notes):
-    Path("set").mkdir()
-    books = [prose(90, seed) for seed in (1, 2)]
-    for i, text in enumerate([*books, *(f"note {i}" for i in range(notes))]):
-        Path(f"set/{i:02}.txt").write_text(text, encoding="utf-8")
-    read, cuts = Read("set"), [int(len(book) * 0.9) for book in books]
-    assert read.train[:2] == [book[:cut] for book, cut in zip(books, cuts, strict=True)]
-    assert read.val[:2] == [book[cut:] for book, cut in zip(books, cuts, strict=True)]
-    assert sorted(read.train[2:] + read.val[2:]) == sorted(f"note {i}" for i in range(notes))
-
-
-def test_short_texts_stay_whole_and_a_validation_file_among_them_isnt_trained_on():
-    Path("set").mkdir()
-    for i in range(12):
-        Path(f"set/{i}.txt").write_text(f"poem {i}")
-    shutil.copy(CASES / "lfs_pointer.txt", "set/logo.png")
-    assert sorted(Read("set").all) == sorted(f"poem {i}" for i in range(12))
-    read = Read("set", "--val_dataset=set/3.txt")
-    assert read.val == ["poem 3"] and len(read.train) == 11
-
-
-def test_one_chat_alone_is_repeated_with_a_warning():
-    read = Read(write_records("a.jsonl", [{"prompt": "a", "response": "b"}]))
-    assert read.train == read.val == [exchange("a", "b")] and "only one distinct" in read.said

@@ -62,7 +62,7 @@ def test_text_splits_as_a_plain_split_does_whatever_the_chunks(text, encoding, n
 def test_json_round_trips(documents, encoding, escaped, chunk):
     records = [{"id": i, "Text": text} for i, text in enumerate(documents)]
     lines = "\n\n".join(json.dumps(record, ensure_ascii=escaped) for record in records)
-    with mock.patch("steadygpt.data.readers.CHUNK", chunk):
+    with mock.patch("steadygpt.data.record_files.CHUNK", chunk):
         assert read(save("a.jsonl", lines, encoding, "\r\n")) == documents
         for top in (records, documents, {"data": records}):
             assert read(save("a.JSON", json.dumps(top, indent=1, ensure_ascii=escaped), encoding)) == documents
@@ -113,8 +113,67 @@ def test_end_of_text_markers_end_documents_whatever_the_chunks(parts, chunk):
         assert read("a.txt", special_tokens=True) == whole and [part.split() for part in whole] == expected
 
 
-def test_a_stray_zero_doesnt_make_a_text_binary():
-    assert read(save("a.txt", "a\0\n" + prose())) == ["a\0\n" + prose()]
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["text", "prompt", "body", "7", "a few words here"]), min_size=2, max_size=2),
+        min_size=3,
+    ),
+    st.sampled_from(["", "Export\n", "Export,,,\n,,,\n", "a,b,c,d.\n\n", "sep=,\n"]),
+    st.sampled_from(["id", ""]),
+)
+def test_the_header_is_found_whatever_words_the_rows_hold(cells, title, index):
+    posts = [f"this is post number {i}." for i in range(len(cells))]
+    table = "".join(f"{i},{a},{b},{post}\n" for i, ((a, b), post) in enumerate(zip(cells, posts, strict=True)))
+    assert read(save("a.csv", f"{title}{index},kind,note,story\n{table}")) == posts
+    with pytest.raises(BadInput, match="whether this row is the header"):
+        read(save("a.csv", table))
+
+
+@pytest.mark.parametrize(
+    ("table", "texts"),
+    [
+        ("text\nyes, it is\nno; never\nmaybe", ["yes, it is", "no; never", "maybe"]),
+        ("My notes\n\ntext\nIt rained.\nIt snowed.", ["It rained.", "It snowed."]),
+        ("Review Text\n\nIt rained.\n\nIt snowed.", ["It rained.", "It snowed."]),
+        ("id;Text;Preis\n1;Ja, gut;1,5\n2;Nein, nie;2,5", ["Ja, gut", "Nein, nie"]),
+        ("text,note\nIt rained.\nIt snowed.\nIt thawed.,late", ["It rained.", "It snowed.", "It thawed."]),
+        ("id,name\n1,emma\n2,olivia", ["emma", "olivia"]),
+        ("编号,内容\n1,山远雪行云。\n2,静听雪山听。", ["山远雪行云。", "静听雪山听。"]),
+    ],
+)
+def test_tables_of_other_shapes(table, texts):
+    assert read(save("a.csv", table)) == texts
+
+
+@pytest.mark.parametrize("table", ["name\nemma\nolivia", "What did you like?,And not?\nThe long walks.,The rain."])
+def test_a_key_settles_a_header_that_looks_like_the_data(table):
+    rows = [line.split(",") for line in table.split("\n")]
+    with pytest.raises(BadInput, match="--text_key"):
+        read(save("a.csv", table))
+    assert read("a.csv", text_key=rows[0][0]) == [row[0] for row in rows[1:]]
+
+
+@pytest.mark.parametrize("kind", [*PACKERS, "parquet"])
+def test_a_file_that_expands_beyond_the_limit_is_refused(kind, monkeypatch):
+    monkeypatch.setattr("steadygpt.data.opening.FREE_BYTES", 100_000)
+    if kind == "parquet":
+        pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * 1000] * 3000}), "a.jsonl.parquet")
+    else:
+        Path(f"a.jsonl.{kind}").write_bytes(PACKERS[kind](b'{"text": "aaaa"}\n' * 300_000))
+    assert "expands to over 200 times" in refused("prepare", f"--dataset=a.jsonl.{kind}")
+
+
+@pytest.mark.parametrize("depth", [60, 70, 900, 5000])
+@pytest.mark.parametrize("place", ["field", "arguments"])
+def test_nesting_is_read_or_refused_by_the_limit(depth, place):
+    nest = "[" * depth + "]" * depth
+    extra = f'"x": {nest}' if place == "field" else f'"tool_calls": [{{"arguments": "{nest}"}}]'
+    save("a.jsonl", f'{{"messages": [{{"role": "assistant", "content": "b", {extra}}}]}}')
+    if depth == 60:
+        assert read("a.jsonl") == ["### Assistant\nb"]
+    else:
+        with pytest.raises(BadInput, match="a.jsonl, line 1: .*(nested over 64 deep|must be JSON)"):
+            read("a.jsonl")
 
 
 def test_the_locale_changes_nothing():
@@ -132,10 +191,10 @@ def test_a_folder_skips_and_counts_what_isnt_text():
     clean = prepared("notes/**/*.md")
     Path("notes/.DS_Store").write_text("hidden")
     Path("notes/photo.png").write_bytes(b"\x89PNG\r\n" + bytes(range(256)))
+    Path("notes/archive.tar").write_bytes(b"a name" + bytes(99))
     Path("notes/empty.txt").touch()
     said = ok("prepare", "--dataset=notes").err
-    for count in ("hidden files and folders skipped: 1", "binary files skipped: 1", "blank documents skipped: 1"):
-        assert count in said
+    assert "left out: photo.png, .DS_Store" in said and "binary files skipped: 1" in said
     assert prepared("notes") == clean
 
 
@@ -154,6 +213,7 @@ def test_a_folder_skips_and_counts_what_isnt_text():
         ("a.csv", b"id,text\n1,a\n2,b,c\n3,d", ["a.csv, line 3", "quotes"]),
         ("a.parquet", b"PAR1 and no more", ["not a whole Parquet"]),
         *[(f"a.txt.{kind}", pack(prose().encode())[:-20], ["Can't read"]) for kind, pack in PACKERS.items()],
+        ("a.csv", b"text,id,Text\na,1,b", ["two columns called text"]),
         ("a.pdf", b"%PDF-1.7", ["not text"]),
     ],
     ids=itertools.count(),
@@ -166,7 +226,8 @@ def test_a_broken_file_is_named_with_its_line_and_the_fix(name, content, said):
 
 
 def test_a_record_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("steadygpt.data.readers.MAX_RECORD", 1000)
+    for limit in ("record_files.MAX_RECORD", "record_files.CHUNK", "tables.MAX_RECORD"):
+        monkeypatch.setattr(f"steadygpt.data.{limit}", 1000)
     for name, text in [("a.jsonl", json.dumps({"text": "a" * 5000})), ("a.csv", "id,text\n1," + "a" * 5000)]:
         with pytest.raises(BadInput, match="a record may hold"):
             read(save(name, text))

@@ -38,6 +38,9 @@ PARTS = [
     "😀",
     "<|endoftext|>",
     "\t",
+    "हिन्दी",
+    "e\u0301",
+    "\u0301",
 ]
 AWKWARD = st.lists(st.sampled_from(PARTS), max_size=30).map("".join)
 TEXTS = AWKWARD | st.text(st.characters(codec="utf-8"))
@@ -49,10 +52,12 @@ def tokenizer_of(name):
     if name == "smol":
         folder = hub_folder("HuggingFaceTB/SmolLM2-135M", HUB_FILES, "model", "")
         return folder_tokenizer(folder, json.loads((folder / "config.json").read_text()))
-    return train_bpe([prose(), "".join(PARTS) * 9], 330) if name == "bpe" else named_tokenizer(name)
+    if name in ("bpe", "marks"):
+        return train_bpe([prose(), "".join(PARTS) * 9], 350, alphabet="\u0301" if name == "marks" else "")
+    return named_tokenizer(name)
 
 
-@pytest.mark.parametrize("name", ["char", "byte", "bpe", GPT2])
+@pytest.mark.parametrize("name", ["char", "byte", "bpe", "marks", GPT2])
 @given(TEXTS)
 def test_round_trip(name, text):
     tokenizer = char_tokenizer("".join(sorted(set(text))), True) if name == "char" else tokenizer_of(name)
@@ -63,7 +68,7 @@ def test_round_trip(name, text):
         assert load_tokenizer(Path("t.json")).encode(text).tolist() == ids
 
 
-@pytest.mark.parametrize("name", ["bpe", GPT2, SMOL])
+@pytest.mark.parametrize("name", ["bpe", "marks", GPT2, SMOL])
 @given(AWKWARD, st.integers(1, 12))
 def test_a_text_read_in_chunks_has_the_tokens_of_the_whole(name, text, size):
     tokenizer = tokenizer_of(name)
@@ -82,7 +87,7 @@ def their_engine(name):
     return engine
 
 
-@pytest.mark.parametrize("name", ["byte", "bpe", GPT2])
+@pytest.mark.parametrize("name", ["byte", "bpe", "marks", GPT2])
 @given(TEXTS)
 def test_the_tokenizers_library_gives_the_same_ids(name, text):
     assert their_engine(name).encode(text).ids == tokenizer_of(name).encode(text).tolist()

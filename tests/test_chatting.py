@@ -32,7 +32,8 @@ def tuned(request, tmp_path_factory):
     """A run that has learnt those chats by heart, and what its answers start with."""
     folder = tmp_path_factory.mktemp("tuned")
     data = write_records(folder / "talk.jsonl", [{"messages": messages} for messages in CHATS])
-    flags = [f"--dataset={data}", f"--val_dataset={data}", f"--data_dir={folder}", f"--out_dir={folder}/run"]
+    val = write_records(folder / "other.jsonl", [{"messages": chat("boat", "the king")}])
+    flags = [f"--dataset={data}", f"--val_dataset={val}", f"--data_dir={folder}", f"--out_dir={folder}/run"]
     flags += ["--max_iters=150", "--eval_interval=150", "--dtype=float32", "--batch_size=5"]
     if request.param == "ours":
         flags += ["--tokenizer=bpe:290", "--n_layer=1", "--n_embd=32", "--n_head=2", "--block_size=128"]

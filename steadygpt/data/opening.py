@@ -43,7 +43,7 @@ class Decompressed(io.RawIOBase):
         try:
             count: int = self.content.readinto(buffer)
         except Exception as error:  # the decompressors' errors share no base class
-            raise BadInput(f"Can't read {self.path} ({error}). Restore the file, or leave it out.") from None
+            raise OSError(error) from None
         self.size += count
         check_expansion(self.path, self.file.tell(), self.size)
         return count
@@ -52,8 +52,11 @@ class Decompressed(io.RawIOBase):
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Decompressed]:
     # Given no name, xopen goes by the content: a download's name may be wrong either way.
-    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
-        yield Decompressed(path, file)
+    try:
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+            yield Decompressed(path, file)
+    except OSError as error:
+        raise BadInput(f"Can't read {path} ({error}). Restore the file, or leave it out.") from None
 
 
 @contextlib.contextmanager
@@ -78,9 +81,10 @@ def first_undecodable_line(path: Path, encoding: str) -> int:
 
 
 def is_binary(path: Path, encoding: str) -> bool:
-    """As in git, text has no NUL character near its start."""
+    """Its start has NUL characters, and over 1% of it is those or doesn't decode."""
     with open_text(path, encoding, errors="replace") as file:
-        return ending(path) in MEDIA or "\0" in file.read(8000)
+        start = file.read(8000)
+    return ending(path) in MEDIA or ("\0" in start and start.count("\0") + start.count("\ufffd") > 1 + len(start) / 100)
 
 
 def check_first_megabyte(path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from steadygpt.data.opening import MEDIA, ending
 from steadygpt.data.record_files import RECORD_ENDINGS
-from steadygpt.errors import BadInput, brief_list, notice
+from steadygpt.errors import brief_list, notice
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
@@ -39,9 +39,8 @@ def find_splits(files: list[Path], val_files: list[Path]) -> Splits:
         return Splits(train, val)
     their_train, their_val, their_test = group_by_name(val_files)
     val = their_val or their_test or their_train
-    if not (rest := set(train) - set(val)):
-        raise BadInput("val_dataset is all of the dataset, so nothing is left to train on. Pass other data, or none.")
-    return Splits([path for path in train if path in rest], val)
+    validating = set(val)
+    return Splits([path for path in train if path not in validating] or train, val)
 
 
 def group_by_name(files: list[Path]) -> tuple[list[Path], list[Path], list[Path]]:

@@ -24,6 +24,8 @@ def table_records(
     csv.field_size_limit(MAX_RECORD)
     lines = iter(lambda: file.readline(MAX_RECORD + 2), "")
     head, line = list(itertools.islice(lines, 200)), 1
+    if head and head[0].startswith("sep="):  # a hint for Excel
+        head[0] = "\n"
     try:
         delimiter = find_delimiter(head)
         first_rows = list(csv.reader(head, delimiter=delimiter))
@@ -77,31 +79,36 @@ def find_delimiter(head: list[str]) -> str:
 
 
 def find_header(path: Path, rows: list[Row], keys: set[str]) -> int:
-    """The first row that is as wide as the table, unless an empty row sets it off as a title from a better one."""
+    """The first row that is as wide as the table. A title may be as wide, so the first after an empty row competes."""
     widths = [width(row) for row in rows if width(row)]
     usual = max(statistics.median_low(widths), min(max(widths), 2))
     wide = [i for i, row in enumerate(rows) if width(row) >= usual]
-    candidates = wide[:1] + [i for i in wide[1:5] if not width(rows[i - 1])][:1]
-    scores = [header_score(rows[i], rows[i + 1 :], keys) for i in candidates]
-    if max(scores) <= 0 or scores.count(max(scores)) > 1:
+    candidates = wide[:1] + [i for i in wide[1:10] if not width(rows[i - 1])][:1]
+    if usual == 1:  # any title is as wide as a single column
+        candidates += [i for i in wide[1:2] if plain(rows[i][0]) in (keys or KNOWN_FIELDS)]
+    scores = {i: header_score(rows[i], rows[i + 1 :], keys) for i in candidates}
+    best = [i for i, score in scores.items() if 0 < score == max(scores.values())]
+    if len(best) != 1:
         raise BadInput(
             f"{path}: can't tell whether this row is the header: {brief_list(rows[wide[0]])}. If it is, name the "
-            "text's column with --text_key. If the file has no header, add one, or save it as .txt and pass "
-            "--documents=line."
+            "text's column with --text_key. If not, make the header the first row, or save a single column as .txt "
+            "and pass --documents=line."
         )
-    return candidates[scores.index(max(scores))]
+    return best[0]
 
 
 def header_score(row: Row, below: list[Row], keys: set[str]) -> float:
-    """Each column of numbers or sentences votes: for the row if a short name stands above it, and else against.
+    """A column votes for a short name above numbers or sentences, and against a cell that is like the others.
     A key that the user names settles it, and a known field's name only breaks a tie."""
-    score = 0.0
-    for i, top in enumerate(row):
-        column = [is_name(cells[i]) for cells in below if i < len(cells) and cells[i].strip()]
-        if top.strip() and 2 * sum(column) < len(column):
-            score += 1 if is_name(top) else -1
     names = set(map(plain, row))
-    return score + (2 * len(row) if names & keys else 0.5 if names & KNOWN_FIELDS else 0)
+    score = 2 * len(row) if names & keys else 0.5 if names & KNOWN_FIELDS else 0
+    for i, top in enumerate(row):
+        column = [cells[i] for cells in below if i < len(cells) and cells[i].strip() and cells != row]
+        if top.strip() and sum(map(is_name, column)) < len(column) / 2:
+            score += 1 if is_name(top) else -1
+        elif column.count(top) > 1:
+            score -= 1
+    return score
 
 
 def is_name(cell: str) -> bool:

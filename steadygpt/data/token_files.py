@@ -226,7 +226,7 @@ def open_in_place(files: list[Path], val_files: list[Path], val_fraction: float,
         raise BadInput(f"The token files in {files[0].parent} are of different formats. Pass those of one kind.")
     dtype = types.pop()
     train, val = (DiskArray(group, dtype or tokenizer.id_type, 1024 if dtype else 0) for group in (files, val_files))
-    if val_files:
+    if val_files and val_files != files:
         splits = Split(train, 0, len(train)), Split(val, 0, len(val))
     else:
         cut = int(len(train) * (1 - val_fraction))

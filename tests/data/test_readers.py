@@ -134,6 +134,9 @@ def test_the_header_is_found_whatever_words_the_rows_hold(cells, title, index):
     [
         ("text\nyes, it is\nno; never\nmaybe", ["yes, it is", "no; never", "maybe"]),
         ("My notes\n\ntext\nIt rained.\nIt snowed.", ["It rained.", "It snowed."]),
+        ("My notes\ntext\nIt rained.\nIt snowed.", ["It rained.", "It snowed."]),
+        ("sep=,\npost\nIt rained.\nIt snowed.", ["It rained.", "It snowed."]),
+        ("kind,post\n\ntext,Oh no\ntext,It rained.\ntext,It snowed.", ["Oh no", "It rained.", "It snowed."]),
         ("Review Text\n\nIt rained.\n\nIt snowed.", ["It rained.", "It snowed."]),
         ("id;Text;Preis\n1;Ja, gut;1,5\n2;Nein, nie;2,5", ["Ja, gut", "Nein, nie"]),
         ("text,note\nIt rained.\nIt snowed.\nIt thawed.,late", ["It rained.", "It snowed.", "It thawed."]),
@@ -174,6 +177,10 @@ def test_nesting_is_read_or_refused_by_the_limit(depth, place):
     else:
         with pytest.raises(BadInput, match="a.jsonl, line 1: .*(nested over 64 deep|must be JSON)"):
             read("a.jsonl")
+
+
+def test_a_stray_zero_doesnt_make_a_text_binary():
+    assert Reader().readable([Path(save("a.txt", "one\0\ntwo"))]) and read("a.txt") == ["one\0\ntwo"]
 
 
 def test_the_locale_changes_nothing():

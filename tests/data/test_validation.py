@@ -47,8 +47,8 @@ def test_white_space_doesnt_hide_a_copy_whatever_the_chunks(spaces, chunk):
 
 def test_it_is_refused_if_nothing_is_left(text):
     Path("copy.txt").write_text(prose() + "\n", encoding="utf-8")
-    assert "Every training document" in refused("prepare", text, "--val_dataset=copy.txt")
-    assert "nothing is left" in refused("prepare", text, "--val_dataset=my.txt")
+    for name in ("copy.txt", "my.txt"):
+        assert "Every training document" in refused("prepare", text, f"--val_dataset={name}")
     write_records("a.jsonl", [{"prompt": "a", "response": "b"}] * 2)
     assert "only one distinct example" in refused("prepare", "--dataset=a.jsonl")
 

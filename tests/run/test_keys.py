@@ -40,7 +40,7 @@ IDLE = table(  # in this run
 # These leave the same results, and tests of their own show that they act.
 UNSEEN = table("index_dtype=int32 activation_checkpointing=true always_save_checkpoint=false plain_path=true")
 ELSEWHERE = {"compile", "wandb_log", "out_dir", "init_from", "checkpoint", "overwrite", "stop_at", "eval_only"}
-ELSEWHERE |= {"dry_run", "profile", "minutes", "final_eval_from", "best_by", "sample_interval"}
+ELSEWHERE |= {"dry_run", "profile", "minutes", "final_eval_from", "best_by", "sample_interval", "vocab_size"}
 CHANGES = LEARNING | FILES | IDLE | UNSEEN
 
 

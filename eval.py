@@ -20,9 +20,9 @@ from steadygpt import tasks
 from steadygpt.atomic import json_line
 from steadygpt.cli import build, parse, warn_unused
 from steadygpt.convert.load import LoadSettings
-from steadygpt.data.dataset import dataset_folder
 from steadygpt.data.loader import Rows
 from steadygpt.data.packing import check_fit
+from steadygpt.data.sources import dataset_folder
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import keep_freed_memory
 from steadygpt.distributed import World

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt.cli import HOME
-from steadygpt.data.dataset import files_of
+from steadygpt.data.sources import find_files
 from steadygpt.device import cpu_has_bf16
 from steadygpt.errors import RunFailed
 from steadygpt.keys import DataSettings
@@ -138,7 +138,7 @@ def run_command(timing: Timing, *arguments: object) -> str:
 
 
 def shakespeare_file(o: Options) -> Path:
-    return files_of("dataset", DataSettings(dataset=o.shakespeare), [], {})[0].absolute()
+    return find_files("dataset", DataSettings(dataset=o.shakespeare), [], {})[0].absolute()
 
 
 def released_script(folder: Path, release: str = RELEASE) -> str:

@@ -142,7 +142,7 @@ def find_old_tokens(
     version = run.get("data_format", DATA_VERSION)
     if version == DATA_VERSION:
         return None
-    has_same_keys = text.fraction < 1 and all(
+    has_same_keys = all(
         run["settings"].get(key, value) == value for key, value in vars(settings).items() if key != "data_dir"
     )
     last_edit = max(path.stat().st_mtime for file in text.stamps for path in (file, file.parent))

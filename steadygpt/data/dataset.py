@@ -36,8 +36,8 @@ MOST_COUNTS = 20  # lines of what was skipped that a start prints
 class Text:
     """Source files as they are at this moment, and how they are to be read and split."""
 
-    def __init__(self, settings: DataSettings, splits: Splits, fraction: float) -> None:
-        self.name, self.fraction = sources.short_name(settings.dataset), fraction
+    def __init__(self, settings: DataSettings, splits: Splits) -> None:
+        self.name, self.fraction = sources.short_name(settings.dataset), settings.val_fraction
         self.files, self.val_files = splits
         keys = ("encoding", "text_key", "prompt_key", "response_key")
         self.options: dict[str, Any] = {key: getattr(settings, key) for key in keys}  # the Reader's
@@ -110,15 +110,6 @@ class Text:
                 ) from None
 
 
-def dataset_folder(asked: Mapping[str, Any]) -> Path | None:
-    """Where the dataset that a command names lies, if it is on this disk."""
-    if not asked.get("dataset") or "://" in asked["dataset"]:
-        return None
-    data_dir = asked.get("data_dir", DataSettings.data_dir)
-    path = Path(data_dir, sources.anchored(asked["dataset"], data_dir))
-    return path if path.is_dir() else path.parent
-
-
 def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
     """Paths become absolute, and a named dataset fills in the keys that are unset. A model has its own tokenizer."""
     if not settings.dataset:
@@ -151,20 +142,18 @@ def open_dataset(
     if settings.tokenizer and not model_tokenizer:
         check_name(settings.tokenizer)  # before any download
     if is_prepared(Path(settings.dataset)) and not whole:
-        data = replace(open_prepared(Path(settings.dataset)), settings=replace(settings, tokenizer=AUTO))
-        data.unused = [(True, f"tokenizer vocab_size val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
+        unused = [(True, f"tokenizer vocab_size val_fraction val_dataset {TEXT_KEYS}", "on prepared tokens")]
+        data = replace(open_prepared(Path(settings.dataset)), settings=replace(settings, tokenizer=AUTO), unused=unused)
     else:
-        skipped: list[Path] = []
-        found = Splits(*(files_of(key, settings, skipped, commits) for key in ("dataset", "val_dataset")))
-        splits, are_tokens = choose_files(found, whole)
+        settings = replace(settings, val_fraction=1.0, val_dataset="") if whole else settings
+        found, skipped = list_files(settings, commits)
+        splits = choose_files(found, whole)
         splits.announce([path for path in found.train + found.val + skipped if path.name != "meta.pkl"])
-        fraction = 1.0 if whole else settings.val_fraction
-        if are_tokens:
-            data = open_ready(settings, splits, fraction, model_tokenizer, is_the_runs=bool(run))
+        if find_token_files(splits.train + splits.val):
+            data = open_ready(settings, splits, model_tokenizer, is_the_runs=bool(run))
         else:
-            data = open_text(settings, found, Text(settings, splits, fraction), model_tokenizer, scratch, run)
-        why = "beside val_dataset" if found.val else "on data with a validation split"
-        data.unused = [*data.unused, (splits.val, "val_fraction", why)]
+            data = open_text(settings, splits, found, model_tokenizer, scratch, run)
+        data.unused = [*data.unused, (splits.val, "val_fraction", "on data with a validation split")]
     data.commits = commits
     announce_counts(data)
     if model_tokenizer:
@@ -172,14 +161,19 @@ def open_dataset(
     return data
 
 
-def choose_files(found: Splits, whole: bool = False) -> tuple[Splits, bool]:
-    """From all the files of dataset and of val_dataset: those that are read, and whether they hold tokens."""
-    files, val_files = found.train, [] if whole else found.val
-    tokens, val_tokens = find_token_files(files), find_token_files(val_files)
-    if val_files and bool(tokens) != bool(val_tokens):
+def list_files(settings: DataSettings, commits: dict[str, str]) -> tuple[Splits, list[Path]]:
+    """All the files of dataset and of val_dataset, and the hidden ones."""
+    skipped: list[Path] = []
+    return Splits(*(sources.find_files(key, settings, skipped, commits) for key in ("dataset", "val_dataset"))), skipped
+
+
+def choose_files(found: Splits, whole: bool = False) -> Splits:
+    """Ready-made tokens, if there are any, and else text."""
+    tokens, val_tokens = find_token_files(found.train), find_token_files(found.val)
+    if found.val and bool(tokens) != bool(val_tokens):
         raise BadInput("dataset and val_dataset must both be text, or both be .bin files of tokens.")
-    splits = find_splits(tokens or files, val_tokens or val_files)
-    return Splits(splits.train + splits.val, []) if whole else splits, bool(tokens)
+    splits = find_splits(tokens or found.train, val_tokens or found.val)
+    return Splits(splits.train + splits.val, []) if whole else splits
 
 
 def announce_counts(data: Dataset) -> None:
@@ -192,7 +186,7 @@ def announce_counts(data: Dataset) -> None:
 
 
 def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
-    if not data.tokenizer.same_vocabulary(model_tokenizer):
+    if data.tokenizer.pieces != model_tokenizer.pieces:
         raise BadInput(
             f"The tokens in {data.folder} were made by another tokenizer ({data.tokenizer.vocab_size:,} ids) than "
             f"the model's ({model_tokenizer.vocab_size:,} ids). Pass the text itself as --dataset. If these are .bin "
@@ -207,37 +201,11 @@ def find_text(settings: DataSettings, commits: dict[str, str]) -> Text | None:
     """The text that open_dataset() would tokenize. It is None if the dataset holds tokens already."""
     if is_prepared(Path(settings.dataset)):
         return None
-    splits, are_tokens = choose_files(
-        Splits(*(files_of(key, settings, [], commits) for key in ("dataset", "val_dataset")))
-    )
-    return None if are_tokens else Text(settings, splits, settings.val_fraction)
+    splits = choose_files(list_files(settings, commits)[0])
+    return None if find_token_files(splits.train + splits.val) else Text(settings, splits)
 
 
-def source_of(name: str, data_dir: str) -> tuple[str, str]:
-    """A path, a glob or a URL, and the SHA-256 that a named dataset expects of it."""
-    named = sources.description(name, data_dir)
-    source = named.get("source", name)
-    if named and "://" not in source and "{" not in source:  # a path counts from the dataset's own folder
-        source = str(Path(data_dir) / name / source)
-    return source, named.get("sha256", "")
-
-
-def files_of(key: str, settings: DataSettings, skipped: list[Path], commits: dict[str, str]) -> list[Path]:
-    if not getattr(settings, key):
-        return []
-    source, checksum = source_of(getattr(settings, key), settings.data_dir)
-    return sources.find_files(source, Path(settings.data_dir) / "prepared", skipped, checksum, key, commits)
-
-
-def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
-    names = [sources.anchored(name, settings.data_dir) for name in (settings.dataset, settings.val_dataset) if name]
-    found = [path for name in names for path in sources.matches(source_of(name, settings.data_dir)[0])]
-    return any(folder.resolve().is_relative_to(path.resolve()) for path in found)
-
-
-def open_ready(
-    settings: DataSettings, splits: Splits, fraction: float, model_tokenizer: Tokenizer | None, is_the_runs: bool
-) -> Dataset:
+def open_ready(settings: DataSettings, splits: Splits, model_tokenizer: Tokenizer | None, is_the_runs: bool) -> Dataset:
     """Ready-made tokens. Their vocabulary is the first of: a meta.pkl's strings, the run's, the named tokenizer, ids of
     a given number, and GPT-2's."""
     folder = splits.train[0].parent
@@ -265,13 +233,13 @@ def open_ready(
     else:
         notice(f"note: the ids in {folder} are taken for GPT-2's. If they aren't, pass --vocab_size or --tokenizer.")
         settings, tokenizer = replace(settings, tokenizer="gpt2"), named_tokenizer("gpt2")
-    return replace(open_in_place(*splits, fraction, tokenizer), settings=settings, unused=unused)
+    return replace(open_in_place(*splits, settings.val_fraction, tokenizer), settings=settings, unused=unused)
 
 
 def open_text(
     settings: DataSettings,
+    splits: Splits,
     found: Splits,
-    text: Text,
     model_tokenizer: Tokenizer | None,
     scratch: Path | None,
     run: Mapping[str, Any],
@@ -284,7 +252,8 @@ def open_text(
     if not scratch:
         clear_abandoned(cache)
         clear_abandoned(cache / "downloads")
-    if old := old_formats.find_old_tokens(run, text, lambda: Text(settings, found, text.fraction), settings, tokenizer):
+    text = Text(settings, splits)
+    if old := old_formats.find_old_tokens(run, text, lambda: Text(settings, found), settings, tokenizer):
         data = open_prepared(old)
     else:
         data = text.find_in(cache, tokenizer, settings.tokenizer) or text.prepare_in(scratch or cache, tokenizer)

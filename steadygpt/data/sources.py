@@ -7,7 +7,7 @@ import re
 import shutil
 import sysconfig
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -75,18 +75,39 @@ def matches(source: str) -> list[Path]:
     return [Path(source)] if os.path.exists(source) else [*map(Path, sorted(glob.glob(source, recursive=True)))]
 
 
-def find_files(
-    source: str,
-    cache: Path,
-    skipped: list[Path],  # gets the hidden files and the like
-    checksum: str = "",
-    key: str = "dataset",
-    commits: dict[str, str] | None = None,  # see HubFiles
-) -> list[Path]:
+def dataset_folder(asked: Mapping[str, Any]) -> Path | None:
+    """Where the dataset that a command names lies, if it is on this disk."""
+    if not asked.get("dataset") or "://" in asked["dataset"]:
+        return None
+    data_dir = asked.get("data_dir", DataSettings.data_dir)
+    path = Path(data_dir, anchored(asked["dataset"], data_dir))
+    return path if path.is_dir() else path.parent
+
+
+def source_of(name: str, data_dir: str) -> tuple[str, str]:
+    """A path, a glob or a URL, and the SHA-256 that a named dataset expects of it."""
+    named = description(name, data_dir)
+    source = named.get("source", name)
+    if named and "://" not in source and "{" not in source:  # a path counts from the dataset's own folder
+        source = str(Path(data_dir) / name / source)
+    return source, named.get("sha256", "")
+
+
+def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
+    names = [anchored(name, settings.data_dir) for name in (settings.dataset, settings.val_dataset) if name]
+    found = [path for name in names for path in matches(source_of(name, settings.data_dir)[0])]
+    return any(folder.resolve().is_relative_to(path.resolve()) for path in found)
+
+
+def find_files(key: str, settings: DataSettings, skipped: list[Path], commits: dict[str, str]) -> list[Path]:
+    """Of `dataset` or `val_dataset`. Hidden files and their like go to `skipped`. For `commits`, see HubFiles."""
+    if not getattr(settings, key):
+        return []
+    source, checksum = source_of(getattr(settings, key), settings.data_dir)
     if source.startswith(WEB):
-        return [download(source, cache, checksum)]
+        return [download(source, Path(settings.data_dir, "prepared"), checksum)]
     if source.startswith("hf://"):
-        remote = HubFiles(source, {} if commits is None else commits)
+        remote = HubFiles(source, commits)
         source = os.path.join(glob.escape(str(remote.fetch())), remote.pattern)
         skipped = []  # the hub's own dot files are no news
     found = matches(source)

@@ -203,12 +203,12 @@ def fingerprint_of(folder: Path, names: Iterable[str]) -> str:
 
 
 def find_token_files(files: list[Path]) -> list[Path]:
-    """The files that hold ready-made tokens: train.bin and its like, llm.c's shards, or .bin files on their own."""
+    """train.bin and its like, or llm.c's shards. Other .bin files count if they are alone or have a meta.pkl."""
     bins = [path for path in files if path.suffix.lower() == ".bin"]
     for path in bins:
         refuse_pointer(path)
     known = [path for path in bins if path.stem.lower() in SPLITS or shard_type(path)]
-    return known or (bins if all(path.suffix.lower() in (".bin", ".pkl") for path in files) else [])
+    return known or (bins if bins == files or any(path.name == "meta.pkl" for path in files) else [])
 
 
 def shard_type(path: Path) -> str | None:

@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,27 +27,18 @@ from steadygpt.data.chat_template import (
 from steadygpt.errors import BadInput
 
 MAX_IDS = 1 << 22  # in a vocabulary that is known only by its size
-
-
-@cache
-def byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE files spell each byte as a visible character: itself if it is one, else one from U+0100 on."""
-    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
-    return {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
-
-
-def unspell(name: str) -> bytes:
-    alphabet = byte_alphabet()
-    return bytes(alphabet[char] for char in name) if alphabet.keys() >= set(name) else name.encode()
+# Byte-level BPE files spell each byte as a visible character: itself if it is one, else one from U+0100 on.
+INVISIBLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+SPELLING = "".join(chr(256 + INVISIBLE.index(byte) if byte in INVISIBLE else byte) for byte in range(256))
+BYTES = {char: byte for byte, char in enumerate(SPELLING)}
 
 
 def spell(piece: bytes) -> str:
-    return piece.decode("latin-1").translate(_spelling())
+    return piece.decode("latin-1").translate(SPELLING)
 
 
-@cache
-def _spelling() -> str:
-    return "".join(byte_alphabet())
+def unspell(name: str) -> bytes:
+    return bytes(BYTES[char] for char in name) if BYTES.keys() >= set(name) else name.encode()
 
 
 class Tokenizer:
@@ -166,9 +157,6 @@ class Tokenizer:
         end = self.special_names[self.eot]
         opening = end + "".join(self.special_names[i] for i in self.bos)
         return chat_template.from_headings(opening, end, **self.chat or HEADINGS)
-
-    def same_vocabulary(self, other: "Tokenizer") -> bool:
-        return self.pieces == other.pieces
 
     def to_json(self) -> str:
         """Empty parts are left out, so that the same tokens have the same fingerprint."""

@@ -17,7 +17,7 @@ import torch
 from steadygpt.convert import from_hf
 from steadygpt.convert.load import download_config, hub_repo
 from steadygpt.data import sources
-from steadygpt.data.dataset import Text, complete_settings, files_of, find_text, is_one_text, source_of
+from steadygpt.data.dataset import Text, complete_settings, find_text, is_one_text
 from steadygpt.data.hub import HubFiles
 from steadygpt.data.opening import ending
 from steadygpt.data.splits import find_splits
@@ -209,7 +209,7 @@ def vocabulary_size(origin: Origin, name: str) -> int:
 
 
 def is_downloaded(name: str, settings: DataSettings, commits: dict[str, str]) -> bool:
-    source, checksum = source_of(name, settings.data_dir)
+    source, checksum = sources.source_of(name, settings.data_dir)
     if source.startswith(sources.WEB):
         return sources.download_path(source, Path(settings.data_dir, "prepared"), checksum).exists()
     if source.startswith("hf://"):
@@ -220,9 +220,9 @@ def is_downloaded(name: str, settings: DataSettings, commits: dict[str, str]) ->
 
 
 def file_sizes(settings: DataSettings, commits: dict[str, str], all_downloaded: bool) -> dict[Path, int]:
-    source, _ = source_of(settings.dataset, settings.data_dir)
+    source, _ = sources.source_of(settings.dataset, settings.data_dir)
     if all_downloaded or "://" not in source:
-        return {path: path.stat().st_size for path in files_of("dataset", settings, [], commits)}
+        return {path: path.stat().st_size for path in sources.find_files("dataset", settings, [], commits)}
     path = Path(sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2])
     if stated := sources.description(settings.dataset, settings.data_dir).get("bytes"):
         return {path: stated}

@@ -11,8 +11,8 @@ from typing import Any
 
 from steadygpt.cli import build, drop_auto, keys_marked, keys_of
 from steadygpt.convert.load import SavedModel, load_saved
-from steadygpt.data.dataset import complete_settings, dataset_folder
-from steadygpt.data.sources import anchored
+from steadygpt.data.dataset import complete_settings
+from steadygpt.data.sources import anchored, dataset_folder
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import CommandSettings, DataSettings, RunSettings, ScheduleSettings, Settings

@@ -16,7 +16,6 @@ from filelock import FileLock, Timeout
 from steadygpt import old_formats
 from steadygpt.atomic import MARKER, REPLACED, own_folder, write_text
 from steadygpt.data import sources
-from steadygpt.data.dataset import is_read_as_data
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
@@ -112,7 +111,7 @@ class RunDir:
     def refuse_if_part_of_dataset(self, settings: DataSettings) -> None:
         """A run's folder is never read as data, so it must not be one that holds some."""
         holds_the_users_files = self.path.is_dir() and any(self.path.iterdir()) and not (self.path / MARKER).exists()
-        if self.writes and holds_the_users_files and is_read_as_data(self.path, settings):
+        if self.writes and holds_the_users_files and sources.is_read_as_data(self.path, settings):
             raise BadInput(f"{self.path} is part of the dataset, and a run would hide it. Choose a new --out_dir.")
 
     def prepare_for_training(self, start: Checkpoint | None, is_same_run: bool) -> None:

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from steadygpt.data import sources
 from steadygpt.data.hub import is_under
+from steadygpt.keys import DataSettings
 
 
 class Hub:
@@ -167,7 +168,7 @@ TREE = ["top.txt", "data/a.txt", "data/b.csv", "data/x/c.txt", "data/x/y/d[1].tx
 )
 def test_what_is_downloaded_is_what_is_read(hub, pattern, chosen):
     hub.push({name: name for name in TREE})
-    found = sources.find_files(f"hf://datasets/a/b/{pattern}", Path("cache"), [])
+    found = sources.find_files("dataset", DataSettings(f"hf://datasets/a/b/{pattern}"), [], {})
     assert sorted(path.read_text() for path in found) == sorted(hub.downloads) == [TREE[i] for i in chosen]
 
 

@@ -62,7 +62,7 @@ class DataSettings:
     vocab_size: Fixed[Count] = AUTO  # how many ids there are, for .bin files that come with no vocabulary
     val_fraction: Annotated[Positive, "< 1"] = AUTO  # share of the data that is held out. Default: 0.1
     val_dataset: str = ""  # separate validation data, in place of val_fraction
-    encoding: str = ""  # of the text files, if they aren't Unicode, such as cp1252
+    encoding: str = ""  # for text files that aren't UTF-8 and have no byte-order mark, such as cp1252
     documents: Literal["file", "line", "paragraph"] = AUTO  # how to split plain text. Default: one file is one text
     text_key: str = ""  # the field of each record that holds its text or its chat messages
     prompt_key: str = ""  # the field that holds the prompt, which the loss leaves out

@@ -131,6 +131,10 @@ def upgrade_data_meta(folder: Path, meta: dict[str, Any], max_hashed_bytes: int)
     return meta
 
 
+def has_old_tokens(run: Mapping[str, Any]) -> bool:
+    return bool(run) and run["data_format"] < DATA_VERSION
+
+
 def find_old_tokens(
     run: Mapping[str, Any],
     text: Text,
@@ -139,18 +143,19 @@ def find_old_tokens(
     tokenizer: Tokenizer | str,
 ) -> Path | None:
     """Earlier releases read and split data in other ways, so their runs go on with what they made of the same text."""
-    version = run.get("data_format", DATA_VERSION)
-    if version == DATA_VERSION:
+    if not has_old_tokens(run):
         return None
+    version = run["data_format"]
     has_same_keys = all(
         run["settings"].get(key, value) == value for key, value in vars(settings).items() if key != "data_dir"
     )
-    last_edit = max(path.stat().st_mtime for file in text.stamps for path in (file, file.parent))
+    last_edit = max(path.stat().st_mtime for path in text.stamps)
     digests = {digest for files in (text, all_files()) for digest in old_digests(version, files, settings, tokenizer)}
     for meta in Path(settings.data_dir, "prepared").glob("[!.]*/meta.json"):
         # The folder's name is a hash of its text. Where the release chose other files, their times have to tell.
         is_same_text = meta.parent.name[-12:] in digests or (has_same_keys and last_edit <= meta.stat().st_mtime)
         if is_same_text and json.dumps(run["data"]) in meta.read_text(encoding="utf-8"):
+            notice(f"using the tokens that release 0.{version} prepared for this run, in {meta.parent}")
             return meta.parent
     return None
 
@@ -177,7 +182,7 @@ def keep_old_batches(run: Mapping[str, Any], data: Dataset) -> None:
 
 def refuse_if_tokens_are_gone(run: Mapping[str, Any], data: Dataset, command: Mapping[str, Any]) -> None:
     """Only the run's release can make them again. While they exist, other tokens mean that the text has changed."""
-    if run["data_format"] == DATA_VERSION or data.fingerprint == run["data"] or command.keys() & keys_of(DataSettings):
+    if not has_old_tokens(run) or data.fingerprint == run["data"] or command.keys() & keys_of(DataSettings):
         return
     cache = Path(data.settings.data_dir) / "prepared"
     was_prepared_here = data.folder.parent == cache

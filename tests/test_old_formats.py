@@ -75,7 +75,6 @@ def test_a_run_keeps_its_tokens_where_other_files_are_chosen_now_until_one_is_ed
     own = own.rename(own.with_name("prose-000000000000"))  # as if the release had made it from another choice of files
     for path in Path("data/prose").iterdir():
         os.utime(path, (0, 0))
-    os.utime("data/prose", (0, 0))
     ok("train", "--init_from=resume", "--out_dir=out/modern")
     assert_on_its_curve("out/modern", expected)
     Path("data/prose/prose.txt").write_text(prose(), encoding="utf-8")
@@ -148,7 +147,7 @@ def test_a_first_format_chat_run_keeps_its_format_and_its_tokens():
 
 def test_a_first_format_run_whose_text_has_changed_says_so():
     unpack("1478ab1-chats")
-    Path("data/qa/parts/test.jsonl").unlink()
+    Path("data/qa/parts/test.jsonl").write_text('{"prompt": "what", "response": "it"}')
     said = ok("train", "--init_from=resume", "--out_dir=out/qa", "--block_size=99").err
     assert "the data has changed" in said
 

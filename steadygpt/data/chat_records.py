@@ -88,7 +88,7 @@ def message_of(item: Any) -> Message:
     role, content = ROLES.get(str(fields.get("role")).strip().lower()), fields.get("content")
     if not role or not fields.keys() & {"content", "tool_calls"}:
         roles = ", ".join(dict.fromkeys(ROLES.values()))
-        raise ValueError(f"a message needs content and a role of {roles}. Fix {str(item)[:80]}.")
+        raise ValueError(f"a message needs content and a role of {roles}. Fix {str(item)[:80]}, or set --text_key.")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") is not None for part in content):
         content = "".join(str(part["text"]) for part in content)
     message = {name: value for name, value in fields.items() if is_filled(value)}
@@ -128,8 +128,8 @@ LAYOUTS: list[Keys] = [  # in order of preference
     ("input_ids",),  # which is refused for what it is
 ]
 KNOWN_FIELDS = {name for keys in LAYOUTS for name in keys}
-FIRST_HALVES = {keys[0] for keys in LAYOUTS if len(keys) == 2}
-SECOND_HALVES = {*RESPONSES, "solution", "answers", "reply", "summary"}
+FIRST_HALVES = {keys[0] for keys in LAYOUTS if len(keys) == 2} | {"inputs", "choices", "options"}
+SECOND_HALVES = {*RESPONSES, "solution", "answers", "reply", "summary", "target", "targets"}
 # A chat's other parts: their fields, and the values that suit. Material follows the prompt, in the same turn.
 COMPANIONS: dict[str, tuple[Keys, Callable[[Any], bool]]] = {
     "system": (("system", "system_prompt"), lambda value: isinstance(value, str)),
@@ -138,7 +138,8 @@ COMPANIONS: dict[str, tuple[Keys, Callable[[Any], bool]]] = {
     "material": (("input", "context", "passage"), lambda value: isinstance(value, str | int | float)),
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
-LETTER, SEVERAL_WORDS = re.compile(r"[^\W\d]"), re.compile(r"[^\W\d],? +[^\W\d]")
+NUMBER = re.compile(r"[\d.,:/+-]+([ T]\d+:[\d:.]+Z?)?")  # or a date, with its time
+SEVERAL_WORDS = re.compile(r"[^\W\d],? +[^\W\d]")
 
 
 def fields_of(record: Any) -> dict[str, Any]:
@@ -167,15 +168,14 @@ def find_keys(sample: Iterable[Any]) -> Keys:
 
 
 def text_fields(columns: dict[str, list[Any]]) -> list[str]:
-    """Those that mostly have several words, and the longest. Where none has several words, all that have letters."""
+    """Those that mostly have several words, and the longest. Where none has, all but those of numbers."""
     texts = {name: [str(value) for value in values if is_filled(value)] for name, values in columns.items()}
     records = max(map(len, columns.values()), default=0)
-    lettered = [name for name in texts if any(map(LETTER.search, texts[name]))]
-    wordy = [name for name in lettered if sum(bool(SEVERAL_WORDS.search(text)) for text in texts[name]) > records / 2]
+    names = [name for name in texts if not all(map(NUMBER.fullmatch, texts[name]))]
+    wordy = [name for name in names if sum(bool(SEVERAL_WORDS.search(text)) for text in texts[name]) > records / 2]
     if not wordy:
-        return lettered
-    longest = max(lettered, key=lambda name: max(map(len, texts[name])))
-    return list({*wordy, longest})
+        return names
+    return list({*wordy, max(names, key=lambda name: max(map(len, texts[name])))})
 
 
 def advice(fields: Iterable[str]) -> str:
@@ -218,7 +218,7 @@ class RecordReader:
             refuse_half_example(fields, keys, unused, content)
         self.tally[f"records read from {' and '.join(keys)}"] += 1
         for name in unused:
-            self.tally[f"records whose field {name} is not used"] += 1
+            self.tally[f"records whose field {name or 'with no name'} is not used"] += 1
         return content
 
     def content(self, fields: dict[str, Any], keys: Keys) -> str | Chat | None:

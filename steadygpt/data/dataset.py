@@ -148,11 +148,12 @@ def open_dataset(
         settings = replace(settings, val_fraction=1.0, val_dataset="") if whole else settings
         found, skipped = list_files(settings, commits)
         splits = choose_files(found, whole)
-        splits.announce([path for path in found.train + found.val + skipped if path.name != "meta.pkl"])
+        if not old_formats.has_old_tokens(run):
+            splits.announce(found.train + found.val + skipped)
         if find_token_files(splits.train + splits.val):
             data = open_ready(settings, splits, model_tokenizer, is_the_runs=bool(run))
         else:
-            data = open_text(settings, splits, found, model_tokenizer, scratch, run)
+            data = open_tokenized(settings, splits, found, model_tokenizer, scratch, run)
         data.unused = [*data.unused, (splits.val, "val_fraction", "on data with a validation split")]
     data.commits = commits
     announce_counts(data)
@@ -236,7 +237,7 @@ def open_ready(settings: DataSettings, splits: Splits, model_tokenizer: Tokenize
     return replace(open_in_place(*splits, settings.val_fraction, tokenizer), settings=settings, unused=unused)
 
 
-def open_text(
+def open_tokenized(
     settings: DataSettings,
     splits: Splits,
     found: Splits,

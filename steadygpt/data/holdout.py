@@ -44,17 +44,20 @@ def choose_shares(sizes: Counter[Group], fraction: float) -> dict[Group, float]:
         return dict.fromkeys(sizes, fraction)
     target = fraction * sizes.total()
     large = {group for group, size in sizes.items() if group[1] and size > 2 * TOLERANCE * target}
-    shares, held = {}, 0.0
+    most_groups = len(large) + 2 * fraction * len(sizes)  # or one huge chat would send all the others to validation
+    shares: dict[Group, float] = {}
+    held = 0.0
     for group in [*sorted(large), *sorted(sizes.keys() - large)]:
-        if group not in large and group[0] >= fraction * BUCKETS and held >= (1 - TOLERANCE) * target:
+        is_enough = held >= (1 - TOLERANCE) * target and group[0] >= fraction * BUCKETS
+        if group not in large and (is_enough or len(shares) >= most_groups):
             break
         share = max(fraction, min(SHORTEST_TAIL, target) / sizes[group]) if group in large else 1
         if held + share * sizes[group] <= (1 + TOLERANCE) * target:
             shares[group] = share
             held += share * sizes[group]
-    left = sizes.keys() - shares.keys()
+    left = sorted(sizes.keys() - shares.keys())
     if held < target / 2 and len(left) > 1:  # there are a few chats or short texts, and none fits
-        shares[min(sorted(left), key=lambda group: sizes[group])] = 1
+        shares[min(left, key=lambda group: abs(held + sizes[group] - target))] = 1
     elif not left and not large:  # something must be left to train on
         shares.popitem()
     return shares

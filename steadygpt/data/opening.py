@@ -61,10 +61,11 @@ def open_bytes(path: Path) -> Iterator[Decompressed]:
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str = "", errors: str = "strict") -> Iterator[TextIO]:
-    """In the named encoding, or else in UTF-8, UTF-16 or UTF-32, as the first four bytes say."""
+    """The first four bytes tell UTF-8, UTF-16 and UTF-32. `encoding` is for a file with no byte-order mark."""
     with open_bytes(path) as content:
         file = io.BufferedReader(content)
-        encoding = encoding or json.detect_encoding(file.peek(4)[:4])
+        found = json.detect_encoding(file.peek(4)[:4])
+        encoding = found if found in ("utf-8-sig", "utf-16", "utf-32") else encoding or found
         try:
             yield io.TextIOWrapper(file, encoding, errors)
         except UnicodeError:

@@ -30,21 +30,21 @@ def read_records(path: Path, encoding: str, keys: set[str], tally: Counter[str])
             return
         strings_are_records = ending(path) == ".json"
         for line, value in json_records(path, file):
-            for record in unwrap(value, keys or KNOWN_FIELDS, strings_are_records, tally):
+            for record in unwrap(value, keys, strings_are_records, tally):
                 yield line, record
 
 
-def unwrap(value: Any, fields: set[str], strings_are_records: bool, tally: Counter[str]) -> list[Any]:
+def unwrap(value: Any, keys: set[str], strings_are_records: bool, tally: Counter[str]) -> list[Any]:
     """The records in a list or in {"data": [...]}, or else the value itself, as one record."""
 
     def holds_records(items: Any) -> bool:
         first = items[0] if isinstance(items, list) and items else None
-        return not is_chat(items) and (
-            isinstance(first, dict | list) or (strings_are_records and isinstance(first, str))
-        )
+        if is_chat(items):  # unless the user has named a field of its messages
+            return bool(keys) and has_fields(first)
+        return isinstance(first, dict | list) or (strings_are_records and isinstance(first, str))
 
     def has_fields(record: Any) -> bool:
-        return isinstance(record, dict) and not fields.isdisjoint(map(plain, record))
+        return isinstance(record, dict) and not (keys or KNOWN_FIELDS).isdisjoint(map(plain, record))
 
     if isinstance(value, dict) and not has_fields(value):
         lists = [name for name in value if holds_records(value[name])]

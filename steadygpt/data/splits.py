@@ -25,7 +25,7 @@ class Splits(NamedTuple):
     def announce(self, found: list[Path]) -> None:
         """`found` is all that the dataset holds."""
         used = {*self.train, *self.val}
-        left_out = [path for path in dict.fromkeys(found) if path not in used]
+        left_out = [path for path in dict.fromkeys(found) if path not in used and path.name != "meta.pkl"]
         names = relative_names(found)
         for label, files in {"training on": self.train, "validating on": self.val, "left out": left_out}.items():
             if files and len(names) > 1:
@@ -44,18 +44,18 @@ def find_splits(files: list[Path], val_files: list[Path]) -> Splits:
 
 
 def group_by_name(files: list[Path]) -> tuple[list[Path], list[Path], list[Path]]:
-    """The training, validation and test files. A file belongs to the split that its path names. The files that name
-    none are trained on, unless there are both training files and held-out ones."""
+    """The training, validation and test files. A file belongs to the split that its path names. Those that name none
+    are trained on, unless they are a few beside both training files and held-out ones."""
     names = relative_names(files)
-    data = [
-        path for path in files if not SIDE_FILE.fullmatch(names[path].lower()) and ending(path) not in MEDIA
-    ] or files
-    splits = {path: split_of(names[path]) for path in data}
-    train, val, test, unnamed = ([path for path in data if splits[path] == s] for s in ("train", "val", "test", None))
-    is_notes_or_code = sum(ending(path) not in RECORD_ENDINGS for path in unnamed) > len(data) / 2
-    if is_notes_or_code or not (train or unnamed) or not (val or test):
-        return data, [], []
-    return train or unnamed, val, test
+    data = [path for path in files if not SIDE_FILE.fullmatch(names[path].lower()) and ending(path) not in MEDIA]
+    splits = {path: split_of(name) for path, name in relative_names(data or files).items()}
+    train, val, test, unnamed = ([path for path in splits if splits[path] == s] for s in ("train", "val", "test", None))
+    is_notes_or_code = sum(ending(path) not in RECORD_ENDINGS for path in unnamed) > len(splits) / 2
+    if not train or len(unnamed) > len(splits) / 2:
+        train = sorted(train + unnamed)
+    if not train:
+        train, val = val, []
+    return (train, val, test) if train and (val or test) and not is_notes_or_code else (list(splits), [], [])
 
 
 def split_of(name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -27,12 +28,10 @@ def table_records(
     if head and head[0].startswith("sep="):  # a hint for Excel
         head[0] = "\n"
     try:
-        delimiter = find_delimiter(head)
-        first_rows = list(csv.reader(head, delimiter=delimiter))
-        if not any(map(width, first_rows)):
+        if not any(text.strip(" \t\n,;|") for text in head):
             return
-        start = find_header(path, first_rows, keys)
-        header = first_rows[start]
+        delimiter, start = find_layout(path, head, keys)
+        header = next(itertools.islice(csv.reader(head, delimiter=delimiter), start, None))
         refuse_twins(path, header, keys)
         spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # else a cell's space is its own
         reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -67,55 +66,72 @@ def width(row: Row) -> int:
     return count
 
 
+def find_layout(path: Path, head: list[str], keys: set[str]) -> tuple[str, int]:
+    """The delimiter, and which row is the header."""
+    delimiter = find_delimiter(head)
+    rows = list(csv.reader(head, delimiter=delimiter, skipinitialspace=True))
+    if (start := find_header(rows, keys)) is not None:
+        return delimiter, start
+    if plain(head[0]) in (keys or KNOWN_FIELDS):  # it is a single column, and the delimiters are part of its text
+        return NO_DELIMITER, 0
+    first_row = next((row for row in rows if width(row)), [])
+    raise BadInput(
+        f"{path}: can't tell which row is the header. It starts: {brief_list(first_row)}. Name the "
+        "text's column with --text_key. If there is no header, add one, or save a single column as .txt and pass "
+        "--documents=line."
+    )
+
+
 def find_delimiter(head: list[str]) -> str:
     """The one that splits the most rows evenly, if it splits the first row or most of the others."""
     even_rows = {NO_DELIMITER: 0}
-    for delimiter in "\t,;|":
-        lengths = [len(row) for row in csv.reader(head, delimiter=delimiter) if width(row)]
+    for delimiter in "\t;,|":
+        lengths = [len(row) for row in csv.reader(head, delimiter=delimiter, skipinitialspace=True) if width(row)]
         count = max(Counter(length for length in lengths if length > 1).values(), default=0)
         if count and (lengths[0] > 1 or count > len(lengths) / 2):
             even_rows[delimiter] = count
     return max(even_rows, key=lambda delimiter: even_rows[delimiter])
 
 
-def find_header(path: Path, rows: list[Row], keys: set[str]) -> int:
-    """The first row that is as wide as the table. A title may be as wide, so the first after an empty row competes."""
-    widths = [width(row) for row in rows if width(row)]
+def find_header(rows: list[Row], keys: set[str]) -> int | None:
+    """The first row that is as wide as the table, unless that is a title above a row that is more like a header."""
+    widths = [width(row) for row in rows if width(row)] or [1]
     usual = max(statistics.median_low(widths), min(max(widths), 2))
-    wide = [i for i, row in enumerate(rows) if width(row) >= usual]
-    candidates = wide[:1] + [i for i in wide[1:10] if not width(rows[i - 1])][:1]
-    if usual == 1:  # any title is as wide as a single column
-        candidates += [i for i in wide[1:2] if plain(rows[i][0]) in (keys or KNOWN_FIELDS)]
-    scores = {i: header_score(rows[i], rows[i + 1 :], keys) for i in candidates}
+    wide = [i for i, row in enumerate(rows) if width(row) >= usual][:5]
+    named = [i for i, row in enumerate(rows[:20]) if keys.intersection(map(plain, row))]
+    votes = {i: count_votes(rows[i], rows[i + 1 : i + 100]) for i in wide + named}
+    if named := [i for i in named if votes[i] >= 0 or i in wide[:1]]:
+        return max(named, key=lambda i: width(rows[i]))
+
+    scores = {}
+    for place, i in enumerate(wide):
+        is_known = not KNOWN_FIELDS.isdisjoint(map(plain, rows[i]))  # which only breaks a tie
+        may_follow_title = not width(rows[i - 1]) or votes[i] > 1 or (is_known and place == usual == 1)
+        if place == 0 or (may_follow_title and rows[i] != rows[wide[0]]):
+            scores[i] = votes[i] + is_known / 2
     best = [i for i, score in scores.items() if 0 < score == max(scores.values())]
-    if len(best) != 1:
-        raise BadInput(
-            f"{path}: can't tell whether this row is the header: {brief_list(rows[wide[0]])}. If it is, name the "
-            "text's column with --text_key. If not, make the header the first row, or save a single column as .txt "
-            "and pass --documents=line."
-        )
-    return best[0]
+    return best[0] if len(best) == 1 else None
 
 
-def header_score(row: Row, below: list[Row], keys: set[str]) -> float:
-    """A column votes for a short name above numbers or sentences, and against a cell that is like the others.
-    A key that the user names settles it, and a known field's name only breaks a tie."""
-    names = set(map(plain, row))
-    score = 2 * len(row) if names & keys else 0.5 if names & KNOWN_FIELDS else 0
+def count_votes(row: Row, below: list[Row]) -> int:
+    """A column votes for a short name above its sentences, and twice for one above its numbers. It votes against a
+    cell that is like those below it."""
+    votes = 0
     for i, top in enumerate(row):
         column = [cells[i] for cells in below if i < len(cells) and cells[i].strip() and cells != row]
         if top.strip() and sum(map(is_name, column)) < len(column) / 2:
-            score += 1 if is_name(top) else -1
+            weight = 1 if any(map(str.isalpha, "".join(column))) else 2
+            votes += weight if is_name(top) else -weight
         elif column.count(top) > 1:
-            score -= 1
-    return score
+            votes -= 1
+    return votes
 
 
 def is_name(cell: str) -> bool:
-    """Up to three words that start with a letter, and don't end as a sentence does."""
+    """Up to three words that don't start as a number does, or end as a sentence does."""
     cell = cell.strip()
     is_short = len(cell.split()) <= 3 and len(cell.encode()) <= 32
-    return is_short and cell[:1].isalpha() and cell[-1] not in ".!?。"
+    return is_short and bool(re.match(r"[^\W\d]|#", cell)) and cell[-1] not in ".!?。"
 
 
 def refuse_twins(path: Path, header: Row, keys: set[str]) -> None:

@@ -20,6 +20,7 @@ from steadygpt.data.model_tokenizer import (
     optional,
 )
 from steadygpt.data.tokenizer import (
+    MAX_IDS,
     ByteTokenizer,
     HubTokenizer,
     Tokenizer,
@@ -137,7 +138,8 @@ def meta_tokenizer(path: Path) -> Tokenizer | None:
         table = meta.get("itos") or {i: string for string, i in meta.get("stoi", {}).items()}
         if not table:
             return id_tokenizer(meta["vocab_size"]) if "vocab_size" in meta else None
-        strings = [table[i] for i in range(len(table))]
+        by_id = {int(i): string for i, string in (table.items() if isinstance(table, dict) else enumerate(table))}
+        strings = [by_id.get(i, f"<|unused{i}|>") for i in range(min(max(by_id), MAX_IDS) + 1)]
         if all(len(string) == 1 for string in strings):
             return char_tokenizer("".join(strings), eot=False)
         if len(set(strings)) < len(strings):
@@ -148,7 +150,7 @@ def meta_tokenizer(path: Path) -> Tokenizer | None:
 
 
 def words_file(strings: list[str]) -> dict[str, Any]:
-    """A tokenizer.json for a table of strings. If none holds a space, they are words, with spaces between them."""
+    """A tokenizer.json for a table of strings. If they are words, spaces go between them."""
     model = {"type": "WordLevel", "vocab": {string: i for i, string in enumerate(strings)}, "unk_token": "<unk>"}
     file: dict[str, Any] = {
         "version": "1.0",
@@ -157,7 +159,8 @@ def words_file(strings: list[str]) -> dict[str, Any]:
         "post_processor": None,
         "model": model,
     }
-    if not any(" " in string for string in strings):
+    are_mostly_characters = sum(len(string) == 1 for string in strings) > len(strings) / 2
+    if not (are_mostly_characters or any(" " in string for string in strings)):
         return file | {"pre_tokenizer": {"type": "WhitespaceSplit"}, "decoder": None}
     longest = {"type": "Split", "pattern": {"Regex": any_of(strings).pattern}, "behavior": "Isolated", "invert": False}
     return file | {"pre_tokenizer": longest, "decoder": {"type": "Fuse"}}

@@ -106,6 +106,9 @@ def test_a_card_and_side_files_arent_data():
         "T:Stories-Train.txt V:Stories-Valid.txt S:README.md",
         "T:train/1.txt T:train/2.txt X:test/1.txt",
         "T:test-0.jsonl T:test-1.jsonl",
+        "T:train_val.jsonl X:test.jsonl",
+        "T:training_data/train.jsonl V:training_data/valid.jsonl S:README.md",
+        "T:cooking.jsonl T:dog_training.jsonl V:game_dev.jsonl T:music.jsonl T:news.jsonl",
         "T:0.jsonl T:1.jsonl T:2.jsonl X:test.jsonl",
         "T:web_train_1.bin T:web_train_2.bin V:web_val_0.bin X:web_test_0.bin",
         "T:train/a.md V:val/a.md X:test/a.md",
@@ -245,6 +248,8 @@ def test_the_text_of_a_record(record, text):
         {"query": "capital of Peru", "result": "Lima"},
         {"instruction": "Answer.", "question": "Why?", "output": "Because."},
         {"english": "good day", "french": "bon jour"},
+        {"id": "row1", "moves": "1 3 7 11"},
+        {"question": "Which one?", "choices": ["a b", "c d"], "answer": 0},
         {"country": "Peru", "capital": "Lima"},
         {"title": "A Poem", "poem": "山远雪行云，静听雪山听。"},
         {"name": "Sam Smith", "history": [{"at": 1, "said": "hello"}]},
@@ -262,6 +267,16 @@ def test_a_word_in_the_data_is_never_the_header():
     with (CASES / "messages.csv").open(encoding="utf-8") as file:
         expected = [row["message"] for row in csv.DictReader(file)]
     assert sorted(Read(CASES / "messages.csv").all) == sorted(expected) and len(expected) == 60
+
+
+def test_a_key_that_only_the_data_holds_is_no_column():
+    assert "no field text" in refused("prepare", f"--dataset={CASES}/messages.csv", "--text_key=text")
+
+
+def test_a_key_may_name_a_field_of_the_messages_in_an_export():
+    export = {"name": "Sam", "messages": [{"from": "Sam", "text": "hello"}, {"from": "Al", "text": "bye"}]}
+    assert "--text_key" in refused("prepare", f"--dataset={write_records('a.json', [export])}")
+    assert [text for text, _ in read_whole("a.json", text_key="text")] == ["hello", "bye"]
 
 
 def test_a_list_of_strings_is_lines():
@@ -292,7 +307,7 @@ def test_spaces_after_commas_arent_text_unless_the_header_has_none():
     ("name", "said"),
     [
         ("open_quote.tsv", "open_quote.tsv, line 2"),
-        ("posts_no_header.csv", "can't tell whether this row is the header: This weather"),
+        ("posts_no_header.csv", "can't tell which row is the header. It starts: This weather"),
         ("instruction_text.jsonl", "would drop instruction"),
         ("question_label.jsonl", "would drop label"),
         ("telegram_account.json", "Its fields are: about, chats."),

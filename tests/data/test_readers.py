@@ -125,7 +125,7 @@ def test_the_header_is_found_whatever_words_the_rows_hold(cells, title, index):
     posts = [f"this is post number {i}." for i in range(len(cells))]
     table = "".join(f"{i},{a},{b},{post}\n" for i, ((a, b), post) in enumerate(zip(cells, posts, strict=True)))
     assert read(save("a.csv", f"{title}{index},kind,note,story\n{table}")) == posts
-    with pytest.raises(BadInput, match="whether this row is the header"):
+    with pytest.raises(BadInput, match="which row is the header"):
         read(save("a.csv", table))
 
 
@@ -137,6 +137,13 @@ def test_the_header_is_found_whatever_words_the_rows_hold(cells, title, index):
         ("My notes\ntext\nIt rained.\nIt snowed.", ["It rained.", "It snowed."]),
         ("sep=,\npost\nIt rained.\nIt snowed.", ["It rained.", "It snowed."]),
         ("kind,post\n\ntext,Oh no\ntext,It rained.\ntext,It snowed.", ["Oh no", "It rained.", "It snowed."]),
+        ("Preis, EUR;text\n1,5;It rained.\n2,5;It snowed.", ["It rained.", "It snowed."]),
+        ("Sheet,Posts\nid,text\n1,It rained.\n2,It snowed.", ["It rained.", "It snowed."]),
+        ("Exported on Monday, 3 March\nid,post\n1,It rained.\n2,It snowed.", ["It rained.", "It snowed."]),
+        ('id, text\n1, "Well, it rained."\n2, "Oh, it snowed."', ["Well, it rained.", "Oh, it snowed."]),
+        ("text\nIt rained; so we left.\nIt snowed; so we hid.", ["It rained; so we left.", "It snowed; so we hid."]),
+        ("#,Lyrics\n1,It rained.\n2,It snowed.", ["It rained.", "It snowed."]),
+        ("Timestamp,How was the day?\n2024-01-02,It rained.\n2024-01-03,It snowed.", ["It rained.", "It snowed."]),
         ("Review Text\n\nIt rained.\n\nIt snowed.", ["It rained.", "It snowed."]),
         ("id;Text;Preis\n1;Ja, gut;1,5\n2;Nein, nie;2,5", ["Ja, gut", "Nein, nie"]),
         ("text,note\nIt rained.\nIt snowed.\nIt thawed.,late", ["It rained.", "It snowed.", "It thawed."]),
@@ -177,6 +184,11 @@ def test_nesting_is_read_or_refused_by_the_limit(depth, place):
     else:
         with pytest.raises(BadInput, match="a.jsonl, line 1: .*(nested over 64 deep|must be JSON)"):
             read("a.jsonl")
+
+
+def test_a_byte_order_mark_outranks_the_named_encoding():
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert read(save("a.txt", "café", encoding), encoding="cp1252") == ["café"]
 
 
 def test_a_stray_zero_doesnt_make_a_text_binary():

@@ -77,6 +77,14 @@ def test_a_chat_that_is_too_large_or_too_common_doesnt_decide_the_share():
         assert share_of(data) == pytest.approx(0.1, rel=0.22)
 
 
+def test_one_huge_chat_doesnt_send_the_others_to_validation():
+    records = [{"prompt": f"question {i}", "response": "yes"} for i in range(200)] + [
+        {"prompt": "a" * 99_999, "response": "no"}
+    ]
+    data = Read(write_records("a.jsonl", records), "--tokenizer=byte")
+    assert 20 <= len(data.val) <= 42
+
+
 @pytest.mark.parametrize("fraction", [0.001, 0.1, 0.99])
 def test_a_few_chats_stay_whole_and_leave_neither_split_empty(fraction):
     read = Read(CASES / "few.jsonl", f"--val_fraction={fraction}")

@@ -167,11 +167,13 @@ def test_a_lone_bin_file_holds_ids_of_the_width_that_its_vocabulary_needs():
         ({"itos": ["to", "be", "or"]}, " to be or"),
         ({"stoi": {"be": 1, "to": 0, "or": 2}, "vocab_size": 3}, " to be or"),
         ({"itos": {0: "t", 1: "o ", 2: "be"}}, "to be"),
+        ({"itos": {"0": "a", "1": "b", "2": "c", "4": "d", "5": "<eos>"}}, "abc"),
     ],
 )
 def test_a_meta_pkl_with_any_table_of_strings(meta, text):
     Path("mine").mkdir()
-    (np.arange(999) % 3).astype("<u2").tofile("mine/train.bin")
+    (np.arange(999) % 3).astype("<u2").tofile("mine/ids.bin")
+    Path("mine/prepare.py").write_text("# what made them")
     Path("mine/meta.pkl").write_bytes(pickle.dumps(meta))
     ok("train", *TINY, "--dataset=mine")
     assert ok("sample", f"--start={text}", "--temperature=0", *SAMPLE).json["completion"].startswith(text)

@@ -5,6 +5,7 @@ neither the seed nor the model plays a part.
 """
 
 import hashlib
+import math
 import re
 import struct
 import sys
@@ -23,7 +24,7 @@ from steadygpt.progress_bar import Bar
 TRAIN, VAL = 0, 1
 BUCKETS = 1 << 16  # a hash's first two bytes. Sizes are summed by bucket, so memory doesn't grow with the documents.
 TOLERANCE = 0.2  # by how much of val_fraction the share that is held out may miss it
-SHORTEST_TAIL = 200  # characters. A text is cut only if it is twice as long.
+SHORTEST_CUT, SHORTEST_TAIL = 100, 200  # characters in a text that may be cut, and in a tail that is worth scoring
 DOCUMENT = struct.Struct("<H?q?")  # on disk between the two readings: its Group, its size, and whether it is left out
 MARKERS_IN_CHATS = "special tokens' names in messages, where they are always text"
 MARKERS_KEPT = "special tokens' names kept as text (--special_tokens=true reads them as tokens)"
@@ -44,21 +45,28 @@ def choose_shares(sizes: Counter[Group], fraction: float) -> dict[Group, float]:
         return dict.fromkeys(sizes, fraction)
     target = fraction * sizes.total()
     large = {group for group, size in sizes.items() if group[1] and size > 2 * TOLERANCE * target}
-    most_groups = len(large) + 2 * fraction * len(sizes)  # or one huge chat would send all the others to validation
     shares: dict[Group, float] = {}
     held = 0.0
-    for group in [*sorted(large), *sorted(sizes.keys() - large)]:
-        is_enough = held >= (1 - TOLERANCE) * target and group[0] >= fraction * BUCKETS
-        if group not in large and (is_enough or len(shares) >= most_groups):
+    for group in sorted(large, key=lambda group: (-sizes[group], group)):
+        if held < target:
+            tail = min(max(fraction * sizes[group], SHORTEST_TAIL), sizes[group], target - held)
+            shares[group] = max(fraction, tail / sizes[group])
+            held += shares[group] * sizes[group]
+
+    whole = sorted(sizes.keys() - large)
+    if any(sizes[group] > 2 * target for group in whole):  # a huge chat mustn't send all the others to validation
+        whole = whole[: math.ceil(2 * fraction * len(whole))]
+    for group in whole:
+        if held >= (1 - TOLERANCE) * target and group[0] >= fraction * BUCKETS:
             break
-        share = max(fraction, min(SHORTEST_TAIL, target) / sizes[group]) if group in large else 1
-        if held + share * sizes[group] <= (1 + TOLERANCE) * target:
-            shares[group] = share
-            held += share * sizes[group]
+        if held + sizes[group] <= (1 + TOLERANCE) * target:
+            shares[group] = 1
+            held += sizes[group]
+
     left = sorted(sizes.keys() - shares.keys())
     if held < target / 2 and len(left) > 1:  # there are a few chats or short texts, and none fits
         shares[min(left, key=lambda group: abs(held + sizes[group] - target))] = 1
-    elif not left and not large:  # something must be left to train on
+    elif not left and min(shares.values()) == 1:  # something must be left to train on
         shares.popitem()
     return shares
 
@@ -115,7 +123,7 @@ class Corpus:
                     hasher.update(normal)
                     size, normal_size = size + len(span.text), normal_size + len(normal)
                     if not span.goes_on:
-                        digest, may_be_cut = hasher.digest(), not span.chat and normal_size >= 2 * SHORTEST_TAIL
+                        digest, may_be_cut = hasher.digest(), not span.chat and normal_size >= SHORTEST_CUT
                         yield digest, (int.from_bytes(digest[:2]), may_be_cut), size
                         hasher, size, normal_size, documents = hashlib.sha256(), 0, 0, documents + 1
                 self.has_documents |= documents > 1

@@ -11,7 +11,6 @@ from steadygpt.errors import brief_list, notice
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-DATA_ENDINGS = (*RECORD_ENDINGS, ".bin", ".txt", ".raw", ".tokens", *(f".{word}" for word in SPLITS), "")
 SIDE_FILE = re.compile(  # a dataset's card, and what tools write beside it
     r"(readme|licen[cs]e|citation|changelog|notice|(data(set)?_?)?card)(\.(md|txt|rst|cff))?"
     r"|(.*[/_])?(infos?|dict|state|stats|results|report|config|meta(data)?)\.json"
@@ -59,9 +58,9 @@ def group_by_name(files: list[Path]) -> tuple[list[Path], list[Path], list[Path]
 
 
 def split_of(name: str) -> str | None:
-    """By the outermost folder that names one, or else by a data file's own name. train.py is no split."""
+    """By the outermost folder that names one, or else by the file's own name. train.py and train.md are no splits."""
     *folders, file = name.split("/")
-    for part in [*folders, file] if ending(Path(file)) in DATA_ENDINGS else folders:
+    for part in folders if ending(Path(file)) in (".py", ".md") else [*folders, file]:
         words = [re.sub("(set|data)$", "", word.lower()) for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)]
         if found := [SPLITS[word] for word in words if word in SPLITS]:
             return found[-1]

@@ -71,7 +71,7 @@ def find_layout(path: Path, head: list[str], keys: set[str]) -> tuple[str, int]:
     delimiter = find_delimiter(head)
     rows = list(csv.reader(head, delimiter=delimiter, skipinitialspace=True))
     if (start := find_header(rows, keys)) is not None:
-        return delimiter, start
+        return delimiter if len(rows[start]) > 1 else NO_DELIMITER, start
     if plain(head[0]) in (keys or KNOWN_FIELDS):  # it is a single column, and the delimiters are part of its text
         return NO_DELIMITER, 0
     first_row = next((row for row in rows if width(row)), [])

@@ -106,6 +106,7 @@ def test_a_card_and_side_files_arent_data():
         "T:Stories-Train.txt V:Stories-Valid.txt S:README.md",
         "T:train/1.txt T:train/2.txt X:test/1.txt",
         "T:test-0.jsonl T:test-1.jsonl",
+        "T:train.fasta V:valid.fasta X:test.fasta",
         "T:train_val.jsonl X:test.jsonl",
         "T:training_data/train.jsonl V:training_data/valid.jsonl S:README.md",
         "T:cooking.jsonl T:dog_training.jsonl V:game_dev.jsonl T:music.jsonl T:news.jsonl",

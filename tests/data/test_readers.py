@@ -153,6 +153,8 @@ def test_the_header_is_found_whatever_words_the_rows_hold(cells, title, index):
 )
 def test_tables_of_other_shapes(table, texts):
     assert read(save("a.csv", table)) == texts
+    if "text" in table.split("\n")[0].lower().split(",")[:1]:
+        assert read("a.csv", text_key="text") == texts
 
 
 @pytest.mark.parametrize("table", ["name\nemma\nolivia", "What did you like?,And not?\nThe long walks.,The rain."])

@@ -59,14 +59,15 @@ def test_books_give_a_tenth():
 
 @settings(max_examples=40)
 @given(
-    st.lists(st.tuples(st.sampled_from([5, 50, 390, 1000, 20_000]), st.integers(1, 40)), min_size=1, max_size=3),
+    st.lists(st.tuples(st.sampled_from([5, 120, 390, 1000, 20_000]), st.integers(1, 40)), min_size=1, max_size=3),
     st.sampled_from([0.02, 0.1, 0.5]),
+    st.sampled_from([300, 20_000]),
 )
-def test_the_share_is_near_val_fraction_whatever_the_documents_sizes(kinds, fraction):
-    chance, sizes = random.Random(0), [20_000, *(size for size, count in kinds for _ in range(count))]
+def test_the_share_is_near_val_fraction_whatever_the_documents_sizes(kinds, fraction, first):
+    chance, sizes = random.Random(0), [first, *(size for size, count in kinds for _ in range(count))]
     texts = ["".join(chance.choices("abcdefgh", k=size)) for size in sizes]
     data = ok("prepare", f"--dataset={write_records('a.jsonl', texts)}", f"--val_fraction={fraction}").json
-    assert share_of(data) == pytest.approx(fraction, rel=0.22)
+    assert share_of(data) == pytest.approx(fraction, rel=0.22, abs=0.01)  # a split's end-of-text tokens count
 
 
 def test_a_chat_that_is_too_large_or_too_common_doesnt_decide_the_share():

@@ -48,9 +48,8 @@ def choose_shares(sizes: Counter[Group], fraction: float) -> dict[Group, float]:
     shares: dict[Group, float] = {}
     held = 0.0
     for group in sorted(large, key=lambda group: (-sizes[group], group)):
-        if held < target:
-            tail = min(max(fraction * sizes[group], SHORTEST_TAIL), sizes[group], target - held)
-            shares[group] = max(fraction, tail / sizes[group])
+        if held + 1 <= target:
+            shares[group] = min(max(fraction, SHORTEST_TAIL / sizes[group]), (target - held) / sizes[group], 1)
             held += shares[group] * sizes[group]
 
     whole = sorted(sizes.keys() - large)

@@ -130,6 +130,7 @@ LAYOUTS: list[Keys] = [  # in order of preference
 KNOWN_FIELDS = {name for keys in LAYOUTS for name in keys}
 FIRST_HALVES = {keys[0] for keys in LAYOUTS if len(keys) == 2} | {"inputs", "choices", "options"}
 SECOND_HALVES = {*RESPONSES, "solution", "answers", "reply", "summary", "target", "targets"}
+HALVES = FIRST_HALVES | SECOND_HALVES
 # A chat's other parts: their fields, and the values that suit. Material follows the prompt, in the same turn.
 COMPANIONS: dict[str, tuple[Keys, Callable[[Any], bool]]] = {
     "system": (("system", "system_prompt"), lambda value: isinstance(value, str)),
@@ -214,7 +215,7 @@ class RecordReader:
             self.tally["records without a text or a response skipped"] += 1
             return None
         unused = [name for name in left if name in filled]
-        if unused and not self.named:
+        if unused and not self.named and not HALVES.isdisjoint(fields):
             refuse_half_example(fields, keys, unused, content)
         self.tally[f"records read from {' and '.join(keys)}"] += 1
         for name in unused:
@@ -289,7 +290,7 @@ class RecordReader:
 def refuse_half_example(fields: dict[str, Any], keys: Keys, unused: list[str], content: str | Chat) -> None:
     """A field that is named like a prompt or a response may be left unused only if it repeats what is read."""
     if isinstance(content, str):
-        text, halves = content, set(unused) if keys[0] in FIRST_HALVES else FIRST_HALVES | SECOND_HALVES
+        text, halves = content, set(unused) if keys[0] in FIRST_HALVES else HALVES
     else:  # it has its response, and a list of messages has its prompt too
         text, halves = content.words(), FIRST_HALVES if len(keys) == 2 else set()
     for name in unused:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import os
 import tempfile
@@ -35,15 +36,17 @@ class Tokens(NamedTuple):
     whole: bool  # their document may not be split
 
 
-def packed(ids: Any, tokenizer: Tokenizer) -> bytes:
-    return np.asarray(ids, tokenizer.id_type).tobytes()
+@functools.cache
+def packed(dtype: np.dtype[Any], *ids: int) -> bytes:
+    """For the few ids that open and close every document."""
+    return np.array(ids, dtype).tobytes()
 
 
 class Writer:
     def __init__(self, stem: Path, tokenizer: Tokenizer, masks: bool, stack: contextlib.ExitStack) -> None:
         wanted = {"bin": True, "ends": tokenizer.documents, "scored": masks, "whole": bool(tokenizer.template)}
         self.files = {kind: stack.enter_context(open(f"{stem}.{kind}", "wb")) for kind in wanted if wanted[kind]}  # noqa: SIM115
-        self.eot = packed([tokenizer.eot] if tokenizer.documents else [], tokenizer)
+        self.eot = packed(tokenizer.id_type, tokenizer.eot) if tokenizer.documents else b""
         self.count, self.has_closed = 0, False  # how many ids are written, and whether the last is end-of-text
 
     def add(self, tokens: Tokens) -> None:
@@ -90,8 +93,8 @@ class Encoder:
         self.characters = sum(len(item.span.text) for item in job)
         self.tokens: list[tuple[int, Tokens]] = []  # with their side
         for side, span, opens in job:
-            found = self.chat(span.chat, span) if span.chat else [self.text(span, opens)]
-            self.tokens += [(side, tokens) for tokens in found]
+            for tokens in self.chat(span.chat, span) if span.chat else [self.text(span, opens)]:
+                self.tokens.append((side, tokens))
 
     def chat(self, chat: Chat, span: Span) -> list[Tokens]:
         try:
@@ -102,7 +105,7 @@ class Encoder:
         for example in examples:
             ids, scored = encode_example(example, self.tokenizer)
             self.count_lost(restore(example.text), ids, is_marked=True)
-            found.append(Tokens(packed(ids, self.tokenizer), scored, opens=True, whole=True))
+            found.append(Tokens(np.array(ids, self.tokenizer.id_type).tobytes(), scored, opens=True, whole=True))
         return found
 
     def text(self, span: Span, opens: bool) -> Tokens:
@@ -116,7 +119,8 @@ class Encoder:
         opening = tokenizer.opening_for(ids[:1].tolist()) if opens else []
         closes_itself = is_marked and span.text.rstrip().endswith(tuple(tokenizer.specials))
         closing = [tokenizer.eot] if tokenizer.documents and not span.goes_on and not closes_itself else []
-        everything = packed(opening, tokenizer) + packed(ids, tokenizer) + packed(closing, tokenizer)
+        dtype = tokenizer.id_type
+        everything = packed(dtype, *opening) + ids.astype(dtype).tobytes() + packed(dtype, *closing)
         unscored = max(1, len(opening)) if opens else 0  # nothing of this document comes before its first token
         scored = bytes(unscored).ljust(len(opening) + len(ids) + len(closing), b"\1")
         return Tokens(everything, scored, opens, whole=False)

@@ -30,8 +30,15 @@ def read_records(path: Path, encoding: str, keys: set[str], tally: Counter[str])
             return
         strings_are_records = ending(path) == ".json"
         for line, value in json_records(path, file):
-            for record in unwrap(value, keys, strings_are_records, tally):
-                yield line, record
+            if has_field(value, keys):
+                yield line, value
+            else:
+                yield from ((line, record) for record in unwrap(value, keys, strings_are_records, tally))
+
+
+def has_field(value: Any, keys: set[str]) -> bool:
+    """One that the user has named, or else a known one."""
+    return isinstance(value, dict) and not (keys or KNOWN_FIELDS).isdisjoint(map(plain, value))
 
 
 def unwrap(value: Any, keys: set[str], strings_are_records: bool, tally: Counter[str]) -> list[Any]:
@@ -40,17 +47,13 @@ def unwrap(value: Any, keys: set[str], strings_are_records: bool, tally: Counter
     def holds_records(items: Any) -> bool:
         first = items[0] if isinstance(items, list) and items else None
         if is_chat(items):  # unless the user has named a field of its messages
-            return bool(keys) and has_fields(first)
+            return bool(keys) and has_field(first, keys)
         return isinstance(first, dict | list) or (strings_are_records and isinstance(first, str))
 
-    def has_fields(record: Any) -> bool:
-        return isinstance(record, dict) and not (keys or KNOWN_FIELDS).isdisjoint(map(plain, record))
-
-    if isinstance(value, dict) and not has_fields(value):
-        lists = [name for name in value if holds_records(value[name])]
-        if len(lists) == 1 and (len(value) == 1 or has_fields(value[lists[0]][0])):
-            tally.update(f"records whose field {name} is not used" for name in value if name != lists[0])
-            value = value[lists[0]]
+    lists = [name for name in value if holds_records(value[name])] if isinstance(value, dict) else []
+    if len(lists) == 1 and (len(value) == 1 or has_field(value[lists[0]][0], keys)):
+        tally.update(f"records whose field {name} is not used" for name in value if name != lists[0])
+        return list(value[lists[0]])
     return value if holds_records(value) else [value]
 
 

@@ -1,6 +1,6 @@
 """The kinds of tokenizer: characters, bytes, a BPE that tiktoken runs, a tokenizer.json and bare ids."""
 
-import base64
+import binascii
 import json
 import re
 import threading
@@ -38,7 +38,10 @@ def spell(piece: bytes) -> str:
 
 
 def unspell(name: str) -> bytes:
-    return bytes(BYTES[char] for char in name) if BYTES.keys() >= set(name) else name.encode()
+    try:
+        return bytes([BYTES[char] for char in name])
+    except KeyError:  # an added token, which is spelt as it is
+        return name.encode()
 
 
 class Tokenizer:
@@ -173,7 +176,7 @@ class CharTokenizer(Tokenizer):
         if spec["eot"]:
             self.eot = spec.get("eot_id", len(self.pieces))
             self.pieces.insert(self.eot, b"")
-        self.table = np.full(0x110000, -1, np.int32)
+        self.table = np.full(0x110000, -1, np.int64)
         self.table[[ord(char) for char in spec["chars"]]] = [i for i in range(self.vocab_size) if i != self.eot]
 
     def grown(self, alphabet: set[str], needs_eot: bool) -> Tokenizer:
@@ -188,12 +191,12 @@ class CharTokenizer(Tokenizer):
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
         ids = self.table[np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)]
-        if ids.min(initial=0) < 0:
+        if len(ids) and ids[ids.argmin()] < 0:
             raise BadInput(
                 f"The character {text[ids.argmin()]!r} is not in the vocabulary, {self.spec['chars'][:200]!r}. "
                 "Leave it out, or first fine-tune the model on text that has it."
             )
-        return ids.astype(np.int64)
+        return ids
 
 
 class ByteTokenizer(Tokenizer):
@@ -211,7 +214,7 @@ class TiktokenTokenizer(Tokenizer):
 
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
-        self.pieces = [base64.b64decode(piece) for piece in spec["pieces"]]
+        self.pieces = [binascii.a2b_base64(piece) for piece in spec["pieces"]]
         self.eot, self.local = spec["eot"], threading.local()
 
     @property
@@ -354,7 +357,7 @@ def id_tokenizer(size: int) -> Tokenizer:
 def tiktoken_tokenizer(ranks: dict[bytes, int], pattern: str, eot: int) -> Tokenizer:
     pieces = [""] * (max(eot, *ranks.values()) + 1)
     for piece, i in ranks.items():
-        pieces[i] = base64.b64encode(piece).decode()
+        pieces[i] = binascii.b2a_base64(piece, newline=False).decode()
     return TiktokenTokenizer({"kind": "tiktoken", "pattern": pattern, "pieces": pieces, "eot": eot})
 
 

@@ -161,7 +161,7 @@ def find_old_tokens(
 
 
 def old_digests(version: int, text: Text, settings: DataSettings, tokenizer: Tokenizer | str) -> list[str]:
-    """With which a release ended the name of this text's prepared folder."""
+    """The hashes with which that release may have named this text's prepared folder."""
     if version == 2:
         return [text.fingerprint(vocabulary, version) for vocabulary in (settings.tokenizer or "", tokenizer)]
 

@@ -131,7 +131,7 @@ def is_name(cell: str) -> bool:
     """Up to three words that don't start as a number does, or end as a sentence does."""
     cell = cell.strip()
     is_short = len(cell.split()) <= 3 and len(cell.encode()) <= 32
-    return is_short and bool(re.match(r"[^\W\d]|#", cell)) and cell[-1] not in ".!?。"
+    return is_short and bool(re.match(r"[^\W\d]|#$", cell)) and cell[-1] not in ".!?。"
 
 
 def refuse_twins(path: Path, header: Row, keys: set[str]) -> None:

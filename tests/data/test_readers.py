@@ -157,9 +157,16 @@ def test_tables_of_other_shapes(table, texts):
         assert read("a.csv", text_key="text") == texts
 
 
-@pytest.mark.parametrize("table", ["name\nemma\nolivia", "What did you like?,And not?\nThe long walks.,The rain."])
+@pytest.mark.parametrize(
+    "table",
+    [
+        "name\nemma\nolivia",
+        "# Made: today\npost\nIt rained.\nIt snowed.",
+        "What did you like?,And not?\nThe long walks.,The rain.",
+    ],
+)
 def test_a_key_settles_a_header_that_looks_like_the_data(table):
-    rows = [line.split(",") for line in table.split("\n")]
+    rows = [line.split(",") for line in table.split("\n") if line[0] != "#"]
     with pytest.raises(BadInput, match="--text_key"):
         read(save("a.csv", table))
     assert read("a.csv", text_key=rows[0][0]) == [row[0] for row in rows[1:]]

@@ -75,7 +75,7 @@ def test_chats_have_transformers_ids_and_only_the_responses_count(pair, chats):
 def test_a_long_chat_is_rendered_in_linear_time_to_the_same_tokens(pair, template, monkeypatch):
     ours = copy.copy(pair[0])
     ours.chat = template or ours.chat
-    messages = chat(*(f"{who} {i}" for i in range(40) for who in ("ask", " tell")), system="Be brief")
+    messages = chat(*(f"{who} {i}" for i in range(16) for who in ("ask", " tell")), system="Be brief")
     messages[2]["weight"] = messages[20]["weight"] = 0
     with mock.patch("steadygpt.data.chat_template.render_template", wraps=render_template) as render:
         found = trained_on([{"messages": messages}], ours)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from steadygpt.data.tokenizer import Tokenizer, gpt2_pattern, spell
-from steadygpt.data.vocabularies import words_file
+from steadygpt.data.vocabularies import special_token_entry, words_file
 
 
 def named_ids(tokenizer: Tokenizer) -> dict[str, int]:
@@ -47,13 +47,12 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
         pattern = spec["pattern"].replace("{1,3}+", "{1,3}").replace("$", r"\z")  # as Oniguruma spells them
         split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         splitter = {"type": "Sequence", "pretokenizers": [split, byte_level | {"use_regex": False}]}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     for name, i in tokenizer.specials.items():
         names[i] = name
     merges = [] if spec["kind"] == "char" else [f"{spell(a)} {spell(b)}" for a, b in merges_of(tokenizer.pieces)]
     return {
         "version": "1.0",
-        "added_tokens": [{"id": i, "content": name, **flags} for name, i in tokenizer.specials.items()],
+        "added_tokens": [special_token_entry(name, i) for name, i in tokenizer.specials.items()],
         "normalizer": None,
         "pre_tokenizer": splitter,
         "post_processor": None,

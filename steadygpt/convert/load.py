@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from steadygpt.atomic import MARKER, code_hash, read_code
 from steadygpt.convert import from_hf, from_nanogpt
-from steadygpt.data.hub import hub_folder
+from steadygpt.data.hub import REPO_NAME, hub_folder
 from steadygpt.data.model_tokenizer import TOKENIZER_FILES
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
@@ -132,7 +132,7 @@ def hub_repo(name: str) -> str | None:
     """The repository on the hub that a model's name stands for. It is None for what looks like a local path."""
     repo = f"openai-community/{name}" if re.fullmatch(r"gpt2(-medium|-large|-xl)?", name) else name
     is_local = Path(name).expanduser().exists() or Path(repo).parent.is_dir() or repo.endswith(".pt")
-    return repo if re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) and not is_local else None
+    return repo if REPO_NAME.fullmatch(repo) and not is_local else None
 
 
 def download_config(repo: str) -> Path:

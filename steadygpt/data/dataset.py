@@ -151,7 +151,7 @@ def open_dataset(
         if not old_formats.has_old_tokens(run):
             splits.announce(found.train + found.val + skipped)
         if find_token_files(splits.train + splits.val):
-            data = open_ready(settings, splits, model_tokenizer, is_the_runs=bool(run))
+            data = open_ready(settings, splits, model_tokenizer, has_trained_on_it=bool(run))
         else:
             data = open_tokenized(settings, splits, found, model_tokenizer, scratch, run)
         data.unused = [*data.unused, (splits.val, "val_fraction", "on data with a validation split")]
@@ -206,7 +206,9 @@ def find_text(settings: DataSettings, commits: dict[str, str]) -> Text | None:
     return None if find_token_files(splits.train + splits.val) else Text(settings, splits)
 
 
-def open_ready(settings: DataSettings, splits: Splits, model_tokenizer: Tokenizer | None, is_the_runs: bool) -> Dataset:
+def open_ready(
+    settings: DataSettings, splits: Splits, model_tokenizer: Tokenizer | None, has_trained_on_it: bool
+) -> Dataset:
     """Ready-made tokens. Their vocabulary is the first of: a meta.pkl's strings, the run's, the named tokenizer, ids of
     a given number, and GPT-2's."""
     folder = splits.train[0].parent
@@ -220,7 +222,7 @@ def open_ready(settings: DataSettings, splits: Splits, model_tokenizer: Tokenize
         tokenizer = meta
         unused.append((settings.tokenizer != "char", "tokenizer", "beside a meta.pkl"))
         settings = replace(settings, tokenizer="char" if settings.tokenizer == "char" else AUTO)
-    elif model_tokenizer and (size == model_tokenizer.vocab_size or (is_the_runs and not settings.vocab_size)):
+    elif model_tokenizer and (size == model_tokenizer.vocab_size or (has_trained_on_it and not settings.vocab_size)):
         tokenizer = model_tokenizer
     elif settings.tokenizer and is_learnt(settings.tokenizer):
         raise BadInput(

@@ -116,11 +116,14 @@ class Corpus:
                 self.files.append((side, path))
                 hasher, size, normal_size, documents = hashlib.sha256(), 0, 0, 0
                 for span in self.reader.spans(path):
-                    self.take_note(span)
+                    self.count_contents(span)
                     bar.advance(len(span.text))
-                    normal = normalise(span.text if normal_size else span.text.lstrip()).rstrip() if compares else b""
-                    hasher.update(normal)
-                    size, normal_size = size + len(span.text), normal_size + len(normal)
+                    size += len(span.text)
+                    if compares:  # a document that is alone needs no hash
+                        text = span.text if normal_size else span.text.lstrip()
+                        normal = normalise(text).rstrip()
+                        hasher.update(normal)
+                        normal_size += len(normal)
                     if not span.goes_on:
                         digest, may_be_cut = hasher.digest(), not span.chat and normal_size >= SHORTEST_CUT
                         yield digest, (int.from_bytes(digest[:2]), may_be_cut), size
@@ -131,7 +134,7 @@ class Corpus:
             where = files[0] if len(files) == 1 else files[0].parent
             raise BadInput(f"There is no text in {where}. Pass a file that has some.{found}")
 
-    def take_note(self, span: Span) -> None:
+    def count_contents(self, span: Span) -> None:
         self.length += len(span.text)
         self.has_chats |= span.chat is not None
         if self.needs_alphabet and (rest := span.text.encode().translate(None, self.known_ascii)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from typing import Any
 
 from steadygpt.errors import BadInput
 
+REPO_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # OWNER/NAME
 PASS_A_FILE = "Without a network, download it elsewhere and pass the file: --dataset=PATH."
 
 

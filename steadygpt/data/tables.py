@@ -32,7 +32,7 @@ def table_records(
             return
         delimiter, start = find_layout(path, head, keys)
         header = next(itertools.islice(csv.reader(head, delimiter=delimiter), start, None))
-        refuse_twins(path, header, keys)
+        refuse_duplicate_columns(path, header, keys)
         spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # else a cell's space is its own
         reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         for index, row in enumerate(reader):
@@ -134,7 +134,7 @@ def is_name(cell: str) -> bool:
     return is_short and bool(re.match(r"[^\W\d]|#$", cell)) and cell[-1] not in ".!?。"
 
 
-def refuse_twins(path: Path, header: Row, keys: set[str]) -> None:
+def refuse_duplicate_columns(path: Path, header: Row, keys: set[str]) -> None:
     names = [plain(name) for name in header if name.strip()]
     for name in keys or KNOWN_FIELDS.intersection(names) or names:
         if names.count(name) > 1:

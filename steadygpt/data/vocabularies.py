@@ -9,7 +9,7 @@ from typing import Any
 
 from steadygpt.atomic import read_json
 from steadygpt.data.chat_template import END_OF_TEXT, any_of
-from steadygpt.data.hub import hub_folder
+from steadygpt.data.hub import REPO_NAME, hub_folder
 from steadygpt.data.model_tokenizer import (
     GPT2_FILES,
     TOKENIZER_FILES,
@@ -60,7 +60,7 @@ def is_built_in(name: str) -> bool:
 
 
 def check_name(name: str) -> None:
-    is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(".json")
+    is_on_hub = REPO_NAME.fullmatch(name) and not name.endswith(".json")
     if not (is_built_in(name) or Path(name).expanduser().exists() or is_on_hub):
         raise BadInput(
             f"tokenizer={name} is unknown. Use char, byte, bpe:N (N from 258 to 9999999), a tiktoken encoding such as "
@@ -112,9 +112,8 @@ def saved_tokenizer(path: Path) -> Tokenizer:
     except Exception as error:  # the tokenizers library raises no narrower class
         raise BadInput(f"Can't read {path} as a tokenizer ({error!r}). Pass a Hugging Face tokenizer.json.") from None
     if tokenizer.eot is None and isinstance(tokenizer, HubTokenizer):
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
         file, eot = tokenizer.spec["file"], tokenizer.vocab_size
-        added = [*file.get("added_tokens", []), {"id": eot, "content": END_OF_TEXT, **flags}]
+        added = [*file.get("added_tokens", []), special_token_entry(END_OF_TEXT, eot)]
         with_eot = HubTokenizer(tokenizer.spec | {"file": file | {"added_tokens": added}, "eot": eot})
         with_eot.inherit(tokenizer)
         return with_eot
@@ -147,6 +146,12 @@ def meta_tokenizer(path: Path) -> Tokenizer | None:
         return HubTokenizer({"kind": "hub", "file": words_file(strings), "eot": None})
     except Exception as error:  # a damaged pickle can raise anything
         raise BadInput(f"{path} is not a vocabulary ({error}). Remove it, and pass --vocab_size.") from None
+
+
+def special_token_entry(name: str, token_id: int) -> dict[str, Any]:
+    """For the added_tokens of a tokenizer.json."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token_id, "content": name, **flags, "special": True}
 
 
 def words_file(strings: list[str]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Measure a model on a dataset or on a task file, and print one JSON object.
 
-python eval.py [--out_dir=RUN | --init_from=gpt2] [--dataset=...] [--task=lambada|choices --task_file=F --limit=N]
+python eval.py --out_dir=out/my
+python eval.py --init_from=gpt2 --dataset=my.txt --split=all
+python eval.py --out_dir=out/chat --task=exact --task_file=questions.jsonl
 """
 
 if __name__ == "__main__":
@@ -11,17 +13,19 @@ if __name__ == "__main__":
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from model import GPT
 from steadygpt import tasks
+from steadygpt.api import PreparedModel
 from steadygpt.atomic import json_line
-from steadygpt.cli import build, parse, warn_unused
+from steadygpt.cli import build, keys_of, parse, warn_unused
 from steadygpt.convert.load import LoadSettings
 from steadygpt.data.loader import Rows
 from steadygpt.data.packing import check_fit
+from steadygpt.data.readers import Reader
 from steadygpt.data.sources import dataset_folder
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import keep_freed_memory
@@ -31,7 +35,7 @@ from steadygpt.evaluation import perplexity, score_rows
 from steadygpt.fast.inference import InferenceSettings
 from steadygpt.keys import AUTO, Count, DataSettings
 from steadygpt.run.checkpoint import Checkpoint
-from steadygpt.run.run_data import open_eval_data
+from steadygpt.run.eval_data import open_eval_data
 
 
 @dataclass
@@ -42,8 +46,9 @@ class EvalSettings:
     block_size: Count = AUTO  # tokens in a window. Default: as in training, or the model's context, up to 2,048
     stride: Count = AUTO  # tokens that the window slides by; block_size, so that windows don't overlap
     batch_size: Count = AUTO  # windows in one forward pass; about 2,048 tokens' worth
-    task: Literal["lambada", "choices"] = AUTO  # in place of a dataset: the last word, or multiple choice
+    task: Literal["lambada", "choices", "exact"] = AUTO  # in place of a dataset: last word, multiple choice or answer
     task_file: str = ""  # its records, as JSONL or any other format of records
+    chat: bool = AUTO  # ask in the chat template. Default: for choices and exact, if the model has one
     limit: Count = AUTO  # only the first so many examples, or windows of a dataset; all
 
 
@@ -97,26 +102,42 @@ def score_dataset(
     return {"loss": score.loss, "perplexity": perplexity(score.loss), "bpb": score.bpb, "tokens": score.tokens}
 
 
+def score_task(
+    model: GPT, tokenizer: Tokenizer, examples: list[tasks.Example], s: EvalSettings, device: InferenceSettings
+) -> dict[str, float]:
+    s = size_windows(s, model, model.config.block_size)
+    model.config.block_size = s.block_size
+    as_chat = bool(tokenizer.chat) and s.task != "lambada" if s.chat is AUTO else s.chat
+    if as_chat and s.chat is AUTO:
+        notice("asking in the model's chat template (--chat=false for plain text)")
+    lm = PreparedModel(model, tokenizer, device, batch_tokens=s.batch_size * s.block_size)
+    return tasks.score(lm, s.task, examples, as_chat)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     asked = parse(argv, GROUPS, __doc__)
     s, device = build(EvalSettings, asked), build(InferenceSettings, asked)
     if bool(s.task) != bool(s.task_file):
         raise BadInput("task and task_file go together, as in --task=lambada --task_file=lambada_test.jsonl.")
-    data_keys = " ".join(field.name for field in fields(DataSettings) if field.name != "encoding")
-    rules = [(s.task, f"split stride {data_keys}", "on a task"), (True, "tokenizer", "here: the model has its own")]
+    read_by = {"encoding", "text_key", "prompt_key", "response_key"} if s.task == "exact" else {"encoding"}
+    rules = [  # when, which keys then have no effect, and why
+        (s.task, " ".join(["split", "stride", *sorted(keys_of(DataSettings).keys() - read_by)]), "on this task"),
+        (not s.task, "chat", "without a task"),
+        (True, "tokenizer", "here: the model has its own"),
+    ]
     warn_unused(asked, GROUPS, rules)
-    examples = tasks.read_examples(s.task, Path(s.task_file), asked.get("encoding", ""), s.limit) if s.task else []
+    reader = Reader(**{key: getattr(build(DataSettings, asked), key) for key in read_by})
+    examples = tasks.read_examples(s.task, Path(s.task_file), reader, s.limit) if s.task else []
     saved = build(LoadSettings, asked).load(dataset_folder(asked))
     model, tokenizer, checkpoint = saved.build(GPT), saved.tokenizer, saved.checkpoint
     del saved  # the model has its own copy of the weights
     if not (device.dtype or device.quantize):
         device = replace(device, dtype="float32")
-    model, device = device.prepare(model)
     keep_freed_memory()
     if s.task:
-        s = size_windows(s, model, model.config.block_size)
-        result = tasks.score(model, tokenizer, examples, s.block_size, s.batch_size * s.block_size, device)
+        result = score_task(model, tokenizer, examples, s, device)
     else:
+        model, device = device.prepare(model)
         result = score_dataset(model, tokenizer, checkpoint, s, asked, device)
     if lost := [name for name, value in result.items() if not math.isfinite(value)]:
         notice(

@@ -1,6 +1,8 @@
 """Write a model for transformers or for llama.cpp.
 
-python export.py [--out_dir=RUN] --format=hf|gguf --to=PATH [--dtype=bfloat16]
+python export.py --out_dir=out/my --to=exports/my
+python export.py --out_dir=out/my --to=exports/my.gguf --dtype=q8_0
+python export.py --out_dir=out/my --to=exports/my --format=hf_code    # with its model.py, if that is edited
 """
 
 if __name__ == "__main__":
@@ -8,22 +10,19 @@ if __name__ == "__main__":
 
     before_imports()
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from safetensors import SafetensorError
-
 from model import GPT
-from steadygpt.atomic import commit
 from steadygpt.cli import build, parse
-from steadygpt.convert.load import LoadSettings
+from steadygpt.convert.hf_folder import is_export, is_vacant
+from steadygpt.convert.load import LoadSettings, SavedModel, source_of
 from steadygpt.convert.to_gguf import write_gguf
-from steadygpt.convert.to_hf import stock_model, write_folder
-from steadygpt.data.model_tokenizer import EXPORTED
-from steadygpt.errors import BadInput, RunFailed, run_script
+from steadygpt.convert.to_hf import stock_model, write_stock
+from steadygpt.convert.to_hf_code import refuse_own_imports, write_with_code
+from steadygpt.errors import BadInput, notice, run_script
 from steadygpt.keys import AUTO
 
 
@@ -31,8 +30,10 @@ from steadygpt.keys import AUTO
 class ExportSettings:
     """Export"""
 
-    to: str = ""  # the folder (hf) or the file (gguf) to write
-    format: Literal["hf", "gguf"] = AUTO  # gguf if the path ends so, else hf
+    to: str = ""  # the folder to write, or for gguf the file
+    format: Literal["hf", "hf_code", "gguf"] = (
+        AUTO  # hf_code takes any model.py. Default: gguf if `to` ends so, else hf
+    )
     dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = "float32"  # of the weights; q8_0 is for gguf alone
     overwrite: bool = False  # replace an earlier export at that path
 
@@ -40,34 +41,44 @@ class ExportSettings:
 GROUPS = [LoadSettings, ExportSettings]
 
 
+def check_destination(to: Path, s: ExportSettings) -> None:
+    if s.format == "gguf":
+        is_free, is_earlier_export = not to.exists(), to.is_file() and to.suffix.lower() == ".gguf"
+    else:
+        is_free, is_earlier_export = is_vacant(to), is_export(to)
+    if not (is_free or (is_earlier_export and s.overwrite)):
+        advice = ", or add --overwrite=true" if is_earlier_export else ""
+        raise BadInput(f"{to} exists. Choose another --to{advice}.")
+
+
+def export_with_code(to: Path, saved: SavedModel, dtype: str) -> None:
+    """A run's own model.py is copied, even if the one here has changed since. Any other model gets the one here."""
+    source, weights = saved.code, saved.weights
+    if not source:
+        model = saved.build(GPT)
+        source, weights = source_of(model), model.state_dict()
+    refuse_own_imports(source)
+    notice(f"copying {source}")
+    write_with_code(to, saved.config, weights, saved.tokenizer, dtype, source)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     asked = parse(argv, GROUPS, __doc__)
-    s = build(ExportSettings, asked)
+    s, origin = build(ExportSettings, asked), build(LoadSettings, asked)
     if not s.to:
         raise BadInput("Name where to write: --to=FOLDER, or --to=FILE.gguf.")
     to = Path(s.to).expanduser().absolute()
     s = replace(s, format=s.format or ("gguf" if to.suffix.lower() == ".gguf" else "hf"))
     if s.dtype == "q8_0" and s.format != "gguf":
         raise BadInput("dtype=q8_0 is llama.cpp's. Add --format=gguf, or use --dtype=bfloat16.")
-    if to.exists() and not (s.format == "hf" and to.is_dir() and not any(to.iterdir())):
-        earlier_export = (to / EXPORTED).exists() if s.format == "hf" else to.is_file() and to.suffix.lower() == ".gguf"
-        if not (earlier_export and s.overwrite):
-            advice = ", or add --overwrite=true" if earlier_export else ""
-            raise BadInput(f"{to} exists. Choose another --to{advice}.")
-    model, tokenizer = build(LoadSettings, asked).build(GPT)
-    config, weights = stock_model(model, tokenizer)
-    to.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=to.parent, prefix=".export") as temporary:
-        try:
-            if s.format == "gguf":
-                write_gguf(Path(temporary) / to.name, config, weights, tokenizer, s.dtype)
-            else:
-                write_folder(Path(temporary), config, weights, tokenizer, s.dtype)
-                to.mkdir(exist_ok=True)
-        except (OSError, SafetensorError) as error:
-            raise RunFailed(f"Can't write {to} ({error}). Free some disk space, or choose another --to.") from None
-        for file in sorted(Path(temporary).iterdir(), key=lambda path: path.name == "config.json"):  # that one last
-            commit(file, to if s.format == "gguf" else to / file.name)
+    check_destination(to, s)
+    if s.format == "hf_code":
+        export_with_code(to, origin.load(), s.dtype)
+    else:
+        model, tokenizer = origin.build(GPT)
+        config, weights = stock_model(model)
+        write = write_gguf if s.format == "gguf" else write_stock
+        write(to, config, weights, tokenizer, s.dtype)
     print(to)
 
 

@@ -54,6 +54,7 @@ class GPTConfig:
     exact_gelu: bool = False  # nanoGPT's erf GELU in place of OpenAI's tanh (gpt2 only)
     plain_path: Annotated[bool, ADJUSTABLE] = False  # no fast attention, chunked loss or fused AdamW: the reference
     vocab_size: int = field(default=0, metadata={"setting": False})  # comes from the tokenizer
+    rope_scaling: dict[str, float] | None = field(default=None, metadata={"setting": False})  # comes with Llama 3.1
 
     def __post_init__(self) -> None:
         if self.size not in SIZES:
@@ -113,7 +114,13 @@ def make_norm(config: GPTConfig, width: int) -> nn.Module:
 
 def rotary_angles(positions: Tensor, config: GPTConfig) -> tuple[Tensor, Tensor]:
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
-    angles = positions[..., None, None] * (1 / config.rope_theta**exponents)  # (B, T, 1, D/2)
+    frequencies = 1 / config.rope_theta**exponents
+    if scaling := config.rope_scaling:  # a frequency that made few turns in the original context is slowed down
+        turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = kept * frequencies + (1 - kept) * frequencies / scaling["factor"]
+    angles = positions[..., None, None] * frequencies  # (B, T, 1, D/2)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 

@@ -15,12 +15,13 @@ if __name__ == "__main__":
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from model import GPT
 from steadygpt.chat import converse, read_prompt, warn_if_too_long
@@ -39,14 +40,14 @@ class Sampling:
     """Sampling"""
 
     start: Verbatim = AUTO  # the prompt, or FILE:path. Default: a newline, or a new document if the model knows them
-    num_samples: Count = 10  # decoded together, as one batch
+    num_samples: Annotated[Count, "<= 1000000"] = 10  # decoded together, as one batch
     max_new_tokens: Natural = 500  # the longest a sample may grow
     temperature: NonNegative = 0.8  # divides the logits; 0 always takes the likeliest token
     top_k: Natural = 200  # draw among this many likeliest tokens; 0 for all
     top_p: Annotated[float, "> 0", "<= 1"] = 1.0  # then among the fewest that hold this much probability
     min_p: Annotated[float, ">= 0", "<= 1"] = 0.0  # and at least this share of the likeliest token's
     repetition_penalty: Annotated[float, "> 0", "<= 100"] = 1.0  # above 1, discourages tokens already in the text
-    stop: list[str] = field(default_factory=list)  # a sample ends before this text; may be repeated
+    stop: list[str] = field(default_factory=list)  # ends a sample, and may be repeated; \n is also a newline
     seed: Natural | None = 1337  # of the draws; none draws afresh each time
     json: bool = False  # print one JSON object a sample
     chat: bool = False  # start is the user's turn, and gets one answer; with no start, talk in the terminal
@@ -57,9 +58,11 @@ class Sampling:
             raise ValueError("An empty stop would end every sample at once. Give it some text, or leave it out.")
 
 
-def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+def penalize(logits: Tensor, seen: Tensor, penalty: float, ends: Tensor) -> Tensor:
+    """The end tokens are spared. A chat's prompt has them, so a penalty on them would lengthen every answer."""
     scores = logits.gather(1, seen)
-    return logits.scatter(1, seen, torch.where(scores > 0, scores / penalty, scores * penalty))
+    penalized = logits.scatter(1, seen, torch.where(scores > 0, scores / penalty, scores * penalty))
+    return penalized.index_copy_(1, ends, logits.index_select(1, ends))
 
 
 def draw(logits: Tensor, options: Sampling, generator: torch.Generator | None) -> Tensor:
@@ -81,15 +84,18 @@ def draw(logits: Tensor, options: Sampling, generator: torch.Generator | None) -
 
 
 @torch.inference_mode()
-def generate_each(model: GPT, prompts: list[list[int]], options: Sampling, device: Device) -> Iterator[Tensor]:
+def generate_each(
+    model: GPT, prompts: list[list[int]], options: Sampling, device: Device, ends: Sequence[int] = ()
+) -> Iterator[Tensor]:
     """The decode loop. Yields the next token of every prompt, (B, 1), and never waits for the GPU."""
     decoder = Decoder(model, prompts, options.max_new_tokens, device)
     generator = None if options.seed is None else torch.Generator(device.where).manual_seed(options.seed)
+    end_ids = torch.tensor(ends, dtype=torch.int64, device=device.where)
     for step in range(options.max_new_tokens):
         logits = decoder.prefill_prompts() if step == 0 else decoder.decode_one_token()
         if options.repetition_penalty != 1:
             seen = decoder.tokens[:, : round_up_for_mps(decoder.end, device.where)]
-            logits = penalize(logits.float(), seen.long(), options.repetition_penalty)
+            logits = penalize(logits.float(), seen.long(), options.repetition_penalty, end_ids)
         tokens = draw(logits, options, generator).to(device.indices)
         decoder.append(tokens)
         yield tokens
@@ -122,7 +128,7 @@ class Decoder:
         self.model, self.block = model, model.config.block_size
         self.end = max(map(len, prompts))  # the column that is drawn next
         # The prompts end in one column. Each is padded with its first token, so the repetition penalty is unaffected.
-        rows = [prompt[:1] * (self.end - len(prompt)) + prompt + prompt[:1] * max_new_tokens for prompt in prompts]
+        rows = [prompt[:1] * (self.end - len(prompt)) + prompt for prompt in prompts]
         self.tokens = torch.tensor(rows, dtype=device.indices, device=device.where)
         self.slots = torch.zeros(len(prompts), 1, dtype=torch.int64, device=device.where)  # of each row's last token
         self.groups: list[SamePrompt] = []
@@ -131,11 +137,19 @@ class Decoder:
             count = len(list(copies))
             self.groups.append(SamePrompt(slice(first, first + count), min(len(prompt), self.block)))
             first += count
-        self.cache, self.graph = None, None
-        if uses_cache(model):
-            self.cache = model.new_cache(len(prompts), min(self.block, self.tokens.size(1)), device.floats)
+        self.cache = model.new_cache(len(prompts), 0, device.floats) if uses_cache(model) else None
+        self.graph: Callable[..., Tensor] | None = None
+        self.most_columns = self.end + max_new_tokens
+        self.make_room()
+
+    def make_room(self) -> None:
+        """For at least 512 more tokens. The room doubles, so memory follows the tokens that are really drawn."""
+        more = min(max(512, self.end), self.most_columns - self.end)
+        self.tokens = torch.cat([self.tokens, self.tokens[:, :1].expand(-1, more)], dim=1)
+        if self.cache is not None and self.cache.size(-2) < self.block:
+            self.cache = F.pad(self.cache, (0, 0, 0, min(self.block, self.tokens.size(1)) - self.cache.size(-2)))
             if self.tokens.is_cuda:  # a CUDA graph has fixed shapes, so it reads the whole cache
-                self.graph = cuda_graph(functools.partial(next_logits, model, self.cache))
+                self.graph = cuda_graph(functools.partial(next_logits, self.model, self.cache))
 
     def prefill(self, rows: slice, context: int) -> Tensor:
         """Run some rows' last `context` tokens through the model, and return the logits that follow."""
@@ -159,6 +173,8 @@ class Decoder:
         return torch.cat(logits)
 
     def append(self, tokens: Tensor) -> None:
+        if self.end == self.tokens.size(1):
+            self.make_room()
         self.tokens[:, self.end : self.end + 1] = tokens
         self.end += 1
 
@@ -186,7 +202,8 @@ def complete_each(
     model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], options: Sampling, device: Device
 ) -> Iterator[list[Completion]]:
     """generate_each as text: a growing sample for each prompt. Decoding ends when all have finished."""
-    return read_completions(generate_each(model, prompts, options, device), len(prompts), tokenizer, options.stop)
+    columns = generate_each(model, prompts, options, device, tokenizer.ends)
+    return read_completions(columns, len(prompts), tokenizer, options.stop)
 
 
 def complete(
@@ -197,7 +214,7 @@ def complete(
 
 def print_samples(model: GPT, tokenizer: Tokenizer, options: Sampling, device: Device) -> None:
     prompt = read_prompt(options, tokenizer)
-    warn_if_too_long(prompt.ids, model.config.block_size)
+    warn_if_too_long(prompt.ids, options.max_new_tokens, model.config.block_size)
     show(complete(model, tokenizer, prompt.ids, options, device), prompt.text, prompt.echo, options.json)
 
 
@@ -208,6 +225,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     asked = parse(argv, GROUPS, __doc__)
     if asked.get("chat"):
         asked.setdefault("num_samples", 1)
+    # A shell passes '\n' on as two characters, which may be meant either way.
+    asked["stop"] = [text for stop in asked.get("stop", []) for text in (stop, stop.replace("\\n", "\n"))]
     options, device = build(Sampling, asked), build(InferenceSettings, asked)
     talks = options.chat and options.start is None
     device.resolved()  # an absent device is named before a large model is read

@@ -1,24 +1,33 @@
-"""The Python API: a model, its tokenizer, and generating and scoring with them. docs/api.md describes it."""
+"""The Python API: a model and its tokenizer, for sampling, scoring and saving. docs/api.md describes it."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from steadygpt.chat import encode_start, warn_if_too_long
+import torch
+from torch import Tensor, nn
+
+from steadygpt.chat import warn_if_too_long
 from steadygpt.cli import HOME, build, convert_values, drop_auto
-from steadygpt.convert.load import LoadSettings
-from steadygpt.data.chat_records import is_chat, message_of
+from steadygpt.convert.hf_folder import is_export, is_vacant
+from steadygpt.convert.load import LoadSettings, source_of
+from steadygpt.convert.to_hf_code import write_with_code
 from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice
-from steadygpt.evaluation import text_log_probabilities
-from steadygpt.fast.inference import InferenceSettings
+from steadygpt.fast.inference import InferenceSettings, check_shortcuts
+from steadygpt.fast.linear import HalfProducts
+from steadygpt.likelihood import Likelihood, Pair, likelihoods
+from steadygpt.optim.lora import merge_adapters
+from steadygpt.prompts import as_list, encode_pair, encode_prompt, is_batch
 
 SCRIPTS = ["model", "sample"]
 OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
@@ -32,65 +41,123 @@ def load(
     checkpoint: str | int = "best",
 ) -> "LanguageModel":
     """Anything that --init_from takes: a run, gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt."""
-    settings = typed(
-        InferenceSettings, device=device, dtype=dtype_name(dtype)
-    ).resolved()  # before a large model is read
+    # An absent device is named before a large model is read.
+    settings = typed(InferenceSettings, device=device, dtype=dtype_name(dtype)).resolved()
     model, tokenizer = LoadSettings(init_from=os.fspath(name), checkpoint=str(checkpoint)).build(sample_script().GPT)
     return LanguageModel(model.to(settings.where), tokenizer, dtype)
 
 
+@dataclass(frozen=True)
+class Sample:
+    prompt_ids: list[int]
+    completion_ids: list[int]  # as they were drawn, with the end token if there was one
+    text: str  # of the completion, up to any stop string
+    finish: str  # end_of_text, stop or length
+
+
 class LanguageModel:
-    """Each call works with `model` as it is at that moment, on the device that it is on, and changes nothing in it."""
+    """Each call runs `model` itself, as it is at that moment and on the device that it is on."""
+
+    batch_tokens = 2048  # in one forward pass of log_probs and score
 
     def __init__(self, model: Any, tokenizer: Tokenizer, dtype: Any = "float32") -> None:
         self.model, self.tokenizer, self._dtype = model, tokenizer, dtype
 
-    def generate(self, prompts: str | Iterable[Any], *, seed: int | None = None, **options: Any) -> Any:
-        """A completion for each prompt, a text or a list of messages. With no seed, each call draws afresh."""
-        prompts = prompts if isinstance(prompts, str) else list(prompts)
-        if isinstance(prompts, str) or is_chat(prompts):
-            return self.generate([prompts], seed=seed, **options)[0]
+    def sample(self, prompts: Any, *, seed: int | None = None, **options: Any) -> Any:
+        """A Sample for each prompt. With no seed, each call draws afresh."""
+        if not is_batch(prompts := as_list(prompts)):
+            return self.sample([prompts], seed=seed, **options)[0]
         if unknown := sorted(options.keys() - OPTIONS):
-            raise BadInput(f"generate has no option {unknown[0]}. It takes seed, {', '.join(OPTIONS)}.")
+            raise BadInput(f"Sampling has no option {unknown[0]}. It takes seed, {', '.join(OPTIONS)}.")
         script = sample_script()
         sampling = typed(script.Sampling, seed=seed, **options)
-        ids = [self._encode(prompt) for prompt in prompts]
+        ids = [encode_prompt(prompt, self.tokenizer) for prompt in prompts]
         if not ids:
             return []
-        warn_if_too_long(max(ids, key=len), self.model.config.block_size)
-        ragged = len(set(map(len, ids))) > 1
-        model, device = self._device().prepare(self.model, decodes=True, ragged=ragged, one_row=len(ids) == 1)
-        *_, samples = script.complete_each(model, self.tokenizer, ids, sampling, device)
-        return [sample.text for sample in samples]
+        warn_if_too_long(max(ids, key=len), sampling.max_new_tokens, self.model.config.block_size)
+        with eval_mode(self.model), self.running() as device:
+            *_, completions = script.complete_each(self.model, self.tokenizer, ids, sampling, device)
+        return [
+            Sample(prompt_ids, completion.tokens + completion.end_tokens, completion.text, completion.finish)
+            for prompt_ids, completion in zip(ids, completions, strict=True)
+        ]
+
+    def generate(self, prompts: Any, *, seed: int | None = None, **options: Any) -> Any:
+        """The text of each Sample."""
+        samples = self.sample(prompts, seed=seed, **options)
+        return [sample.text for sample in samples] if isinstance(samples, list) else samples.text
+
+    def log_probs(self, prompts: Any, completions: Any) -> Tensor:
+        """Each completion's summed log-probability after its prompt, with gradients."""
+        prompts, completions = as_list(prompts), as_list(completions)
+        if not is_batch(prompts):
+            return self.log_probs([prompts], [completions])[0]
+        if not isinstance(completions, list) or len(completions) != len(prompts):
+            raise BadInput(f"Pass a list with one completion for each of the {len(prompts)} prompts.")
+        pairs = [encode_pair(*pair, self.tokenizer) for pair in zip(prompts, completions, strict=True)]
+        sums = [found.log_probs.sum() for found in self.likelihoods(pairs)]
+        return torch.stack(sums) if sums else torch.zeros(0)
 
     def score(self, texts: str | Iterable[str]) -> Any:
         """For each text, the log-probability of each of its tokens that has something before it."""
         if isinstance(texts, str):
             return self.score([texts])[0]
-        texts = texts_of(texts)
-        ids = [self.tokenizer.encode_opening(text) for text in texts]
-        device = self._device()
-        device = replace(
-            device, plain_path=device.dtype == "float32"
-        )  # whole texts gain nothing from decoding's layers
-        model, device = device.prepare(self.model)
-        found = text_log_probabilities(model, ids, device)
-        # What opens a document is no part of the text, and only its first token is unscored already.
-        openings = [self.tokenizer.opening_for(self.tokenizer.encode_marked(text)) for text in texts]
-        return [scores[max(0, len(opening) - 1) :] for scores, opening in zip(found, openings, strict=True)]
+        pairs = []
+        for text in texts:
+            if not isinstance(text, str):
+                raise BadInput(f"Pass a list of strings, not of {type(text).__name__}.")
+            ids = self.tokenizer.encode_opening(text)
+            unscored = max(1, len(self.tokenizer.opening_for(self.tokenizer.encode_marked(text))))
+            pairs.append((ids[:unscored], ids[unscored:]))
+        with torch.inference_mode(), eval_mode(self.model):
+            return [found.log_probs.tolist() for found in self.likelihoods(pairs)]
 
-    def _encode(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            return encode_start(prompt, self.tokenizer)[1]
-        if not isinstance(prompt, list) or not is_chat(prompt):
-            raise BadInput(f"Pass a list of strings or of chats, each a list of messages, not {str(prompt)[:80]}.")
-        try:
-            return self.tokenizer.encode_chat([message_of(message) for message in prompt])
-        except ValueError as error:
-            raise BadInput(str(error)) from None
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write what export.py --format=hf_code writes. It replaces an earlier export, and nothing else."""
+        to = Path(folder).expanduser().absolute()
+        if not (is_vacant(to) or is_export(to)):
+            raise BadInput(f"{to} exists, and is no model that steadygpt saved. Choose another folder.")
+        weights = dict(self.model.state_dict())
+        merge_adapters(weights)
+        write_with_code(to, asdict(self.model.config), weights, self.tokenizer, "float32", source_of(self.model))
 
-    def _device(self) -> InferenceSettings:
-        return typed(InferenceSettings, device=next(self.model.parameters()).device, dtype=dtype_name(self._dtype))
+    def likelihoods(self, pairs: list[Pair]) -> list[Likelihood]:
+        with self.running() as device:
+            return likelihoods(self.model, pairs, self.batch_tokens, device)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Device]:
+        """Inside this, the model computes in the chosen dtype. What its layers return stays in fp32."""
+        settings = typed(InferenceSettings, device=self.model.embed.weight.device, dtype=dtype_name(self._dtype))
+        device = settings.suited_to(self.model)
+        check_shortcuts(self.model)
+        with HalfProducts(device.floats, self.model.head.weight) if device.rounds else contextlib.nullcontext():
+            yield Device(device.device, "float32")
+
+
+class PreparedModel(LanguageModel):
+    """For eval.py, whose weights never change. It runs a frozen copy with sample.py's quick layers."""
+
+    def __init__(self, model: Any, tokenizer: Tokenizer, device: InferenceSettings, batch_tokens: int) -> None:
+        if not device.plain_path:
+            check_shortcuts(model.to(device.resolved().where))  # the copy takes the answers with it
+        self.model, self.device = device.prepare(model)
+        self.tokenizer, self.batch_tokens = tokenizer, batch_tokens
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Device]:
+        yield self.device
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    in_training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in in_training:
+            module.training = True
 
 
 def typed(group: Any, **arguments: Any) -> Any:
@@ -100,13 +167,6 @@ def typed(group: Any, **arguments: Any) -> Any:
 
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def texts_of(texts: Iterable[str]) -> list[str]:
-    texts = list(texts)
-    if wrong := [text for text in texts if not isinstance(text, str)]:
-        raise BadInput(f"Pass a list of strings, not of {type(wrong[0]).__name__}.")
-    return texts
 
 
 def sample_script() -> ModuleType:

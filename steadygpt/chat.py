@@ -66,9 +66,15 @@ def read_prompt(options: Sampling, tokenizer: Tokenizer) -> Prompt:
     return Prompt(text, ids, echo=text + "\n" if text and tokenizer.template else text)
 
 
-def warn_if_too_long(prompt: list[int], block_size: int) -> None:
-    if len(prompt) > block_size:
-        notice(f"warning: the model sees only the last {block_size} of the prompt's {len(prompt)} tokens.")
+def warn_if_too_long(prompt: list[int], new_tokens: int, block_size: int) -> None:
+    """A context that is full is cut to its later half, and a long prompt then loses much of itself at once."""
+    half, room = max(1, block_size // 2), block_size + 1 - len(prompt)
+    cut = f"the full context is cut to its last {half} tokens"
+    if room < 1:
+        seen = f"the first new token sees only the last {block_size} of the prompt's {len(prompt)} tokens"
+        notice(f"warning: {seen}. After it, {cut}.")
+    elif len(prompt) > half and new_tokens > room:
+        notice(f"warning: the prompt takes {len(prompt)} of {block_size} tokens. After {room} new ones, {cut}.")
 
 
 def typed_lines() -> Iterator[str]:
@@ -101,7 +107,7 @@ def converse(complete: Complete, tokenizer: Tokenizer, options: Sampling, block_
     room = block_size - min(options.max_new_tokens, block_size // 4)  # tokens for the prompt
 
     def answer(line: str, prompt: list[int]) -> str:
-        warn_if_too_long(prompt, block_size)
+        warn_if_too_long(prompt, block_size - room, block_size)
         seed = None if options.seed is None else options.seed + next(replies)
         growing = complete(prompt, replace(options, num_samples=1, seed=seed))
         return show(until_ctrl_c(growing, tokenizer), line, "" if tokenizer.chat else line, options.json)

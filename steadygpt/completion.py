@@ -21,12 +21,14 @@ class Completion:
         self.tokenizer, self.stops = tokenizer, stops
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
         self.tokens: list[int] = []
+        self.end_tokens: list[int] = []  # the one that ended it, if one did
         self.text = self.finish = ""
 
     def add(self, token: int) -> None:
         if self.finish:
             return
         if token in self.tokenizer.ends:
+            self.end_tokens.append(token)
             self.end("end_of_text")
             return
         self.tokens.append(token)

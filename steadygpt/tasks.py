@@ -1,4 +1,4 @@
-"""Scoring local task files by the likelihood of continuations, as lm-evaluation-harness does."""
+"""eval.py's tasks, which score the records of a local file through the Python API."""
 
 from __future__ import annotations
 
@@ -6,77 +6,124 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from steadygpt.data.chat_records import fields_of
+from steadygpt.data.readers import Reader
 from steadygpt.data.record_files import read_records
-from steadygpt.data.tokenizer import Tokenizer
-from steadygpt.device import Device
 from steadygpt.errors import BadInput
-from steadygpt.evaluation import Window, likelihoods, perplexity
-from steadygpt.fast.chunked_loss import head_stands_alone
+from steadygpt.evaluation import perplexity
+from steadygpt.likelihood import Pair
+from steadygpt.progress_bar import Bar
+from steadygpt.prompts import encode_response
 
 if TYPE_CHECKING:
-    from model import GPT
+    from steadygpt.api import LanguageModel
+    from steadygpt.data.chat_template import Message
 
 LAYOUTS = {
     "lambada": '{"text": "a passage of two words or more"}',
     "choices": '{"ctx": "a context", "endings": ["one", "another"], "label": 0}',
+    "exact": '{"prompt": "a question", "response": "its answer"}',
 }
+EXAMPLES_AT_ONCE = {"lambada": 256, "choices": 256, "exact": 16}  # exact has a KV cache for each
 
 
 class Example(NamedTuple):
-    context: str
+    prompt: list[Message]
     endings: list[str]
-    label: int | None  # None: the one ending must be the greedy continuation
+    label: int = 0  # which of them is right
 
 
-def read_examples(task: str, path: Path, encoding: str, limit: int | None) -> list[Example]:
-    examples = []
-    for line, record in itertools.islice(read_records(path, encoding, {"text", "ctx"}, Counter()), limit):
+def read_examples(task: str, path: Path, reader: Reader, limit: int | None) -> list[Example]:
+    examples = read_answers(path, reader) if task == "exact" else read_endings(task, path, reader)
+    if found := list(itertools.islice(examples, limit)):
+        return found
+    raise BadInput(f"{path} has no examples. Write each as {LAYOUTS[task]}.")
+
+
+def read_endings(task: str, path: Path, reader: Reader) -> Iterator[Example]:
+    for line, record in read_records(path, reader.encoding, {"text", "ctx"}, Counter()):
         fields = fields_of(record)
         try:
             if task == "lambada":
-                context, word = fields["text"].rstrip().rsplit(" ", 1)
-                example = Example(context, [word], None)
+                context, *endings = fields["text"].rstrip().rsplit(" ", 1)
+                label = 0
             else:
-                example = Example(fields["ctx"].rstrip(), [e.strip() for e in fields["endings"]], int(fields["label"]))
-                if not isinstance(fields["endings"], list) or example.label not in range(len(example.endings)):
-                    raise ValueError
+                context, endings, label = fields["ctx"].rstrip(), fields["endings"], int(fields["label"])
+            if not isinstance(endings, list) or label not in range(len(endings)):
+                raise ValueError
+            yield Example([{"role": "user", "content": context}], [ending.strip() for ending in endings], label)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise BadInput(f"{path}, line {line}: not a {task} example. Write each as {LAYOUTS[task]}.") from None
-        examples.append(example)
-    if not examples:
-        raise BadInput(f"{path} has no examples. Write each as {LAYOUTS[task]}.")
-    return examples
 
 
-def windows_of(example: Example, tokenizer: Tokenizer, block_size: int) -> Iterator[Window]:
-    """One for each ending."""
-    context = tokenizer.opening + tokenizer.encode(example.context).tolist()
-    if not example.context and tokenizer.opening == tokenizer.bos:
-        context.insert(0, tokenizer.eot or 0)
-    for ending in example.endings:
+def read_answers(path: Path, reader: Reader) -> Iterator[Example]:
+    """The records are read as in training, and a chat's last response is its answer."""
+    for span in reader.record_spans(path):
+        if not span.chat or len(span.chat.messages) < 2 or span.chat.tools:
+            raise BadInput(f"{path}: each record needs a prompt and a response, and no tools: {LAYOUTS['exact']}.")
+        *prompt, response = span.chat.messages
+        yield Example(prompt, [response["content"]])
+
+
+def encode(lm: LanguageModel, prompt: list[Message], ending: str, as_chat: bool) -> Pair:
+    """With no end token, as in lm-evaluation-harness. A long prompt is cut so that the ending fits beside it."""
+    tokenizer, block_size = lm.tokenizer, lm.model.config.block_size
+    if as_chat:
+        context, ids = encode_response(prompt, [{"role": "assistant", "content": ending}], tokenizer)
+        ids = ids[:-1]
+    else:
+        text = "\n\n".join(message["content"] for message in prompt)
+        context = tokenizer.opening + tokenizer.encode(text).tolist() or [tokenizer.eot or 0]
         ids = tokenizer.encode(" " + ending, continued=True).tolist()
-        if len(ids) > block_size:
-            raise BadInput(f"The ending {ending[:40]!r} is longer than block_size={block_size}. Use a longer context.")
-        yield Window((context + ids)[-block_size - 1 :], len(ids))
+    if len(ids) > block_size:
+        raise BadInput(f"The ending {ending[:40]!r} is longer than block_size={block_size}. Use a longer context.")
+    return context[len(ids) - block_size - 1 :], ids
 
 
-def score(
-    model: GPT, tokenizer: Tokenizer, examples: list[Example], block_size: int, budget: int, device: Device
-) -> dict[str, float]:
-    windows = [window for example in examples for window in windows_of(example, tokenizer, block_size)]
-    results = iter(likelihoods(model, windows, budget, device, head_stands_alone(model, device)))
-    right = right_by_length = 0
-    nats = 0.0
-    for example in examples:
-        endings = list(itertools.islice(results, len(example.endings)))
-        log_p = [sum(ending.log_probabilities) for ending in endings]
-        per_character = [p / max(1, len(ending)) for p, ending in zip(log_p, example.endings, strict=True)]
-        right += endings[0].greedy if example.label is None else log_p.index(max(log_p)) == example.label
-        right_by_length += per_character.index(max(per_character)) == example.label
-        nats -= log_p[example.label or 0]
-    count = len(examples)
-    normalised = {} if examples[0].label is None else {"accuracy_norm": right_by_length / count}
-    return {"accuracy": right / count, **normalised, "perplexity": perplexity(nats / count), "examples": count}
+def score_lambada(lm: LanguageModel, examples: list[Example], as_chat: bool) -> Iterator[dict[str, float]]:
+    """Right if greedy decoding gives the whole last word."""
+    pairs = [encode(lm, example.prompt, example.endings[0], as_chat) for example in examples]
+    for found in lm.likelihoods(pairs):
+        yield {"accuracy": bool(found.is_likeliest.all()), "nats": -found.log_probs.sum().item()}
+
+
+def score_choices(lm: LanguageModel, examples: list[Example], as_chat: bool) -> Iterator[dict[str, float]]:
+    pairs = [encode(lm, example.prompt, ending, as_chat) for example in examples for ending in example.endings]
+    log_probs = lm.log_probs(*zip(*pairs, strict=True)).cpu().split([len(example.endings) for example in examples])
+    for example, own in zip(examples, log_probs, strict=True):
+        characters = torch.tensor([max(1, len(ending)) for ending in example.endings])
+        yield {
+            "accuracy": own.argmax().item() == example.label,
+            "accuracy_norm": (own / characters).argmax().item() == example.label,
+            "nats": -own[example.label].item(),
+        }
+
+
+def score_exact(lm: LanguageModel, examples: list[Example], as_chat: bool) -> Iterator[dict[str, float]]:
+    """Right if the greedy answer is the response, but for white space at its ends."""
+    pairs = [encode(lm, example.prompt, example.endings[0], as_chat) for example in examples]
+    prompts, responses = zip(*pairs, strict=True)
+    longest = 2 * max(map(len, responses)) + 8  # a right answer may be in other tokens than the response
+    answers = lm.sample(prompts, temperature=0, max_new_tokens=longest)
+    for answer, response, log_prob in zip(answers, responses, lm.log_probs(prompts, responses).tolist(), strict=True):
+        expected, found = (text.strip().split("\n") for text in (lm.tokenizer.decode(response), answer.text))
+        if not as_chat:  # plain text has no end token, so only the lines that the response has are compared
+            found = "\n".join(found[: len(expected)]).strip().split("\n")
+        yield {"accuracy": found == expected, "nats": -log_prob}
+
+
+@torch.inference_mode()
+def score(lm: LanguageModel, task: str, examples: list[Example], as_chat: bool) -> dict[str, float]:
+    score_some = {"lambada": score_lambada, "choices": score_choices, "exact": score_exact}[task]
+    rows: list[dict[str, Any]] = []
+    with Bar("scoring", len(examples), "example") as bar:
+        while some := examples[len(rows) : len(rows) + EXAMPLES_AT_ONCE[task]]:
+            rows += score_some(lm, some, as_chat)
+            bar.advance(len(some))
+    means = {key: sum(row[key] for row in rows) / len(rows) for key in rows[0]}
+    nats = means.pop("nats")
+    return means | {"perplexity": perplexity(nats), "examples": len(rows)}

@@ -5,12 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import PASSAGE, ROOT, TINY, fork, ok, prose, run, stock_folder
-from hypothesis import given
-from hypothesis import strategies as st
 
 import steadygpt
 from model import GPT
-from steadygpt.evaluation import sliding_windows
 
 PROMPTS = ["a", "the king and ", "a", "", prose(4)]  # the last is longer than the context
 
@@ -74,14 +71,6 @@ def test_a_model_of_documents_scores_every_token(text):
     expected = lm.model(ids[None, :-1])[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
     short, long = lm.score(["the sea", "the sea" * 20])
     assert len(short) == 7 and len(long) == 140 and short == pytest.approx(expected, abs=1e-5) == long[:7]
-
-
-@given(st.integers(0, 60), st.integers(1, 9))
-def test_sliding_windows_score_each_token_once_with_half_a_context(length, block):
-    windows = sliding_windows(list(range(length)), block)
-    assert [i for window in windows for i in window.ids[-window.scored :]] == list(range(1, length))
-    assert all(len(window.ids) <= block + 1 for window in windows)
-    assert all(len(window.ids) - window.scored >= block / 2 for window in windows[1:])
 
 
 @pytest.mark.parametrize(

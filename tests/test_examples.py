@@ -38,7 +38,7 @@ def test_each_example_is_tried_listed_and_short_and_imports_nothing_internal():
     assert {path.stem for path in ROOT.glob("examples/*.patch")} == FLAGS.keys()
     for name in FLAGS:
         added = re.findall(r"^\+(?!\+)(.+)", (ROOT / f"examples/{name}.patch").read_text("utf-8"), re.MULTILINE)
-        assert 0 < len(added) <= 18 and not [line for line in added if "steadygpt." in line]
+        assert 0 < len(added) <= 20 and not [line for line in added if "steadygpt." in line]
         assert f"(../examples/{name}.patch)" in (ROOT / "docs/forking.md").read_text("utf-8")
 
 

@@ -135,10 +135,10 @@ class Reward(Reference):
     example, flags = "reward", "--init_from=base"
 
     def loss(self, batch, step, tokenizer):
-        tokens = torch.tensor([tokenizer.encode_prompt("the " + text) for text in self.rollouts[step]])
+        tokens = torch.tensor([sample.prompt_ids + sample.completion_ids for sample in self.rollouts[step]])
         rewards = (tokens[:, 4:] == int(tokenizer.encode("e")[0])).sum(1).float()
         self.terms = {"reward": rewards.mean()}
-        nats = F.cross_entropy(self.model(tokens[:, :-1]).mT, tokens[:, 1:], reduction="none").mean(1)
+        nats = F.cross_entropy(self.model(tokens[:, :-1]).mT, tokens[:, 1:], reduction="none")[:, 3:].mean(1)
         return ((rewards - rewards.mean()) * nats).mean()
 
 
@@ -170,15 +170,15 @@ def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, pla
     strips, head = mock.Mock(wraps=attention.strips), mock.Mock(wraps=HeadProduct.apply)
     monkeypatch.setattr(attention, "STRIPS", attention.STRIPS._replace(run=strips))
     monkeypatch.setattr(HeadProduct, "apply", head)
-    rollouts, generate = [], LanguageModel.generate
+    rollouts, sample = [], LanguageModel.sample
 
-    def recorded_generate(lm, *args, **options):
-        texts = generate(lm, *args, **options)
+    def recorded_sample(lm, *args, **options):
+        samples = sample(lm, *args, **options)
         if lm.model.training:
-            rollouts.append(texts)
-        return texts
+            rollouts.append(samples)
+        return samples
 
-    monkeypatch.setattr(LanguageModel, "generate", recorded_generate)
+    monkeypatch.setattr(LanguageModel, "sample", recorded_sample)
     Path("my.txt").write_text(prose(300) + (RARE if large else "") + prose(150, 1), encoding="utf-8")
     flags = [*SETUP, *kind.flags.split(), f"--plain_path={plain}"]
     if kind is Reward:

@@ -19,6 +19,7 @@ import train
 from bench.__main__ import main as bench
 from bench.training import save_stall
 from steadygpt.cli import describe
+from steadygpt.convert.hf_folder import WRAPPER
 
 SCRIPTS = {path.stem for path in ROOT.glob("*.py")}
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,7 +28,18 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 FOLDERS = ["studies", "run", "plan", "convert", "fast", "optim", "data"]
 # Each imports only later ones, and the modules that aren't listed. Loading a model reads the checkpoint format.
 LAYERS = ["__init__", "__main__", "api", "studies", "run", "plan", "convert", "run.checkpoint", "run.state"]
-LAYERS += ["run.progress", "tasks", "evaluation", "chat", "completion", "fast", "optim", "data"]
+LAYERS += [
+    "run.progress",
+    "tasks",
+    "prompts",
+    "likelihood",
+    "evaluation",
+    "chat",
+    "completion",
+    "fast",
+    "optim",
+    "data",
+]
 
 
 def imported(path):
@@ -49,7 +61,7 @@ def layer(name):
 
 
 def wrong_way(package):
-    for path in package.rglob("*.py"):
+    for path in set(package.rglob("*.py")) - {package / "convert" / WRAPPER}:  # only an export imports that
         own = layer(".".join(path.relative_to(package).with_suffix("").parts))
         for name in imported(path):
             top, _, rest = name.partition(".")

@@ -91,7 +91,7 @@ def test_cached_greedy_output_equals_uncached(design, length):
 def test_greedy_output_in_a_batch_equals_each_prompts_alone(prompts, design, penalty, plain):
     model = random_model(**{"block_size": 8} | design)  # so that the rows' contexts fill at different times
     options = {"temperature": 0, "num_samples": 1, "max_new_tokens": 14, "repetition_penalty": penalty}
-    prepared, _ = InferenceSettings("cpu", plain_path=plain).prepare(model, decodes=True, ragged=True)
+    prepared, _ = InferenceSettings("cpu", plain_path=plain).prepare(model, decodes=True)
     assert prepared.uses_cache != plain
     together = torch.cat(list(generate_each(prepared, prompts, Sampling(**options), CPU)), dim=1).tolist()
     assert together == [generated(model, prompt, **options)[0] for prompt in prompts]

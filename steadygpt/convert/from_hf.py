@@ -1,7 +1,7 @@
 """Reading Hugging Face folders, without transformers."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
@@ -19,31 +19,45 @@ from steadygpt.errors import BadInput
 Loaded = tuple[dict[str, Any], dict[str, Tensor], Tokenizer]
 # The values of each option that the model can express. An absent option is the first.
 SUPPORTED: dict[str, list[Any]] = {
-    "model_type": ["gpt2", "llama", "qwen3"],
+    "model_type": ["gpt2", "llama", "mistral", "qwen2", "qwen3"],
     "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu"],
     "hidden_act": ["silu"],
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
     "add_cross_attention": [False],
+    "is_causal": [True],
     "mlp_bias": [False],
     "use_sliding_window": [False],
     "rope_interleaved": [False],
-    "rope_type": ["default"],
+    "rope_type": ["default", "llama3"],
     "partial_rotary_factor": [1.0],
     "quantization_config": [None],
     "auto_map": [None],
 }
+ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")  # llama3's
+OWN_TYPE = "steadygpt"  # the model_type of a folder that has model.py's own config and weights
 DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")  # masks and angles that old files store as if weights
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    if (folder / "adapter_config.json").is_file():
+        raise BadInput(
+            f"{folder} holds a PEFT adapter. Merge it into its base model first, with peft's "
+            "AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(NEW), "
+            "and save its tokenizer in NEW too."
+        )
     if not (folder / "config.json").is_file():
         raise BadInput(f"{folder} is neither a run nor a model's folder: it has no checkpoints/ and no config.json.")
     config = {"model_type": None} | read_json(folder / "config.json")
+    if config["model_type"] == OWN_TYPE:
+        return config
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     config |= {"rope_type": rope.get("type", "default"), **rope}
     if set(config.get("layer_types") or []) - {"full_attention"}:
         config["use_sliding_window"] = True
+    if config["model_type"] == "mistral":  # a window as long as the context hides nothing
+        window = config.get("sliding_window", 4096)
+        config["use_sliding_window"] = window is not None and window < config.get("max_position_embeddings", 131072)
     for key, values in SUPPORTED.items():
         if config.get(key, values[0]) not in values:
             name = "rope_scaling's rope_type" if key == "rope_type" else key
@@ -53,6 +67,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def model_config(stock: dict[str, Any]) -> dict[str, Any]:
+    if stock["model_type"] == OWN_TYPE:
+        return dict(stock["gpt"])
     if stock["model_type"] == "gpt2":
         config = {key: stock[key] for key in ("n_layer", "n_head", "n_embd", "vocab_size")}
         return config | {
@@ -64,8 +80,9 @@ def model_config(stock: dict[str, Any]) -> dict[str, Any]:
             "norm_eps": stock.get("layer_norm_epsilon", 1e-5),
             "exact_gelu": stock.get("activation_function") == "gelu",
         }
-    qwen, heads = stock["model_type"] == "qwen3", stock["num_attention_heads"]
-    return {
+    qwen3, heads = stock["model_type"] == "qwen3", stock["num_attention_heads"]
+    scaling = {"rope_scaling": {key: stock[key] for key in ROPE_SCALING}} if stock["rope_type"] == "llama3" else {}
+    return scaling | {
         "arch": "modern",
         "vocab_size": stock["vocab_size"],
         "n_layer": stock["num_hidden_layers"],
@@ -73,10 +90,10 @@ def model_config(stock: dict[str, Any]) -> dict[str, Any]:
         "n_embd": stock["hidden_size"],
         "block_size": stock["max_position_embeddings"],
         "n_kv_head": stock.get("num_key_value_heads") or heads,
-        "head_dim": stock.get("head_dim") or (128 if qwen else stock["hidden_size"] // heads),
+        "head_dim": stock.get("head_dim") or (128 if qwen3 else stock["hidden_size"] // heads),
         "mlp_width": stock["intermediate_size"],
-        "bias": stock.get("attention_bias", False),
-        "qk_norm": qwen,
+        "bias": stock["model_type"] == "qwen2" or stock.get("attention_bias", False),
+        "qk_norm": qwen3,
         "embed_norm": False,
         "tie_embeddings": stock.get("tie_word_embeddings", False),
         "rope_theta": float(stock.get("rope_theta", 10_000)),
@@ -86,11 +103,10 @@ def model_config(stock: dict[str, Any]) -> dict[str, Any]:
 
 def read_folder(folder: Path) -> Loaded:
     stock = read_config(folder)
-    index = folder / "model.safetensors.index.json"
-    names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+    paths = weight_files(folder)
     try:
         config = model_config(stock)
-        tensors = {key: value for name in names for key, value in load_file(folder / name).items()}
+        tensors = {key: value for path in paths for key, value in load_file(path).items()}
     except KeyError as error:
         raise BadInput(f"{folder / 'config.json'} doesn't state {error}. Add it.") from None
     except (OSError, SafetensorError) as error:
@@ -98,7 +114,23 @@ def read_folder(folder: Path) -> Loaded:
             f"Can't read {folder}'s weights ({error}). They must be whole, and saved as safetensors."
         ) from None
     tokenizer = folder_tokenizer(folder, stock)
-    return config, convert(tensors, config, tokenizer, transposed=True), tokenizer
+    if stock["model_type"] == OWN_TYPE:
+        return config, tensors, tokenizer
+    weights = convert(tensors, config, tokenizer, transposed=True)
+    if stock["model_type"] == "qwen2":  # it has no bias on attention's output
+        weights |= {f"blocks.{i}.attn.out.bias": torch.zeros(config["n_embd"]) for i in range(config["n_layer"])}
+    return config, weights, tokenizer
+
+
+def weight_files(folder: Path) -> list[Path]:
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists() or not index.exists():
+        return [whole]
+    names = sorted(set(map(str, read_json(index).get("weight_map", {}).values())))
+    for name in names:
+        if PureWindowsPath(name).name != name:  # which knows both kinds of slash
+            raise BadInput(f"{index} names {name}. A shard must lie in the same folder, under a plain file name.")
+    return [folder / name for name in names]
 
 
 def convert(
@@ -120,10 +152,12 @@ def convert(
                 parts = [left.pop(name) for name in names]
                 tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
                 weights[f"{ours}.{kind}"] = tensor.T if transposed and is_transposed(names[0]) else tensor
+    if config["tie_embeddings"] and "head.weight" in weights:  # tied weights may be stored under either name
+        weights.setdefault("embed.weight", weights["head.weight"])
     tables = ["embed.weight"] if config["tie_embeddings"] else ["embed.weight", "head.weight"]
     if left or not weights.keys() >= set(tables):
         detail = f"has {', '.join(list(left)[:4])}" if left else "lacks its embedding or head"
-        raise BadInput(f"The model {detail}, unlike a stock GPT-2, Llama or Qwen3 language model. Use one of those.")
+        raise BadInput(f"The model {detail}, unlike a stock language model of its kind. Use the original files.")
     if config["tie_embeddings"] and "head.weight" in weights:
         if torch.equal(weights["head.weight"], weights["embed.weight"]):
             del weights["head.weight"]

@@ -1,8 +1,10 @@
 """The stock transformers classes GPT2, Llama and Qwen3: their weights' names, and what they compute."""
 
+import math
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -50,6 +52,18 @@ def is_transposed(name: str) -> bool:
     return bool(re.search(r"\.c_(attn|proj|fc)\.weight$", name))
 
 
+def rotary_frequencies(config: dict[str, Any]) -> Tensor:
+    return 1 / config["rope_theta"] ** (torch.arange(0, config["head_dim"], 2) / config["head_dim"])
+
+
+def rotary_divisors(config: dict[str, Any]) -> Tensor:
+    """What Llama 3.1's scaling divides each frequency by: 1 for the quick ones, and `factor` for the slow ones."""
+    scaling = config["rope_scaling"]
+    turns = rotary_frequencies(config) * scaling["original_max_position_embeddings"] / (2 * math.pi)
+    edges = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    return torch.from_numpy(1 / np.interp(turns.numpy(), edges, (1 / scaling["factor"], 1))).float()
+
+
 def stock_logits(config: dict[str, Any], weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
     """What the stock class would answer for one row of tokens. It shares no code with model.py,
     so an export can tell whether an edited model still is one."""
@@ -69,7 +83,8 @@ def stock_logits(config: dict[str, Any], weights: dict[str, Tensor], tokens: Ten
         return x if gain is None else F.rms_norm(x, x.shape[-1:], gain, config["rms_norm_eps"])
 
     def turned(x: Tensor) -> Tensor:
-        angles = torch.arange(len(tokens))[:, None] * (1 / config["rope_theta"] ** (torch.arange(0, size, 2) / size))
+        frequencies = rotary_frequencies(config) / (rotary_divisors(config) if "rope_scaling" in config else 1)
+        angles = torch.arange(len(tokens))[:, None] * frequencies
         pairs = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
         return torch.cat([pairs.real, pairs.imag], -1)
 

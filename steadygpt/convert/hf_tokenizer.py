@@ -1,18 +1,39 @@
-"""A tokenizer, written in the format of Hugging Face's tokenizer.json."""
+"""A tokenizer, written as Hugging Face's tokenizer.json and tokenizer_config.json."""
 
 from typing import Any
 
-from steadygpt.data.tokenizer import Tokenizer, gpt2_pattern, spell
-from steadygpt.data.vocabularies import special_token_entry, words_file
+from steadygpt.data.model_tokenizer import special_token_entry
+from steadygpt.data.tokenizer import BYTE_LEVEL, Tokenizer, gpt2_pattern, spell
+from steadygpt.data.vocabularies import words_file
+
+PAD = (
+    "<|pad|>"  # for a vocabulary with no special token. transformers would drop a padding character from every output.
+)
 
 
 def named_ids(tokenizer: Tokenizer) -> dict[str, int]:
-    """The model's own bos_token, eos_token, pad_token and the like. End-of-text stands in for those that it lacks."""
-    own = {key: tokenizer.specials[name] for key, name in tokenizer.named.items() if name in tokenizer.specials}
-    if tokenizer.eot is None:
-        return own
-    bos = tokenizer.bos[0] if tokenizer.bos else tokenizer.eot
-    return {"bos_token": bos, "eos_token": tokenizer.eot, "pad_token": tokenizer.eot} | own
+    """The model's own bos_token, eos_token, pad_token and the like. End-of-text ends and pads if nothing else does."""
+    ids = {} if tokenizer.eot is None else {"eos_token": tokenizer.eot, "pad_token": tokenizer.eot}
+    if tokenizer.document_opening:
+        ids["bos_token"] = tokenizer.document_opening[-1]
+    return ids | {key: tokenizer.specials[name] for key, name in tokenizer.named.items() if name in tokenizer.specials}
+
+
+def tokenizer_settings(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
+    """The contents of a tokenizer_config.json."""
+    names = tokenizer.special_names
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # unnamed, the model's own class would tokenize differently
+        "model_max_length": context,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "padding_side": "left",  # as a batch of prompts needs
+        "pad_token": PAD,
+    }
+    settings |= {key: names[i] for key, i in named_ids(tokenizer).items() if i in names}
+    if tokenizer.chat:
+        settings["chat_template"] = tokenizer.chat_source()
+    return settings
 
 
 def merges_of(pieces: list[bytes]) -> list[tuple[bytes, bytes]]:
@@ -38,15 +59,14 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
         return dict(spec["file"])
     if spec["kind"] == "ids":
         return words_file([str(i) for i in range(tokenizer.vocab_size)])
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    splitter: dict[str, Any] | None = byte_level
+    splitter: dict[str, Any] | None = BYTE_LEVEL
     names = [spell(piece) or f"<|unused{i}|>" for i, piece in enumerate(tokenizer.pieces)]
     if spec["kind"] == "char":
         splitter, names = None, [piece.decode() for piece in tokenizer.pieces]
     elif spec["kind"] == "tiktoken" and spec["pattern"] != gpt2_pattern():
         pattern = spec["pattern"].replace("{1,3}+", "{1,3}").replace("$", r"\z")  # as Oniguruma spells them
         split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        splitter = {"type": "Sequence", "pretokenizers": [split, byte_level | {"use_regex": False}]}
+        splitter = {"type": "Sequence", "pretokenizers": [split, BYTE_LEVEL | {"use_regex": False}]}
     for name, i in tokenizer.specials.items():
         names[i] = name
     merges = [] if spec["kind"] == "char" else [f"{spell(a)} {spell(b)}" for a, b in merges_of(tokenizer.pieces)]
@@ -56,7 +76,7 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
         "normalizer": None,
         "pre_tokenizer": splitter,
         "post_processor": None,
-        "decoder": byte_level if splitter else {"type": "Fuse"},
+        "decoder": BYTE_LEVEL if splitter else {"type": "Fuse"},
         "model": {
             "type": "BPE",
             "vocab": {name: i for i, name in enumerate(names)},
@@ -67,7 +87,9 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def with_opening(file: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """So that every text starts as the training documents did."""
+    """So that every text starts as the training documents did. A model's own template expects its own opening."""
+    if tokenizer.opening == tokenizer.bos or isinstance(tokenizer.chat, str):
+        return file
     names = [tokenizer.special_names.get(i, "") for i in tokenizer.opening]
     single = [{"SpecialToken": {"id": "start", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     post_processor = {

@@ -28,7 +28,7 @@ from steadygpt.run.state import put_together
 if TYPE_CHECKING:
     from model import GPT
 
-HUB_FILES = [*TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json"]
+HUB_FILES = [*TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json", "model.py"]
 HUB_ADVICE = "Check the name; without a network, pass a local folder."
 
 
@@ -73,6 +73,7 @@ class SavedModel:
     weights: dict[str, Tensor]
     tokenizer: Tokenizer
     checkpoint: Checkpoint | None = None  # if it came from a run
+    code: Path | None = None  # the model.py that the weights were made with. It is compared and copied, and never run.
 
     def build(self, model_class: type[GPT], **changes: Any) -> GPT:
         """A trainable model in eval mode, with its own copy of the weights. `changes` are to its config."""
@@ -92,13 +93,29 @@ class SavedModel:
                 raise
             if self.checkpoint:
                 raise self.checkpoint.misfit(error) from None
-            raise BadInput(f"These weights don't fit model.py. Is either one edited? {str(error)[:500]}") from None
-        source = Path(inspect.getfile(model.from_weights))
-        if self.checkpoint and source.is_file():  # an edit can change the results of weights that still fit
-            then = self.checkpoint.manifest["code"]["hashes"]["model.py"]
-            if code_hash(read_code(source)) != then:
-                notice(f"note: model.py has changed since this run, whose own scripts are in {self.checkpoint.code}.")
+            advice = f"They were saved with {self.code}: read it, and copy it here." if self.code else "Is it edited?"
+            raise BadInput(f"These weights don't fit model.py. {advice} {str(error)[:500]}") from None
+        self.warn_if_edited(source_of(model))
         return model.train(False)
+
+    def warn_if_edited(self, source: Path) -> None:
+        """An edit can change the results of weights that still fit."""
+        if self.checkpoint and source.is_file():
+            if code_hash(read_code(source)) != self.checkpoint.manifest["code"]["hashes"]["model.py"]:
+                notice(f"note: model.py has changed since this run, whose own scripts are in {self.checkpoint.code}.")
+        elif self.code and read_code(source) != read_code(self.code):
+            notice(
+                f"warning: this model was saved with another model.py, which isn't run. To use it, copy {self.code}."
+            )
+
+
+def source_of(model: GPT) -> Path:
+    """Its model.py."""
+    return Path(inspect.getfile(model.from_weights))
+
+
+def file_or_none(path: Path) -> Path | None:
+    return path if path.is_file() else None
 
 
 def grow_table(table: Tensor, vocab_size: int) -> Tensor:
@@ -125,7 +142,8 @@ def load_saved(name: str, which: str = "best", dataset: Path | None = None) -> S
         raise BadInput(
             f"There is nothing at {name}. Pass gpt2, a hub name as OWNER/NAME, a folder, a run or a ckpt.pt."
         )
-    return SavedModel(*from_hf.read_folder(path))
+    has_own_code = from_hf.read_config(path)["model_type"] == from_hf.OWN_TYPE
+    return SavedModel(*from_hf.read_folder(path), code=file_or_none(path / "model.py") if has_own_code else None)
 
 
 def hub_repo(name: str) -> str | None:
@@ -137,7 +155,7 @@ def hub_repo(name: str) -> str | None:
 
 def download_config(repo: str) -> Path:
     """Returns the model's folder in the cache, which holds its config.json and whatever was downloaded before."""
-    return hub_folder(repo, ["config.json"], "model", HUB_ADVICE)
+    return hub_folder(repo, ["config.json", "adapter_config.json"], "model", HUB_ADVICE)
 
 
 def load_run(run: Path, which: str) -> SavedModel:
@@ -153,4 +171,4 @@ def load_run(run: Path, which: str) -> SavedModel:
                 raise
     notice(f"using {saved.folder}")
     merge_adapters(weights)
-    return SavedModel(saved.manifest["model"], weights, tokenizer, saved)
+    return SavedModel(saved.manifest["model"], weights, tokenizer, saved, file_or_none(saved.code / "model.py"))

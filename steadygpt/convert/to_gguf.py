@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from steadygpt.convert.hf_reference import is_transposed
+from steadygpt.atomic import commit
+from steadygpt.convert.hf_folder import rounded, staging, token_ids
+from steadygpt.convert.hf_reference import is_transposed, rotary_divisors
 from steadygpt.convert.hf_tokenizer import named_ids, tokenizer_file
-from steadygpt.convert.to_hf import rounded
-from steadygpt.data.tokenizer import Tokenizer
+from steadygpt.data.tokenizer import BYTE_TOKEN, Tokenizer
 from steadygpt.data.vocabularies import MARKS_PATTERN
 from steadygpt.errors import BadInput, notice, require
 
@@ -21,6 +22,8 @@ SPLITTERS = {
     (QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), "ByteLevel"): "llama-bpe",
     (MARKS_PATTERN, "ByteLevel"): "qwen35",
 }
+SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "penalty_repeat"}
+USE_TRANSFORMERS = "Export it for transformers instead: --format=hf --to=FOLDER, with any --dtype but q8_0."
 TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
 
 
@@ -29,44 +32,52 @@ def splitter_name(file: dict[str, Any]) -> str:
     steps = top.get("pretokenizers", [top])
     name = SPLITTERS.get(tuple(step.get("pattern", {}).get("Regex") or step.get("type") for step in steps))
     altered = any(step.get("add_prefix_space") or not step.get("individual_digits", True) for step in steps)
-    if (
-        not name
-        or altered
-        or (file["normalizer"] or {"type": "NFC"}) != {"type": "NFC"}
-        or "merges" not in file["model"]
-    ):
-        raise BadInput(
-            "GGUF can't express this tokenizer's rule for splitting text. Use --format=hf, "
-            "or train with the char, byte, gpt2 or bpe:N tokenizer."
-        )
+    if not name or altered or file["normalizer"] not in (None, {"type": "NFC"}):
+        raise BadInput(f"GGUF can't express this tokenizer's rule for splitting text. {USE_TRANSFORMERS}")
     return name
 
 
 def add_tokenizer(writer: Any, tokenizer: Tokenizer, kinds: Any) -> None:
-    added: set[int] = set()  # tokens that stand for their text, but which no merge makes
+    file = tokenizer_file(tokenizer)
+    if file["model"].get("type", "BPE") != "BPE":
+        raise BadInput(f"GGUF can't express a {file['model']['type']} tokenizer. {USE_TRANSFORMERS}")
+    known = {i: name for name, i in file["model"]["vocab"].items()}
+    known |= {token["id"]: token["content"] for token in file["added_tokens"]}
+    names = [known.get(i, f"<|unused{i}|>") for i in range(tokenizer.vocab_size)]
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in file["model"]["merges"]]
+    types = [kinds.NORMAL] * len(names)
     if tokenizer.spec["kind"] == "char":  # SentencePiece's rule, with nothing to merge
-        if "▁" in tokenizer.spec["chars"]:
-            raise BadInput(
-                "GGUF reads this vocabulary's ▁ as a space. Use --format=hf, or train with another tokenizer."
-            )
+        if "▁" in names:
+            raise BadInput(f"GGUF reads this vocabulary's ▁ as a space. {USE_TRANSFORMERS}")
         writer.add_tokenizer_model("llama")
         writer.add_add_space_prefix(False)
-        names = [piece.decode().replace(" ", "▁") for piece in tokenizer.pieces]
+        names = [name.replace(" ", "▁") for name in names]
+    elif file["model"].get("byte_fallback"):  # SentencePiece, which merges the pair with the highest score first
+        writer.add_tokenizer_model("llama")
+        writer.add_add_space_prefix(adds_a_space(file, tokenizer))
+        scores = {left + right: -rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([float(scores.get(name, -len(merges))) for name in names])
+        types = [kinds.BYTE if BYTE_TOKEN.fullmatch(name) else kinds.NORMAL for name in names]
     else:
-        file = tokenizer_file(tokenizer)
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(splitter_name(file))
-        merges = [m if isinstance(m, str) else " ".join(m) for m in file["model"]["merges"]]
-        writer.add_token_merges(merges or ["never used"])  # llama.cpp wants one, and the byte tokenizer has none
-        known = {i: name for name, i in file["model"]["vocab"].items()}
-        known |= {token["id"]: token["content"] for token in file["added_tokens"]}
-        added = {token["id"] for token in file["added_tokens"]}
-        names = [known.get(i, f"<|unused{i}|>") for i in range(tokenizer.vocab_size)]
-    for name, i in tokenizer.specials.items():
-        names[i] = name
+        writer.add_token_merges([" ".join(pair) for pair in merges] or ["never used"])  # llama.cpp wants one
+    for i in tokenizer.added_ids:  # these stand for their text, though no merge makes them
+        types[i] = kinds.USER_DEFINED
     writer.add_token_list(names)
-    types = dict.fromkeys(added, kinds.USER_DEFINED)
-    writer.add_token_types([types.get(i, kinds.NORMAL) if p else kinds.CONTROL for i, p in enumerate(tokenizer.pieces)])
+    writer.add_token_types(
+        [kind if piece else kinds.CONTROL for kind, piece in zip(types, tokenizer.pieces, strict=True)]
+    )
+
+
+def adds_a_space(file: dict[str, Any], tokenizer: Tokenizer) -> bool:
+    """Whether a SentencePiece tokenizer puts a space before a text."""
+    splitter = file["pre_tokenizer"] or {"type": "Metaspace", "split": False}  # with none, the normalizer spells spaces
+    if splitter["type"] != "Metaspace" or splitter.get("split", True):
+        raise BadInput(f"GGUF can't express this tokenizer's rule for splitting text. {USE_TRANSFORMERS}")
+    if splitter.get("prepend_scheme") == "first" and tokenizer.chat:
+        notice("note: unlike this tokenizer, llama.cpp puts a space after each special token, so a chat's ids differ.")
+    return tokenizer.decode(tokenizer.encode("a")) == " a"
 
 
 def add_conventions(writer: Any, tokenizer: Tokenizer) -> None:
@@ -75,10 +86,14 @@ def add_conventions(writer: Any, tokenizer: Tokenizer) -> None:
     writer.add_add_bos_token(bool(opening))
     if tokenizer.chat:
         writer.add_chat_template(tokenizer.chat_source())
+    for key, name in SAMPLING.items():
+        if tokenizer.generation.get(key) is not None:
+            getattr(writer, f"add_sampling_{name}")(tokenizer.generation[key])
     if tokenizer.eot is None:
         return
-    named = named_ids(tokenizer)
-    writer.add_bos_token_id(opening[-1] if opening else named["bos_token"])
+    named, bos = named_ids(tokenizer), opening[-1] if opening else token_ids(tokenizer)["bos_token_id"]
+    if bos is not None:
+        writer.add_bos_token_id(bos)
     writer.add_pad_token_id(named["pad_token"])
     ends = list(dict.fromkeys([named["eos_token"], *tokenizer.ends]))
     places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
@@ -101,14 +116,14 @@ def stored(gguf: Any, name: str, tensor: Tensor, dtype: str) -> tuple[Any, Any]:
 
 
 def write_gguf(
-    path: Path, config: dict[str, Any], weights: dict[str, Tensor], tokenizer: Tokenizer, dtype: str = "float32"
+    path: Path, config: dict[str, Any], weights: dict[str, Tensor], tokenizer: Tokenizer, dtype: str
 ) -> None:
     gguf, kind = require("gguf", "--format=gguf"), config["model_type"]
-    if kind == "qwen3" and config["attention_bias"]:
-        raise BadInput("llama.cpp has no model with both qk_norm and bias. Use --format=hf, or train without one.")
+    if kind == "qwen3" and (config["attention_bias"] or "rope_scaling" in config):
+        raise BadInput(f"llama.cpp has no model with qk_norm and biases, or scaled positions. {USE_TRANSFORMERS}")
     if config.get("activation_function") == "gelu":
         notice("note: llama.cpp has only the tanh GELU, so its logits will differ slightly from this model's.")
-    writer = gguf.GGUFWriter(path, kind)
+    writer = gguf.GGUFWriter(None, kind)
     classic = kind == "gpt2"
     layers, heads = (
         config[key] for key in (("n_layer", "n_head") if classic else ("num_hidden_layers", "num_attention_heads"))
@@ -138,7 +153,11 @@ def write_gguf(
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
         data, data_type = stored(gguf, theirs, tensor, dtype)
         writer.add_tensor(theirs, data, raw_dtype=data_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    if "rope_scaling" in config:
+        writer.add_tensor("rope_freqs.weight", rotary_divisors(config).numpy())
+    with staging(path) as temporary:
+        writer.write_header_to_file(temporary / path.name)
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        commit(temporary / path.name, path)

@@ -1,37 +1,31 @@
-"""A model and its tokenizer, as a folder that transformers loads with no custom code."""
+"""A model as one of transformers' stock classes, which load with no custom code."""
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional as F
 
+from steadygpt.convert.hf_folder import write_folder
 from steadygpt.convert.hf_reference import is_transposed, layer_names, stock_logits
-from steadygpt.convert.hf_tokenizer import named_ids, tokenizer_file, with_opening
-from steadygpt.data.model_tokenizer import EXPORTED
+from steadygpt.convert.hf_tokenizer import named_ids
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput
 
 if TYPE_CHECKING:
     from model import GPT
 
-PAD = "<|pad|>"
-EDITED = "The model no longer matches the stock class: {}. Export needs model.py's own design; sample.py still runs it."
+USE_OWN_CODE = "Export it with its model.py, for transformers: --format=hf_code --to=FOLDER."
+EDITED = "The model no longer matches the stock class: {}. " + USE_OWN_CODE
 
 
-def stock_config(ours: Any, tokenizer: Tokenizer) -> dict[str, Any]:
+def stock_config(ours: Any) -> dict[str, Any]:
     config = {
         "vocab_size": ours.vocab_size,
         "tie_word_embeddings": ours.tie_embeddings and not ours.embed_norm,  # the norm is folded into one of the two
-        "bos_token_id": named_ids(tokenizer).get("bos_token"),
-        "eos_token_id": tokenizer.ends if tokenizer.other_ends else tokenizer.eot,
-        "pad_token_id": named_ids(tokenizer).get("pad_token"),
-        "dtype": "float32",
     }
     if ours.arch == "gpt2":
         return config | {
@@ -46,6 +40,8 @@ def stock_config(ours: Any, tokenizer: Tokenizer) -> dict[str, Any]:
             "activation_function": "gelu" if ours.exact_gelu else "gelu_new",
             **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), ours.dropout),
         }
+    if scaling := vars(ours).get("rope_scaling"):
+        config["rope_scaling"] = {"rope_type": "llama3", **scaling}
     return config | {
         "model_type": "qwen3" if ours.qk_norm else "llama",
         "architectures": ["Qwen3ForCausalLM" if ours.qk_norm else "LlamaForCausalLM"],
@@ -64,10 +60,10 @@ def stock_config(ours: Any, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def stock_model(model: GPT, tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def stock_model(model: GPT) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The stock config and weights, checked to give the model's own logits."""
     ours: Any = model.config  # every key of model.py's own design
-    config, left = stock_config(ours, tokenizer), dict(model.state_dict())
+    config, left = stock_config(ours), dict(model.state_dict())
     for name in ("embed.weight", "head.weight"):
         left[name] = left[name][: ours.vocab_size]
     if ours.embed_norm:
@@ -98,53 +94,20 @@ def stock_model(model: GPT, tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[
     return config, weights
 
 
+def write_stock(to: Path, config: dict[str, Any], weights: dict[str, Tensor], tokenizer: Tokenizer, dtype: str) -> None:
+    if config["model_type"] == "llama" and config["hidden_size"] % config["num_attention_heads"]:
+        # transformers' Llama refuses such a shape. Mistral without a window is the same model, but has no biases.
+        if config["attention_bias"]:
+            raise BadInput(f"No stock class has biases, and heads that don't divide the width. {USE_OWN_CODE}")
+        config = config | {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": None}
+    if "pad_token" not in named_ids(tokenizer):
+        config, weights = with_pad_row(config, weights)
+    write_folder(to, config, weights, tokenizer, dtype)
+
+
 def with_pad_row(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """For a vocabulary with no special token. Were a character to pad, transformers would drop it from every output.
-    The new row is the mean of the others, so it is never the likeliest."""
+    """The new row is the mean of the others, so it is never the likeliest."""
     names = layer_names("gpt2" if config["model_type"] == "gpt2" else "modern", 1)
     tables = [name for layer in ("embed", "head") if (name := f"{names[layer][0]}.weight") in weights]
     grown = {name: torch.cat([weights[name], weights[name].mean(0, keepdim=True)]) for name in tables}
-    return config | {"vocab_size": config["vocab_size"] + 1, "pad_token_id": config["vocab_size"]}, weights | grown
-
-
-def rounded(tensor: Tensor, dtype: str) -> Tensor:
-    result = tensor.to(getattr(torch, dtype))
-    if not result.isfinite().all():
-        raise BadInput(f"A weight is too large for {dtype}. Use --dtype=bfloat16 or float32.")
-    return result
-
-
-def write_folder(
-    folder: Path, config: dict[str, Any], weights: dict[str, Tensor], tokenizer: Tokenizer, dtype: str = "float32"
-) -> None:
-    file = tokenizer_file(tokenizer)
-    if tokenizer.documents and not isinstance(tokenizer.chat, str):  # a model's own template expects its own opening
-        file = with_opening(file, tokenizer)
-    names = tokenizer.special_names
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # unnamed, the model's own class would tokenize differently
-        "model_max_length": config.get("n_positions") or config["max_position_embeddings"],
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "padding_side": "left",  # as a batch of prompts needs
-        **{key: names[i] for key, i in named_ids(tokenizer).items() if i in names},
-    }
-    if tokenizer.chat:
-        settings["chat_template"] = tokenizer.chat_source()
-    generation = {}
-    if "pad_token" not in settings:
-        config, weights = with_pad_row(config, weights)
-        settings["pad_token"], generation["suppress_tokens"] = PAD, [config["pad_token_id"]]
-    generation |= {key: value for key, value in config.items() if key.endswith("_token_id")}
-    contents = {
-        "config.json": config | {"dtype": dtype},
-        "generation_config.json": generation,
-        "tokenizer.json": file,
-        "tokenizer_config.json": settings,
-    }
-    for name, content in contents.items():
-        (folder / name).write_text(json.dumps(content, indent=1), encoding="utf-8")
-    (folder / EXPORTED).write_text(tokenizer.to_json(), encoding="utf-8")
-    weights = {name: rounded(tensor, dtype) for name, tensor in weights.items()}
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "model.safetensors").chmod((folder / EXPORTED).stat().st_mode)  # safetensors ignores the umask
+    return config | {"vocab_size": config["vocab_size"] + 1}, weights | grown

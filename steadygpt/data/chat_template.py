@@ -13,9 +13,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from steadygpt.data.template_process import render_here, render_within_limits
 from steadygpt.errors import BadInput
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def from_headings(opening: str, end: str, **headings: str) -> str:
     return source + "{% endfor %}{% if add_generation_prompt %}{{ " + quoted(headings["assistant"]) + " }}{% endif %}"
 
 
-def render_template(source: str, messages: Sequence[Message], **variables: Any) -> str:
+def render_template(source: str, is_ours: bool, messages: Sequence[Message], variables: dict[str, Any]) -> str:
     """Refuses tools that the template has no place for, since they would vanish."""
     calls = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
     if (calls and "tool_calls" not in source) or (variables.get("tools") and "tools" not in source):
@@ -93,32 +93,13 @@ def render_template(source: str, messages: Sequence[Message], **variables: Any) 
             "This chat uses tools, and the model's template has no place for them. "
             "Use a model whose template has, or write the calls and their results into the messages' text."
         )
+    render = render_here if is_ours else render_within_limits
     try:
-        return str(compiled(source).render({"tools": None, "documents": None} | variables, messages=messages))
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise BadInput(f"The model's chat template fails on this chat ({error}). Change the chat to suit it.") from None
-
-
-@functools.cache
-def compiled(source: str) -> Any:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = to_json
-    sandbox.globals.update(raise_exception=fail, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    # A `generation` block only marks the responses for transformers. `with` is a block that does nothing.
-    return sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source))
-
-
-def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts the keys, and escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def fail(message: str) -> NoReturn:
-    raise ValueError(message)
+        return render(source, variables | {"documents": None, "messages": messages})
+    except ValueError as error:
+        raise BadInput(
+            f"The model's chat template fails on this chat ({error}). Change the one or the other."
+        ) from None
 
 
 class Example(NamedTuple):

@@ -16,10 +16,15 @@ PASS_A_FILE = "Without a network, download it elsewhere and pass the file: --dat
 
 
 @contextlib.contextmanager
-def asking(repo: str, advice: str) -> Iterator[None]:
+def asking(repo: str, repo_type: str, advice: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError
+
     try:
         yield
     except Exception as error:  # the hub's and its HTTP client's errors share no base class
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            page = f"https://huggingface.co/{'datasets/' if repo_type == 'dataset' else ''}{repo}"
+            raise BadInput(f"{repo} is gated. Accept its licence at {page}, and log in with: hf auth login") from None
         reason = str(error).strip().partition("\n")[0]
         raise BadInput(f"Can't fetch {repo} from the Hugging Face hub ({reason}). {advice}") from None
 
@@ -37,7 +42,7 @@ def hub_folder(repo: str, patterns: list[str], repo_type: str, advice: str, **op
             if self.format_dict["elapsed"] > 1:
                 super().refresh(*args, **kwargs)
 
-    with asking(repo, advice):
+    with asking(repo, repo_type, advice):
         return Path(snapshot_download(repo, repo_type=repo_type, allow_patterns=patterns, tqdm_class=Bar, **options))
 
 
@@ -50,7 +55,7 @@ class HubFiles:
 
         self.repo, revision, self.pattern = parse(source)
         name = f"{self.repo}@{revision}" if revision else self.repo
-        with asking(self.repo, PASS_A_FILE):
+        with asking(self.repo, "dataset", PASS_A_FILE):
             if name not in commits:
                 commits[name] = resolve_revision(self.repo, repo_type="dataset", revision=revision).resolved
             self.commit = commits[name]

@@ -1,45 +1,62 @@
-"""The tokenizer in a Hugging Face model's folder, with its chat template and its end tokens."""
+"""The tokenizer in a Hugging Face model's folder, read as transformers' AutoTokenizer reads it."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
-from steadygpt.atomic import read_json, sha256
+from steadygpt.atomic import fingerprint, read_json, sha256
 from steadygpt.data.chat_template import END_OF_TEXT
-from steadygpt.data.tokenizer import HubTokenizer, Tokenizer, gpt2_pattern, load_tokenizer, tiktoken_tokenizer, unspell
-from steadygpt.errors import BadInput, notice
+from steadygpt.data.tokenizer import (
+    BYTE_LEVEL,
+    HubTokenizer,
+    Tokenizer,
+    gpt2_pattern,
+    load_tokenizer,
+    new_engine,
+    tiktoken_tokenizer,
+    unspell,
+)
+from steadygpt.errors import BadInput, brief_list, notice
 
 GPT2_FILES = {  # the hashes that tiktoken pins
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
 }
-TOKENIZER_FILES = [
+STOCK_FILES = [
     *GPT2_FILES,
     "config.json",
     "generation_config.json",
-    "*tokenizer.json",
+    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
 ]
-EXPORTED = "steadygpt_tokenizer.json"  # an export's own tokenizer, with its prompt template
+EXPORTED = (
+    "steadygpt_tokenizer.json"  # an export's tokenizer as the run had it. It counts until another file is edited.
+)
+TOKENIZER_FILES = [*STOCK_FILES, EXPORTED]
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
+NOT_KEPT = ("eos_token_id", "transformers_version", "_from_model_config")  # of a generation_config.json
+
+
+def stock_fingerprint(folder: Path) -> str:
+    return fingerprint({name: sha256(folder / name) for name in STOCK_FILES if (folder / name).is_file()})
 
 
 def folder_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
-    if (folder / EXPORTED).is_file():
+    exported = optional(folder / EXPORTED)
+    if exported and exported.get("stock_files") == stock_fingerprint(folder):
         return load_tokenizer(folder / EXPORTED)
-    settings = optional(folder / "special_tokens_map.json") | optional(folder / "tokenizer_config.json")
-    named = {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key.endswith("_token") and isinstance(value, str | dict)
-    }
-    ends = ids_in(config) + ids_in(optional(folder / "generation_config.json"))
-    tokenizer = vocabulary_in(folder, config, named, ends)
-    tokenizer.named, tokenizer.chat = named, template_in(folder, settings)
-    end_names = named.get("eos_token"), turn_end(tokenizer)
-    ends += [i for name, i in tokenizer.specials.items() if name in end_names]
+    settings, generation = read_settings(folder), optional(folder / "generation_config.json")
+    named, ends = named_tokens(settings), end_ids(config) + end_ids(generation)
+
+    tokenizer = file_tokenizer(read_vocabulary(folder, config, settings), settings, ends, config.get("vocab_size"))
+    if is_plain_gpt2(tokenizer) and holds_gpt2(folder):
+        tokenizer = gpt2_tokenizer(folder)  # which is quicker, and shares its prepared tokens with --tokenizer=gpt2
+    tokenizer.named, tokenizer.chat = named, read_template(folder, settings)
+    ends += [i for name, i in tokenizer.specials.items() if name == named.get("eos_token")]
     tokenizer.other_ends = [i for i in dict.fromkeys(ends) if i != tokenizer.eot and i in tokenizer.special_names]
+    tokenizer.generation = {key: value for key, value in generation.items() if key not in NOT_KEPT}
     return tokenizer
 
 
@@ -47,33 +64,119 @@ def optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
-def ids_in(config: dict[str, Any]) -> list[int]:
+def read_settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json. Before it had added_tokens_decoder, two other files held the special and added tokens."""
+    settings = optional(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" in settings:
+        return settings
+    settings |= optional(folder / "special_tokens_map.json")
+    specials, added = special_names(settings), optional(folder / "added_tokens.json")
+    entries = {i: {"content": name, "special": name in specials} for name, i in added.items()}
+    return settings | {"added_tokens_decoder": entries}
+
+
+def name_of(token: str | dict[str, Any]) -> str:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """bos_token, eos_token, pad_token and the like."""
+    tokens = {key: value for key, value in settings.items() if key.endswith("_token")}
+    return {key: name_of(value) for key, value in tokens.items() if isinstance(value, str | dict)}
+
+
+def special_names(settings: dict[str, Any]) -> list[str]:
+    others = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    others = others.values() if isinstance(others, dict) else others
+    return [*named_tokens(settings).values(), *map(name_of, others)]
+
+
+def end_ids(config: dict[str, Any]) -> list[int]:
     ends = config.get("eos_token_id")
     return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
 
-def vocabulary_in(folder: Path, config: dict[str, Any], named: dict[str, str], ends: list[int]) -> Tokenizer:
-    file = optional(folder / "tokenizer.json")
-    plain = len(file.get("added_tokens", [])) <= 1 and not (file.get("pre_tokenizer") or {}).get("add_prefix_space")
-    if config.get("model_type", "gpt2") == "gpt2" and plain and holds_gpt2(folder):
-        return gpt2_tokenizer(folder)
+def read_vocabulary(folder: Path, config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The contents of tokenizer.json, with the changes that transformers' classes make to it."""
+    model_type, file = config.get("model_type", "gpt2"), optional(folder / "tokenizer.json")
+    if not file and model_type == "gpt2" and all((folder / name).is_file() for name in GPT2_FILES):
+        return join_gpt2_files(folder, settings)
     if not file:
         raise BadInput(f"{folder} has no tokenizer.json. Save the model's tokenizer there.")
-    return file_tokenizer(file, config, named, ends)
+    has_llama_class = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer") and model_type != "mistral"
+    if has_llama_class and "ByteLevel" not in str(file["decoder"]):
+        # That class puts a space before the text. With `legacy`, it also puts one after each special token.
+        scheme = "always" if settings.get("legacy") else "first"
+        scheme = "never" if settings.get("add_prefix_space") is False else scheme
+        metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+        return file | {"normalizer": None, "pre_tokenizer": metaspace}
+    return file
 
 
-def file_tokenizer(file: dict[str, Any], config: dict[str, Any], named: dict[str, str], ends: list[int]) -> Tokenizer:
-    for token in file.get("added_tokens", []):  # as in transformers, these are special whatever that file says
+def join_gpt2_files(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Older folders have vocab.json and merges.txt in place of a tokenizer.json."""
+    from tokenizers.models import BPE
+
+    vocab, merges = BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    return {
+        "version": "1.0",
+        "added_tokens": [special_token_entry(END_OF_TEXT, vocab[END_OF_TEXT])] if END_OF_TEXT in vocab else [],
+        "normalizer": None,
+        "pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": bool(settings.get("add_prefix_space"))},
+        "post_processor": None,
+        "decoder": BYTE_LEVEL,
+        "model": {"type": "BPE", "vocab": vocab, "merges": [" ".join(pair) for pair in merges]},
+    }
+
+
+def special_token_entry(name: str, token_id: int) -> dict[str, Any]:
+    """For the added_tokens of a tokenizer.json."""
+    return {"id": token_id, "content": name, **dict.fromkeys(FLAGS, False), "special": True}
+
+
+def file_tokenizer(file: dict[str, Any], settings: dict[str, Any], ends: list[int], rows: int | None) -> Tokenizer:
+    """`ends` are the model's end tokens, and `rows` is the size of its embedding."""
+    engine, named = new_engine(file), named_tokens(settings)
+    added = add_listed_tokens(engine, settings)
+    for token in added:
         token["special"] = token["special"] or token["content"] in named.values() or token["id"] in ends
-    spec = {"kind": "hub", "file": file, "eot": ends[0] if ends else None}
-    tokenizer = HubTokenizer(spec)
-    if tokenizer.eot is None or tokenizer.eot >= tokenizer.vocab_size:  # a class's default, left in the config
-        spec["eot"] = tokenizer.specials.get(named.get("eos_token", END_OF_TEXT))
-    opening = tokenizer.engine.encode("").ids  # what the tokenizer adds to every text
-    return HubTokenizer(spec | {"bos": [i for i in opening if i == config.get("bos_token_id")][:1]})
+    if rows and (rowless := [token["content"] for token in added if token["id"] >= rows]):
+        notice(f"warning: the model has no row for {brief_list(rowless)}, so these tokens are read as plain text.")
+        added = [token for token in added if token["id"] < rows]
+
+    ids = {token["content"]: token["id"] for token in added}
+    has_end = ends and ends[0] < engine.get_vocab_size()  # else it is a class's default, left in the config
+    eot = ends[0] if has_end else ids.get(named.get("eos_token", END_OF_TEXT))
+    bos = ids_before_text(engine)
+    # A document opens as any text does. Only a model whose one token both begins and ends texts gets that in between.
+    opening = bos or [i for name, i in ids.items() if name == named.get("bos_token") and i == eot]
+    spec = {"kind": "hub", "file": file | {"added_tokens": added}, "eot": eot, "bos": bos, "opening": opening}
+    return HubTokenizer(spec)
 
 
-def template_in(folder: Path, settings: dict[str, Any]) -> str | None:
+def add_listed_tokens(engine: Any, settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Add the tokens that only the settings have. Returns all the added tokens, as a tokenizer.json lists them."""
+    from tokenizers import AddedToken
+
+    listed = settings.get("added_tokens_decoder", {})
+    engine.add_tokens([AddedToken(**listed[i]) for i in sorted(listed, key=int)])
+    known = {token.content for token in engine.get_added_tokens_decoder().values()}
+    engine.add_special_tokens([name for name in special_names(settings) if name not in known])
+    return [
+        {"id": i, "content": token.content} | {flag: getattr(token, flag) for flag in FLAGS}
+        for i, token in sorted(engine.get_added_tokens_decoder().items())
+    ]
+
+
+def ids_before_text(engine: Any) -> list[int]:
+    """What the tokenizer puts before every text. An id beyond the vocabulary stands for the text."""
+    text, placeholder = engine.encode("", add_special_tokens=False), engine.get_vocab_size()
+    text.pad(1, pad_id=placeholder)
+    ids = engine.post_process(text).ids
+    return list(ids[: ids.index(placeholder)])
+
+
+def read_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").is_file():
         return (folder / "chat_template.jinja").read_text("utf-8-sig") or None
     template = settings.get("chat_template")
@@ -83,14 +186,11 @@ def template_in(folder: Path, settings: dict[str, Any]) -> str | None:
     return template or None
 
 
-def turn_end(tokenizer: Tokenizer) -> str | None:
-    """The token with which the template ends a response. A base model's config seldom lists it."""
-    if tokenizer.chat:
-        chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Last words"}]
-        with contextlib.suppress(BadInput):  # said if the template is ever needed
-            found = tokenizer.markers.search(tokenizer.render(chat, None, asks=False).partition("Last words")[2])
-            return found[0] if found else None
-    return None
+def is_plain_gpt2(tokenizer: Tokenizer) -> bool:
+    """Whether nothing has been added to GPT-2's vocabulary, or to its rule for splitting text."""
+    splitter = tokenizer.spec["file"].get("pre_tokenizer") or {}
+    splits_alike = splitter.get("type") == "ByteLevel" and not splitter["add_prefix_space"]
+    return splits_alike and tokenizer.vocab_size == 50257 and not tokenizer.bos
 
 
 def holds_gpt2(folder: Path) -> bool:

@@ -190,7 +190,9 @@ def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path, workers: in
         ThreadPoolExecutor(workers) as pool,
         Bar("tokenizing", corpus.length, "char") as bar,
     ):
-        masks = corpus.has_chats or (corpus.has_documents and special_tokens)
+        # A document's first token isn't scored, unless it is the end-of-text token that closes the one before.
+        opens_otherwise = special_tokens or tokenizer.opening[:1] != [tokenizer.eot]
+        masks = corpus.has_chats or (corpus.has_documents and opens_otherwise)
         writers = [Writer(folder / side, tokenizer, masks, stack) for side in ("train", "val")]
         for job in in_order(pool):
             for side, tokens in job.tokens:
@@ -235,8 +237,11 @@ def laid_out(tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
     tokenizer = copy.copy(tokenizer)
     tokenizer.documents = corpus.has_documents
     tokenizer.template = tokenizer.chat = (tokenizer.chat or HEADINGS) if corpus.has_chats else None
-    if not isinstance(tokenizer.template, str):
-        tokenizer.named, tokenizer.other_ends = {}, []
+    tokenizer.generation = {}
+    if isinstance(tokenizer.template, str):
+        tokenizer.find_turn_end()
+    else:
+        tokenizer.named, tokenizer.other_ends, tokenizer.turn_ends = {}, [], []
     return tokenizer
 
 

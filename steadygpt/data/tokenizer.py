@@ -1,6 +1,7 @@
 """The kinds of tokenizer: characters, bytes, a BPE that tiktoken runs, a tokenizer.json and bare ids."""
 
 import binascii
+import contextlib
 import json
 import re
 import threading
@@ -26,11 +27,13 @@ from steadygpt.data.chat_template import (
 )
 from steadygpt.errors import BadInput
 
+BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")  # SentencePiece falls back to these for a character that it lacks
 MAX_IDS = 1 << 22  # in a vocabulary that is known only by its size
 # Byte-level BPE files spell each byte as a visible character: itself if it is one, else one from U+0100 on.
 INVISIBLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
 SPELLING = "".join(chr(256 + INVISIBLE.index(byte) if byte in INVISIBLE else byte) for byte in range(256))
 BYTES = {char: byte for byte, char in enumerate(SPELLING)}
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 
 
 def spell(piece: bytes) -> str:
@@ -53,15 +56,18 @@ class Tokenizer:
         self.spec = spec
         self.bos: list[int] = spec.get("bos", [])  # what a pretrained model expects before any text
         # How the training text was laid out, which a prompt must follow:
-        self.documents = False  # each document came after an end-of-text token
+        self.documents = False  # it was documents, each closed by an end-of-text token
         self.template: Format | None = None  # it was chats, in this format
         # What a model keeps, whatever it is trained on next:
         self.chat: Format | None = None  # the format of the chats that it knows
         self.named: dict[str, str] = {}  # its bos_token, eos_token, pad_token and the like
-        self.other_ends: list[int] = []  # the tokens besides eot that end a text or a turn
+        self.other_ends: list[int] = []  # the tokens besides eot that its files list as ends
+        self.turn_ends: list[int] = []  # one more, which only its template shows. It is known once there is a chat.
+        self.generation: dict[str, Any] = {}  # its sampling values, which only an export uses
 
     def inherit(self, model: "Tokenizer") -> None:
         self.chat, self.named, self.other_ends = self.template or model.chat, model.named, model.other_ends
+        self.turn_ends, self.generation = self.turn_ends or model.turn_ends, model.generation
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
         """int64 ids of ordinary text, in which special tokens' names are text. `continued`: it follows a cut."""
@@ -92,15 +98,23 @@ class Tokenizer:
         return {i: name for name, i in self.specials.items()}
 
     @property
+    def added_ids(self) -> list[int]:
+        """The tokens that aren't made from text by the vocabulary's own rule."""
+        return list(self.special_names)
+
+    @property
     def ends(self) -> list[int]:
-        return [i for i in (self.eot, *self.other_ends) if i is not None]
+        return [i for i in (self.eot, *self.other_ends, *self.turn_ends) if i is not None]
+
+    @property
+    def document_opening(self) -> list[int]:
+        """An end-of-text token, unless a pretrained model has its own way."""
+        return self.spec.get("opening", self.bos if self.eot is None else [self.eot, *self.bos])
 
     @property
     def opening(self) -> list[int]:
         """What came before each text in training. A model's own template brings its own opening."""
-        if self.eot is not None and self.documents and not isinstance(self.template, str):
-            return [self.eot, *self.bos]
-        return self.bos
+        return self.document_opening if self.documents and not isinstance(self.template, str) else self.bos
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -142,14 +156,24 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """Ids of a chat so far, and of the start of the assistant's next turn."""
+        self.find_turn_end()
         return self.encode_marked(self.render(messages, None, asks=True))
+
+    def find_turn_end(self) -> None:
+        """Make the token with which the template ends a response an end token. A base model's files seldom list it."""
+        if self.turn_ends or not isinstance(self.chat, str):
+            return
+        chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Last words"}]
+        with contextlib.suppress(BadInput):  # a real chat will show the error, or may suit the template better
+            found = self.markers.search(self.render(chat, None, asks=False).partition("Last words")[2])
+            if found and self.specials[found[0]] not in self.ends:
+                self.turn_ends = [self.specials[found[0]]]
 
     def render(self, messages: Sequence[Message], tools: Any, asks: bool) -> str:
         """A chat as marked text. `asks`: it ends with the start of the assistant's turn."""
         messages, tools = escape_special_tokens([messages, tools], self.markers)
-        return chat_template.render_template(
-            self.chat_source(), messages, tools=tools, add_generation_prompt=asks, **self.named
-        )
+        variables = self.named | {"tools": tools, "add_generation_prompt": asks}
+        return chat_template.render_template(self.chat_source(), not isinstance(self.chat, str), messages, variables)
 
     def chat_source(self) -> str:
         """The model's chat template in Jinja, or steadygpt's if it has none."""
@@ -157,14 +181,14 @@ class Tokenizer:
             return self.chat
         if self.eot not in self.special_names:
             raise BadInput("This model has no end-of-text token to end a turn with. Give it plain text, not chats.")
-        end = self.special_names[self.eot]
-        opening = end + "".join(self.special_names[i] for i in self.bos)
-        return chat_template.from_headings(opening, end, **self.chat or HEADINGS)
+        opening = "".join(self.special_names[i] for i in self.document_opening)
+        return chat_template.from_headings(opening, self.special_names[self.eot], **self.chat or HEADINGS)
 
-    def to_json(self) -> str:
+    def to_json(self, **more: Any) -> str:
         """Empty parts are left out, so that the same tokens have the same fingerprint."""
         chat = None if self.chat == self.template else self.chat
         kept = {"chat": chat, "named": self.named, "other_ends": self.other_ends}
+        kept |= {"turn_ends": self.turn_ends, "generation": self.generation, **more}
         saved = {"spec": self.spec, "documents": self.documents, "template": self.template}
         return json.dumps(saved | {key: value for key, value in kept.items() if value})
 
@@ -249,7 +273,8 @@ class HubTokenizer(Tokenizer):
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
         file, self.eot = spec["file"], spec["eot"]
-        self.byte_level = "ByteLevel" in json.dumps(file["decoder"])
+        self.byte_level = "ByteLevel" in str(file["decoder"])
+        self.is_sentencepiece = "▁" in str(file["decoder"])  # which spells a space so
         vocab, added = file["model"]["vocab"], file.get("added_tokens", [])
         if isinstance(vocab, list):  # a Unigram model's, with a score for each token
             vocab = {name: i for i, (name, _) in enumerate(vocab)}
@@ -261,7 +286,7 @@ class HubTokenizer(Tokenizer):
 
     def piece_of(self, name: str) -> bytes:
         """What a token adds to a text that has begun, such as a space and a word."""
-        if re.fullmatch("<0x[0-9A-F]{2}>", name):  # SentencePiece's byte fallback
+        if BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(name[3:5])
         decoder = self.engine.decoder
         return (decoder.decode(["a", name]).removeprefix("a") if decoder else f" {name}").encode()
@@ -270,6 +295,10 @@ class HubTokenizer(Tokenizer):
     def specials(self) -> dict[str, int]:
         added = self.spec["file"].get("added_tokens", [])
         return {token["content"]: token["id"] for token in added if token["special"] or token["id"] == self.eot}
+
+    @property
+    def added_ids(self) -> list[int]:
+        return [token["id"] for token in self.spec["file"].get("added_tokens", [])]
 
     @cached_property
     def engine(self) -> Any:
@@ -290,25 +319,26 @@ class HubTokenizer(Tokenizer):
         return new_engine(file | {"normalizer": normalizer, "added_tokens": added})
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
-        return np.array(run_engine(self.engine, text, continued), np.int64)
+        return np.array(self.run_engine(self.engine, text, continued), np.int64)
 
     def encode_marked(self, text: str, continued: bool = False) -> list[int]:
-        return run_engine(self.marked_engine, text, continued)
+        return self.run_engine(self.marked_engine, text, continued)
+
+    def run_engine(self, engine: Any, text: str, continued: bool) -> list[int]:
+        """SentencePiece puts a space before a text. So a continued text is encoded after a newline, which takes it."""
+        lead = "\n" if continued and self.is_sentencepiece else ""
+        try:
+            skipped, ids = (e.ids for e in engine.encode_batch_fast([lead, lead + text], add_special_tokens=False))
+        except Exception as error:  # the library raises no narrower class
+            raise BadInput(f"The tokenizer has no ids for the text that starts {text[:40]!r} ({error}).") from None
+        has_joined_lead = ids[: len(skipped)] != skipped
+        return self.run_engine(engine, text, continued=False) if has_joined_lead else list(ids[len(skipped) :])
 
 
 def new_engine(file: dict[str, Any]) -> Any:
     import tokenizers
 
     return tokenizers.Tokenizer.from_str(json.dumps(file | {"truncation": None, "padding": None}))
-
-
-def run_engine(engine: Any, text: str, continued: bool) -> list[int]:
-    lead = "a" if continued and text[:1] == " " else ""  # takes the space that some tokenizers put before a text
-    try:
-        skipped, ids = (e.ids for e in engine.encode_batch_fast([lead, lead + text], add_special_tokens=False))
-    except Exception as error:  # the library raises no narrower class
-        raise BadInput(f"The tokenizer has no ids for the text that starts {text[:40]!r} ({error}).") from None
-    return list(ids[len(skipped) :])
 
 
 class IdTokenizer(Tokenizer):
@@ -341,6 +371,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
     tokenizer.documents, tokenizer.template = saved["documents"], saved["template"]
     tokenizer.chat = saved.get("chat", tokenizer.template)
     tokenizer.named, tokenizer.other_ends = saved.get("named", {}), saved.get("other_ends", [])
+    tokenizer.turn_ends, tokenizer.generation = saved.get("turn_ends", []), saved.get("generation", {})
     return tokenizer
 
 

@@ -18,6 +18,7 @@ from steadygpt.data.model_tokenizer import (
     gpt2_tokenizer,
     holds_gpt2,
     optional,
+    special_token_entry,
 )
 from steadygpt.data.tokenizer import (
     MAX_IDS,
@@ -99,25 +100,28 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 
 def saved_tokenizer(path: Path) -> Tokenizer:
-    """From a file, a model's folder or a run. One with no end-of-text token gets one, as its last id."""
+    """From a file, a model's folder or a run. A new model needs tokens to open and close its documents, so one with no
+    end-of-text token gets one, as its last id."""
     path = max(path.glob("checkpoints/step_*[0-9]/tokenizer.json"), default=path)
     try:
         if path.is_dir():
             tokenizer = folder_tokenizer(path, optional(path / "config.json"))
         else:
             file = read_json(path)
-            tokenizer = load_tokenizer(path) if "spec" in file else file_tokenizer(file, {}, {}, [])
+            tokenizer = load_tokenizer(path) if "spec" in file else file_tokenizer(file, {}, [], None)
     except BadInput:
         raise
     except Exception as error:  # the tokenizers library raises no narrower class
         raise BadInput(f"Can't read {path} as a tokenizer ({error!r}). Pass a Hugging Face tokenizer.json.") from None
-    if tokenizer.eot is None and isinstance(tokenizer, HubTokenizer):
-        file, eot = tokenizer.spec["file"], tokenizer.vocab_size
-        added = [*file.get("added_tokens", []), special_token_entry(END_OF_TEXT, eot)]
-        with_eot = HubTokenizer(tokenizer.spec | {"file": file | {"added_tokens": added}, "eot": eot})
-        with_eot.inherit(tokenizer)
-        return with_eot
-    return tokenizer
+    if not isinstance(tokenizer, HubTokenizer) or (tokenizer.eot is not None and tokenizer.document_opening):
+        return tokenizer
+    file, eot = tokenizer.spec["file"], tokenizer.eot
+    if eot is None:
+        eot = tokenizer.vocab_size
+        file = file | {"added_tokens": [*file.get("added_tokens", []), special_token_entry(END_OF_TEXT, eot)]}
+    completed = HubTokenizer(tokenizer.spec | {"file": file, "eot": eot, "opening": tokenizer.bos or [eot]})
+    completed.inherit(tokenizer)
+    return completed
 
 
 class DataOnly(pickle.Unpickler):
@@ -146,12 +150,6 @@ def meta_tokenizer(path: Path) -> Tokenizer | None:
         return HubTokenizer({"kind": "hub", "file": words_file(strings), "eot": None})
     except Exception as error:  # a damaged pickle can raise anything
         raise BadInput(f"{path} is not a vocabulary ({error}). Remove it, and pass --vocab_size.") from None
-
-
-def special_token_entry(name: str, token_id: int) -> dict[str, Any]:
-    """For the added_tokens of a tokenizer.json."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": token_id, "content": name, **flags, "special": True}
 
 
 def words_file(strings: list[str]) -> dict[str, Any]:

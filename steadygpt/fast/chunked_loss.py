@@ -14,11 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from steadygpt.device import Device
 from steadygpt.errors import notice_once
 from steadygpt.fast.compile import LARGE_VOCABULARY, in_training
 from steadygpt.fast.linear import blas_is_slow, matrix_gradient, product
-from steadygpt.fast.stand_in import close, passes, some_tokens
 
 if TYPE_CHECKING:
     from model import GPT
@@ -115,17 +113,6 @@ def centre_head(model: GPT) -> None:
     product in two parts, and what all logits share stays in fp32."""
     if type(model.head) is nn.Linear:
         vars(model.head).setdefault("forward", MethodType(centred_linear, model.head))
-
-
-@torch.no_grad()
-def head_stands_alone(model: GPT, device: Device) -> bool:
-    """Whether the head may be run on just the positions that are wanted."""
-    tokens = some_tokens(model, 1, 4, device)
-    return passes(
-        "the head on scored positions alone",
-        lambda: close(model.logits(model.features(tokens)[0]), model(tokens)[0], 1e-6),
-        device,
-    )
 
 
 # Two torch operations that move less memory on a CPU. Each replaces one call that the model's own code makes, so

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from model import GPT
 
 SMALL = 5_000_000  # parameters that fit in a CPU's cache, where half precision only adds casts
-# The most parameters × tokens for which the trial is a whole context long. Else it is a few tokens, and shows less.
+# The most multiplications for which the trial is a whole context long. Else it is a few tokens, and shows less.
 WHOLE_TRIAL = {"cpu": 3e9, "cuda": 2e11}
 
 
@@ -54,20 +54,20 @@ class InferenceSettings(Device):
     def rounds(self) -> bool:
         return self.dtype != "float32" or bool(self.quantize)
 
-    def prepare(
-        self, model: GPT, *, decodes: bool = False, ragged: bool = False, one_row: bool = False
-    ) -> tuple[GPT, InferenceSettings]:
+    def suited_to(self, model: GPT) -> Self:
+        """Resolved. Unless a dtype was named, a small model on a CPU gets float32."""
+        on_cpu = self.device == "cpu" or (self.device is AUTO and not torch.accelerator.is_available())
+        prefers_float32 = self.dtype is AUTO and on_cpu and count_weights(model) < SMALL
+        return (replace(self, dtype="float32") if prefers_float32 else self).resolved()
+
+    def prepare(self, model: GPT, *, decodes: bool = False, one_row: bool = False) -> tuple[GPT, InferenceSettings]:
         """A frozen copy on the device, with its linear layers in the chosen precision. The rest stays fp32.
         With it come the settings that really run, which are float32 if the layers have fallen back.
 
-        For a copy that `decodes`, this also settles whether the cache is used. `ragged`: its prompts differ in length.
+        For a copy that `decodes`, this also settles whether the cache is used.
         `one_row`: it will mostly draw one sample at a time.
         """
-        on_cpu = self.device == "cpu" or (self.device is AUTO and not torch.accelerator.is_available())
-        weights = sum(p.numel() for p in model.parameters())
-        small = on_cpu and weights < SMALL
-        prefers_float32 = self.dtype is AUTO and small
-        device = (replace(self, dtype="float32") if prefers_float32 else self).resolved()
+        device = self.suited_to(model)
         if device.quantize and device.device != "cpu":
             raise BadInput("quantize=int8 is for CPUs. Leave it out, or add --device=cpu.")
         prepared = copy_with(model, lambda p: p.data, device.where)
@@ -75,14 +75,11 @@ class InferenceSettings(Device):
             vars(prepared)["uses_cache"] = False
             return prepared, device
 
-        block = model.config.block_size
-        affordable = weights * block <= WHOLE_TRIAL.get(device.where.type, WHOLE_TRIAL["cpu"])
-        trial = lazy_trial(model, 2, block if decodes and affordable else 4, device)
-        use_kernels(prepared, candidates(device, block, training=False), trial, device)
-        padded = device.device != "cpu"  # a GPU reads empty slots too
-        cached = decodes and passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded), device)
-        vars(prepared)["uses_cache"] = cached or not decodes
-        if device.rounds or (on_cpu and not small):
+        trial = lazy_trial(model, decodes, device)
+        use_kernels(prepared, candidates(device, model.config.block_size, training=False), trial, device)
+        if decodes:
+            vars(prepared)["uses_cache"] = passes("the KV cache", lambda: cache_agrees(trial(), ragged=False), device)
+        if device.rounds or (device.device == "cpu" and count_weights(model) >= SMALL):
             one_row = one_row and uses_cache(prepared)  # without a cache, each token reads the whole context
             quick = copy_with(prepared, lambda p: p.data, device.where)
             if passes("each quick linear layer", lambda: device.swap_layers(quick, trial(), one_row), device):
@@ -127,13 +124,20 @@ class Trial(NamedTuple):
     calls: list[Call]  # of attention
 
 
-def lazy_trial(model: GPT, rows: int, length: int, device: Device) -> Callable[[], Trial]:
+def count_weights(model: GPT) -> int:
+    return sum(p.numel() for p in model.parameters())
+
+
+def lazy_trial(model: GPT, decodes: bool, device: Device) -> Callable[[], Trial]:
     """It is made inside the first check that needs it, so a model that can't take it only loses its fast paths."""
+    block = model.config.block_size
+    work = (count_weights(model) + block * model.config.n_embd) * block
+    length = block if decodes and work <= WHOLE_TRIAL.get(device.where.type, WHOLE_TRIAL["cpu"]) else 4
 
     @functools.cache
     @torch.no_grad()
     def trial() -> Trial:
-        twin, tokens, recorder = stand_in(model, device.where), some_tokens(model, rows, length, device), Recorder()
+        twin, tokens, recorder = stand_in(model, device.where), some_tokens(model, 2, length, device), Recorder()
         attend_with(twin, recorder)
         logits = twin(tokens)
         attend_with(twin, QuickAttention([]))
@@ -166,17 +170,46 @@ def use_kernels(model: GPT, kernels: list[Kernel], trial: Callable[[], Trial], d
 
 
 @torch.no_grad()
-def cache_agrees(trial: Trial, ragged: bool, padded: bool) -> bool:
-    """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features)."""
+def cache_agrees(trial: Trial, ragged: bool) -> bool:
+    """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features).
+    `ragged`: the prompts of a batch may differ in length."""
     model, tokens, length = trial.model, trial.tokens, trial.tokens.size(1)
     last = [0, 1], [length - 1, length // 2 if ragged else length - 1]  # the token that each row decodes
     slots = torch.arange(length, device=tokens.device)[None]
-    cache = model.new_cache(2, 2 * length if padded else length, torch.float32)
+    cache = model.new_cache(2, length if tokens.is_cpu else 2 * length, torch.float32)  # a GPU reads empty slots too
     stale = tokens.clone()
     stale[last] = (tokens[last] + 1) % model.config.vocab_size  # so that decoding must write its own slot
     model.features(stale, slots, cache[..., :length, :])
     x = model.features(tokens[last][:, None], slots[0, last[1]][:, None], cache)
     return close(model.logits(x[:, -1]), trial.logits[last], 1e-4)
+
+
+@torch.no_grad()
+def head_stands_alone(trial: Trial) -> bool:
+    """Whether the head may be run on just some of the positions."""
+    return close(trial.model.logits(trial.model.features(trial.tokens)[:, -1]), trial.logits[:, -1], 1e-5)
+
+
+def check_shortcuts(model: GPT) -> None:
+    """Settle whether the model itself, and not a prepared copy, can use the KV cache and spare its head. The answers
+    don't depend on the weights, so they hold until a module, a method or a hook is changed."""
+    structure = [
+        (id(module), id(vars(module).get("forward")), *module._forward_pre_hooks, *module._forward_hooks)
+        for module in model.modules()
+    ]
+    if vars(model).get("_checked_structure") != structure:
+        device = Device(str(model.embed.weight.device), "float32")
+        trial = lazy_trial(model, True, device)
+        vars(model).update(
+            uses_cache=passes("the KV cache", lambda: cache_agrees(trial(), ragged=True), device),
+            spares_head=passes("the head on scored positions alone", lambda: head_stands_alone(trial()), device),
+            _checked_structure=structure,
+        )
+
+
+def spares_head(model: GPT) -> bool:
+    """Never in train mode, where DDP and the count of FLOPs need model(...) itself to be called."""
+    return getattr(model, "spares_head", False) and not model.training
 
 
 def round_up_for_mps(filled: int, device: torch.device) -> int:
@@ -191,7 +224,7 @@ def uses_cache(model: GPT) -> bool:
 def replace_linears(model: GPT, make: Callable[[nn.Linear], nn.Module]) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Linear:
+            if type(child) is nn.Linear and not child._forward_hooks:
                 setattr(parent, name, make(child))
 
 

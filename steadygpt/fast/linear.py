@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from steadygpt.device import cpu_has_bf16, cpu_name
 from steadygpt.fast.compile import Method, in_training
@@ -159,6 +160,22 @@ class CentredHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         logits = self.rest(x).float().add_((x * self.mean).sum(-1, keepdim=True))
         return logits if self.outliers is None else logits.add_(x[..., self.outliers] @ self.exact)
+
+
+class HalfProducts(TorchFunctionMode):
+    """While it is active, a model's linear layers multiply in half precision. The model stays as it is, and can be
+    differentiated. Unlike autocast, this casts each weight once even in inference mode, and spares the head."""
+
+    def __init__(self, dtype: torch.dtype, head: Tensor) -> None:
+        super().__init__()
+        self.dtype, self.head = dtype, head
+        self.cast = functools.cache(lambda weight: None if weight is None else weight.to(dtype))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear and not kwargs and isinstance(args[1], nn.Parameter) and args[1] is not self.head:
+            x, *weights = args
+            return F.linear(x.to(self.dtype), *map(self.cast, weights)).to(x.dtype)
+        return function(*args, **kwargs or {})
 
 
 class Norm(torch.autograd.Function):

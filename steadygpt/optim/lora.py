@@ -1,8 +1,9 @@
-"""Low-rank adapters: W x + B A x, in which only A and B learn."""
+"""Low-rank adapters: W x + B A x, in which only A and B learn. Some tokens' rows of the two tables may learn too."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from torch.nn import functional as F
 
 if TYPE_CHECKING:
     from model import GPT
+
+LEARNT_IDS = "embed.lora_ids"  # among the weights, the tokens whose rows learn
 
 
 class Adapted(nn.Module):
@@ -23,16 +26,40 @@ class Adapted(nn.Module):
         return F.linear(x, self.weight, self.bias) + F.linear(F.linear(x, self.lora_a), self.lora_b)
 
 
-def add_adapters(model: GPT, rank: int, trains_tables: bool = False) -> None:
-    """Freeze the model, and adapt every linear layer in its blocks. New tokens need the embedding and the head."""
-    for p in model.parameters():
-        p.requires_grad_(trains_tables and (p is model.embed.weight or p is model.head.weight))
+def add_adapters(model: GPT, rank: int, token_ids: Sequence[int] = ()) -> None:
+    """Freeze the model, and adapt every linear layer in its blocks. `token_ids` are tokens that it may not know yet."""
+    model.requires_grad_(False)
     for name, module in list(model.blocks.named_modules()):
         if isinstance(module, nn.Linear):
             model.blocks.set_submodule(name, Adapted(module, rank))
+    if token_ids:
+        adapt_rows(model, torch.tensor(token_ids))
+
+
+def adapt_rows(model: GPT, ids: Tensor) -> None:
+    """Learn what to add to these tokens' rows. Training the whole tables would take far more memory."""
+    embed, head = model.embed, model.head
+    embed.lora_rows = nn.Parameter(torch.zeros(len(ids), embed.weight.size(1)))
+    head.lora_rows = embed.lora_rows if head.weight is embed.weight else nn.Parameter(torch.zeros_like(embed.lora_rows))
+    for table, hook in ((embed, add_to_embeddings), (head, add_to_logits)):
+        table.register_buffer("lora_ids", ids.clone())
+        table.register_forward_hook(hook)
+
+
+def add_to_embeddings(embed: Any, inputs: tuple[Tensor], x: Tensor) -> Tensor:
+    one_hot = inputs[0][..., None] == embed.lora_ids  # (B, T, ids)
+    return x + one_hot.to(embed.lora_rows.dtype) @ embed.lora_rows
+
+
+def add_to_logits(head: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+    return logits.index_add(-1, head.lora_ids, F.linear(inputs[0], head.lora_rows).to(logits.dtype))
 
 
 def merge_adapters(weights: dict[str, Tensor]) -> None:
+    """The tensors aren't changed in place, since layers may share them."""
     for layer in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
         b, a = weights.pop(f"{layer}.lora_b"), weights.pop(f"{layer}.lora_a")
-        weights[f"{layer}.weight"] = weights[f"{layer}.weight"].addmm(b, a)  # not in place: layers may share it
+        weights[f"{layer}.weight"] = weights[f"{layer}.weight"].addmm(b, a)
+    for table in ("embed", "head") if LEARNT_IDS in weights else ():
+        ids, rows = weights.pop(f"{table}.lora_ids"), weights.pop(f"{table}.lora_rows")
+        weights[f"{table}.weight"] = weights[f"{table}.weight"].index_add(0, ids, rows)

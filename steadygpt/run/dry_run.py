@@ -76,7 +76,7 @@ def dry_run(command: dict[str, Any], script: start.Script[Any]) -> dict[str, Any
             changes = resume.check_changes(origin, cfg, facts, fingerprint, CodeSnapshot(script.folder))
             resume.announce_changes(checkpoint, cfg, changes, script.get_lr)
 
-        size = measure_size(start.make_model(script.model_class, origin, cfg, shapes_only=True), cfg, facts)
+        size = measure_size(start.make_model(script.model_class, origin, cfg, data, shapes_only=True), cfg, facts)
         steps_left = max(0, cfg.max_iters - (checkpoint.progress.step if checkpoint else 0))
         seconds = estimate_seconds(cfg, facts, steps_left)
         size["estimated_seconds"] = round(min(seconds, 60 * cfg.minutes) if origin.length_is_open else seconds, 1)

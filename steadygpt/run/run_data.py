@@ -1,15 +1,12 @@
-"""Opening data for a run or a trained model: in the ids that its weights know, and split as it was in training."""
+"""Opening a run's data: in the ids that its weights know, and split as it was when the run began."""
 
-import contextlib
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from steadygpt import old_formats
 from steadygpt.cli import build
 from steadygpt.data.dataset import NO_DATA, TEXT_KEYS, complete_settings, find_text, open_dataset
-from steadygpt.data.sources import anchored, file_name
+from steadygpt.data.sources import file_name
 from steadygpt.data.token_files import Dataset, DiskArray, Split
 from steadygpt.data.tokenizer import CharTokenizer, Tokenizer, id_tokenizer
 from steadygpt.data.vocabularies import is_learnt, named_tokenizer
@@ -17,9 +14,6 @@ from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
 from steadygpt.run.checkpoint import Checkpoint
 from steadygpt.run.resume import Mode, Origin, refuse_fixed
-from steadygpt.urls import redact
-
-ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, {"val_fraction", "val_dataset"}]  # one replaces the others
 
 
 def data_settings(origin: Origin) -> DataSettings:
@@ -89,33 +83,6 @@ def reopen_data(origin: Origin, checkpoint: Checkpoint, settings: DataSettings, 
     data.unused = [*data.unused, (not name and not origin.base_model, "tokenizer", "here: the run keeps its own")]
     old_formats.refuse_if_tokens_are_gone(manifest, data, origin.command)
     return data
-
-
-def open_eval_data(
-    asked: Mapping[str, Any], tokenizer: Tokenizer, checkpoint: Checkpoint | None, whole: bool
-) -> tuple[Dataset, bool]:
-    """The data, and whether it is the run's own."""
-    own = open_as_trained(asked, tokenizer, checkpoint.manifest, whole) if checkpoint else None
-    data = own or open_dataset(build(DataSettings, asked), tokenizer, whole)
-    if checkpoint and not whole:
-        warn_if_trained_on(checkpoint, data)
-    return data, own is not None
-
-
-def open_as_trained(
-    asked: Mapping[str, Any], tokenizer: Tokenizer, manifest: Mapping[str, Any], whole: bool
-) -> Dataset | None:
-    """The run's own data, wherever it lies now. Nothing, if this is other data."""
-    trained = manifest["settings"]
-    replaced = {key for keys in ALTERNATIVES if keys & asked.keys() for key in keys}
-    settings = build(DataSettings, {key: value for key, value in trained.items() if key not in replaced} | dict(asked))
-    if redact(anchored(settings.dataset, settings.data_dir)) == trained["dataset"]:
-        return open_dataset(settings, tokenizer, whole, run=manifest)
-    with contextlib.suppress(BadInput):  # other data needn't suit the run's settings
-        moved = None if whole else open_dataset(settings, tokenizer, run=manifest)
-        if moved and moved.fingerprint == manifest["data"]:
-            return moved
-    return None
 
 
 def warn_if_trained_on(checkpoint: Checkpoint, data: Dataset) -> None:

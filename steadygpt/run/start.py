@@ -23,12 +23,13 @@ from steadygpt.distributed import World
 from steadygpt.errors import BadInput, command_start, notice
 from steadygpt.fast.compile import flops_worth_compiling
 from steadygpt.keys import CommandSettings, DataSettings, Settings, setting_groups
-from steadygpt.optim.lora import add_adapters
+from steadygpt.optim.lora import LEARNT_IDS, add_adapters
 from steadygpt.plan import time_budget
 from steadygpt.plan.clock import Clock
 from steadygpt.plan.memory import check_state_fits, total_memory
 from steadygpt.plan.speed import ending_seconds, evaluation_steps, measure_speed
 from steadygpt.run import resume
+from steadygpt.run.checkpoint import MODEL
 from steadygpt.run.code_snapshot import CodeSnapshot, describe_machine
 from steadygpt.run.progress import Progress
 from steadygpt.run.resume import Mode, Origin
@@ -99,8 +100,8 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
 
         # 3. The model. Only one that may be too large is first built without weights, which takes time.
         if not cfg.eval_only and SAFE_BYTES_PER_WEIGHT * count_stock_weights(cfg.model) > total_memory(cfg.device):
-            check_state_fits(make_model(script.model_class, origin, cfg, shapes_only=True), cfg, world.size)
-        model = make_model(script.model_class, origin, cfg)
+            check_state_fits(make_model(script.model_class, origin, cfg, data, shapes_only=True), cfg, world.size)
+        model = make_model(script.model_class, origin, cfg, data)
         origin.weights = None  # the model has its own copy
 
         # 4. Where the run stands.
@@ -213,7 +214,9 @@ def check_run(script: Script[Any], origin: Origin, cfg: Settings, facts: Facts, 
     warn_unused(new_keys, facts.groups, data.unused if data else [])
 
 
-def make_model(model_class: type[GPT], origin: Origin, cfg: Settings, shapes_only: bool = False) -> GPT:
+def make_model(
+    model_class: type[GPT], origin: Origin, cfg: Settings, data: Dataset | None, shapes_only: bool = False
+) -> GPT:
     torch.manual_seed(cfg.seed)
     # Training on shorter rows doesn't take away the context that the weights came with.
     context = origin.base_model.get("block_size", 0)
@@ -226,9 +229,18 @@ def make_model(model_class: type[GPT], origin: Origin, cfg: Settings, shapes_onl
     else:
         model = model_class(config)
     if cfg.lora_rank:
-        tokenizer = origin.tokenizer()
-        add_adapters(model, cfg.lora_rank, trains_tables=bool(tokenizer and tokenizer.spec.get("grown")))
+        add_adapters(model, cfg.lora_rank, tokens_to_learn(origin, data))
     return model
+
+
+def tokens_to_learn(origin: Origin, data: Dataset | None) -> list[int]:
+    """Under LoRA. A base model has never seen a template's tokens, nor any characters that it has just gained."""
+    if origin.checkpoint:
+        with origin.checkpoint.open(MODEL) as saved:
+            return saved.get_tensor(LEARNT_IDS).tolist() if LEARNT_IDS in saved.homes else []
+    if data and data.tokenizer.spec.get("grown"):
+        return list(range(data.tokenizer.vocab_size))
+    return data.tokenizer.added_ids if data and (data.tokenizer.template or data.settings.special_tokens) else []
 
 
 def make_record(

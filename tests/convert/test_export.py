@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 import steadygpt
 from model import GPT
+from steadygpt.convert.hf_folder import rounded
 from steadygpt.convert.load import load_saved
 from steadygpt.convert.to_gguf import splitter_name
-from steadygpt.convert.to_hf import rounded
 from steadygpt.errors import BadInput
 
 PROMPT = "the king and café 42"

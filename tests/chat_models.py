@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from helpers import prose
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from steadygpt.convert import to_gguf
 
@@ -103,3 +103,60 @@ def chat(*texts, system=None):
     """The user's turn, the assistant's, and so on."""
     turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
     return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def edit_json(path, **changes):
+    """A change to None removes the key."""
+    content = (json.loads(Path(path).read_bytes()) if Path(path).exists() else {}) | changes
+    Path(path).write_text(json.dumps({k: v for k, v in content.items() if v is not None or k not in changes}))
+
+
+@functools.cache
+def sentencepiece_json():
+    """In the manner of Llama 2's: with byte fallback, a normalizer that spells spaces, and every possible merge."""
+    learnt = [name for name in json.loads(tokenizer_json("zephyr"))["model"]["vocab"] if "\n" not in name]
+    names = list(dict.fromkeys(["<unk>", "<s>", "</s>", *(f"<0x{i:02X}>" for i in range(256)), *learnt]))
+    pairs = [(name[:i], name[i:]) for name in names[259:] for i in range(1, len(name))]
+    merges = [pair for pair in pairs if set(pair) <= set(names)]
+    engine = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges, byte_fallback=True))
+    engine.add_special_tokens(names[:3])
+    engine.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    engine.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    engine.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return engine.to_str()
+
+
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3_ROPE |= {"original_max_position_embeddings": 32, "rope_theta": 100.0}  # so that all three bands occur
+FAMILIES = {  # the model_type, its options, and the tokenizer's settings
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}, {}),
+    "qwen2": ("qwen2", {}, {"bos_token": None, "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}),
+    "mistral": ("mistral", {"sliding_window": None}, {"tokenizer_class": "LlamaTokenizer"}),
+    "llama2": ("llama", {}, {"tokenizer_class": "LlamaTokenizer", "legacy": False, "chat_template": ZEPHYR}),
+}
+
+
+def family_folder(family, folder="model"):
+    """A random model with that family's kind of tokenizer. Returns transformers' own model."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, options, settings = FAMILIES[family]
+    file, names = sentencepiece_json(), {"bos_token": "<s>", "eos_token": "</s>"}
+    if family == "llama3":
+        file = tokenizer_json("llama").replace(r"|\\p{N}|", r"|\\p{N}{1,3}|")
+        names = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
+    elif family == "qwen2":
+        file = tokenizer_json("qwen")
+    engine, settings = Tokenizer.from_str(file), {"tokenizer_class": "PreTrainedTokenizerFast"} | names | settings
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32}
+    shape |= {"intermediate_size": 32, "max_position_embeddings": 128, "vocab_size": engine.get_vocab_size() + 4}
+    shape |= {"bos_token_id": None, "eos_token_id": engine.token_to_id(settings["eos_token"])}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | options)).eval()
+    for weight in model.parameters():
+        weight.data.add_(torch.randn_like(weight) * 0.3)
+    model.save_pretrained(folder)
+    Path(folder, "tokenizer.json").write_text(file, encoding="utf-8")
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
+    return model

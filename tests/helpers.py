@@ -171,7 +171,7 @@ def fork(*examples, **edits):
 @contextlib.contextmanager
 def scripts_of(folder):
     """Run a copy's scripts in this process, which spares each command torch's import."""
-    names = ("model", "train", "sample", "eval")
+    names = ("model", "train", "sample", "eval", "export")
     own = {name: sys.modules.pop(name) for name in names if name in sys.modules}
     try:
         with mock.patch("sys.path", [str(folder.absolute()), *sys.path]):

@@ -1,13 +1,23 @@
+import random
 import re
+import runpy
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from helpers import PASSAGE, ROOT, TINY, fork, ok, prose, run, stock_folder
+from chat_models import chat, chat_folder
+from helpers import PASSAGE, ROOT, TINY, fork, ok, prose, random_model, run, stock_folder
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.testing import assert_close
 
+import sample
 import steadygpt
 from model import GPT
+from steadygpt.data.tokenizer import ByteTokenizer
 
 PROMPTS = ["a", "the king and ", "a", "", prose(4)]  # the last is longer than the context
 
@@ -73,12 +83,108 @@ def test_a_model_of_documents_scores_every_token(text):
     assert len(short) == 7 and len(long) == 140 and short == pytest.approx(expected, abs=1e-5) == long[:7]
 
 
+@settings(max_examples=20)
+@given(
+    st.lists(st.lists(st.integers(0, 256), min_size=1, max_size=12), min_size=1, max_size=4),
+    st.sampled_from([{}, {"arch": "gpt2", "block_size": 7}, {"block_size": 1}]),
+    st.integers(0, 20),
+)
+def test_log_probs_are_those_that_the_samples_were_drawn_with(prompts, design, length):
+    """Past the context too, and with dropout set."""
+    lm = steadygpt.LanguageModel(random_model(257, **{"block_size": 8, "dropout": 0.5} | design), ByteTokenizer({}))
+    lm.tokenizer.other_ends, lm.batch_tokens = list(range(20)), 20
+    with mock.patch("sample.draw", wraps=sample.draw) as draw:
+        lm.model.train()
+        samples = lm.sample(prompts, temperature=1, top_k=0, max_new_tokens=length, seed=0)
+        assert lm.model.drop.training
+    lm.model.eval()
+    steps = [call.args[0].log_softmax(-1) for call in draw.call_args_list]
+    expected = [sum(steps[t][row, i].item() for t, i in enumerate(s.completion_ids)) for row, s in enumerate(samples)]
+    assert lm.log_probs(prompts, [s.completion_ids for s in samples]).tolist() == pytest.approx(expected, abs=1e-3)
+    for prompt, found in zip(prompts, samples, strict=True):
+        has_ended = any(i in lm.tokenizer.ends for i in found.completion_ids[-1:])
+        assert (found.prompt_ids, found.finish) == (prompt, "end_of_text" if has_ended else "length")
+        assert found.text == lm.tokenizer.decode(found.completion_ids[: -1 if has_ended else None])
+
+
+@pytest.mark.parametrize("kind", ["llama", "zephyr"])
+def test_log_probs_of_text_messages_and_ids_and_their_gradient_are_transformers(kind):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    lm = steadygpt.load(chat_folder(kind))
+    theirs, tokenizer = AutoModelForCausalLM.from_pretrained("chat"), AutoTokenizer.from_pretrained("chat")
+    asked = tokenizer.apply_chat_template(chat("a boat"), add_generation_prompt=True).input_ids
+    whole = tokenizer.apply_chat_template(chat("a boat", "the sea")).input_ids
+    answered = whole[: len(whole) - whole[::-1].index(tokenizer.eos_token_id)]
+    cases = [  # a prompt and a completion, and the ids of the prompt and of both
+        ("the king", " went", tokenizer("the king").input_ids, tokenizer("the king went").input_ids),
+        ("the king", "?!", tokenizer("the king").input_ids, tokenizer("the king?!").input_ids),
+        (chat("a boat"), chat("", "the sea")[1:], asked, answered),
+        (chat("a boat"), tokenizer.decode(answered[len(asked) - 1 : -1])[-8:].lstrip("\n"), asked, answered[:-1]),
+        (torch.tensor([7, 8]), (9, 10), [7, 8], [7, 8, 9, 10]),
+    ]
+    prompts, completions, _, _ = zip(*cases, strict=True)
+    expected = []
+    for _, _, prompt, ids in cases:
+        logits = theirs(torch.tensor([ids])).logits[0, len(prompt) - 1 : -1]
+        expected.append(-F.cross_entropy(logits, torch.tensor(ids[len(prompt) :]), reduction="sum"))
+    found = lm.log_probs(prompts, completions)
+    assert_close(found, torch.stack(expected))
+    assert_close(lm.log_probs(prompts[2], completions[2]), found[2])
+    (found.sum() + sum(expected)).backward()
+    assert_close(lm.model.blocks[0].mlp.down.weight.grad, theirs.model.layers[0].mlp.down_proj.weight.grad)
+    assert lm.sample(chat("a boat"), max_new_tokens=1).prompt_ids == asked
+
+
+def test_only_the_first_call_checks_the_model_until_it_is_changed(trained, capsys):
+    lm = steadygpt.load(trained)
+    lm.generate("a", max_new_tokens=1)
+    with mock.patch("copy.deepcopy", side_effect=AssertionError):
+        lm.sample("a", max_new_tokens=2), lm.score("ab"), lm.log_probs("a", "a")
+    assert "falls back" not in capsys.readouterr().err
+    lm.model.blocks[0].mlp.register_forward_pre_hook(lambda module, inputs: inputs[0].cumsum(1))
+    ids = lm.tokenizer.encode_prompt("the") + lm.sample("the", max_new_tokens=9, temperature=0).completion_ids
+    assert lm.model(torch.tensor([ids[:-1]]))[0, 2:].argmax(-1).tolist() == ids[3:]
+    assert "the KV cache falls back" in capsys.readouterr().err
+
+
+def test_every_script_opens_a_saved_model(trained, text):
+    lm = steadygpt.load(trained)
+    lm.save("saved")
+    lm.model.head.weight.data *= 2
+    lm.save("saved")
+    greedy = ["--start=the", "--temperature=0", "--num_samples=1", "--max_new_tokens=20", "--json"]
+    result = ok("sample", "--out_dir=saved", *greedy)
+    assert (
+        result.json["completion"] == lm.generate("the", temperature=0, max_new_tokens=20) and "warn" not in result.err
+    )
+    assert_close(steadygpt.load("saved").model.state_dict(), lm.model.state_dict(), atol=0, rtol=0)
+    ok("train", "--init_from=saved", text, "--max_iters=1", "--dtype=float32")
+    ok("export", "--init_from=saved", "--to=hf")
+    assert ok("eval", "--init_from=saved", text).json == pytest.approx(ok("eval", "--init_from=hf", text).json)
+
+
+@pytest.mark.parametrize("name", ["dpo", "grpo"])
+def test_an_example_script_raises_its_measure(trained, name):
+    script, lm = runpy.run_path(str(ROOT / f"examples/{name}.py")), steadygpt.load(trained)
+    script["train"].__globals__.update(STEPS=8, LEARNING_RATE=2e-3, reward=lambda text: text.count("e"))
+    torch.manual_seed(0), random.seed(0)
+    before = script["measure"](lm)
+    script["train"](lm)
+    assert script["measure"](lm) > before + 0.1 * abs(before)
+
+
 @pytest.mark.parametrize(
     ("call", "said"),
     [
         (lambda lm: lm.generate(["a"], temperature=-1), "temperature must be a number >= 0"),
         (lambda lm: lm.generate(["a"], max_tokens=1), "no option max_tokens"),
-        (lambda lm: lm.generate([[1, 2]]), "list of strings"),
+        (lambda lm: lm.generate([1.5]), "a string, a list of messages or a list of ids"),
+        (lambda lm: lm.sample([[1], []]), "at least one id"),
+        (lambda lm: lm.log_probs(["a"], [[-1]]), "-1 is no id"),
+        (lambda lm: lm.log_probs(["a", "b"], "ab"), "one completion for each"),
+        (lambda lm: lm.log_probs("a", chat("a", "b")[1:]), "follows a prompt in messages"),
+        (lambda lm: lm.save(ROOT), "Choose another folder"),
         (lambda lm: lm.score(["Ω"]), "not in the vocabulary"),
         (lambda lm: steadygpt.load("nowhere"), "nothing at nowhere"),
         (lambda lm: steadygpt.load("nowhere", device="tpu"), "not on this machine"),

@@ -63,6 +63,12 @@ def test_sample_py_and_the_api_answer(tuned):
         lm.generate([{"role": "pirate", "content": "a"}])
 
 
+def test_the_exact_task_wants_the_whole_answer(tuned):
+    records = [{"messages": messages} for messages in CHATS] + [{"prompt": "queen", "response": "a caf"}]
+    flags = [f"--out_dir={tuned[0]}", "--task=exact", f"--task_file={write_records('task.jsonl', records)}"]
+    assert ok("eval", *flags).json["accuracy"] == ok("eval", *flags, "--quantize=int8").json["accuracy"] == 3 / 4
+
+
 def test_the_exports_answer_alike_and_keep_what_the_model_came_with(tuned):
     from transformers import AutoTokenizer, pipeline
 
@@ -129,7 +135,7 @@ def test_a_long_conversation_forgets_its_oldest_turns_and_ctrl_c_stops_one_reply
 
     with mock.patch.object(sample, "complete", watched):
         result = talk("FIRST\n\n" + f"{'x' * 90}\n" * 5, f"--out_dir={tuned[0]}", "--system=RULE", *GREEDY)
-    assert len(prompts) == 6 and "oldest exchange is forgotten" in result.err and "sees only" not in result.err
+    assert len(prompts) == 6 and "oldest exchange is forgotten" in result.err and "warning" not in result.err
     assert "FIRST" in prompts[1] and "FIRST" not in prompts[-1] and "RULE" in prompts[-1]
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PASSAGE, ok, prose, refused, stock_folder
+from chat_models import chat, chat_folder
+from helpers import PASSAGE, TINY, ok, prose, refused, stock_folder, write_records
 
 from model import GPT
 from steadygpt.convert.load import load_saved
@@ -64,3 +65,34 @@ def test_tasks_equal_scoring_one_example_at_a_time(trained):
     assert found["accuracy"] == sum(b > a for a, b, _ in scores) / len(pairs)
     assert found["accuracy_norm"] == sum(b / n > a for a, b, n in scores) / len(pairs) != found["accuracy"]
     assert "line 1: not a lambada example" in refused("eval", "--task=lambada", "--task_file=task.jsonl")
+
+
+@pytest.mark.parametrize("in_template", [True, False])
+def test_choices_are_asked_in_a_chat_models_template(in_template):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder, nats = chat_folder("llama"), 0
+    theirs, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    records = [{"ctx": "the king", "endings": ["went", "a boat"], "label": label} for label in (0, 1)]
+    asked = tokenizer.apply_chat_template(chat("the king"), add_generation_prompt=True).input_ids
+    prompt = asked if in_template else tokenizer("the king").input_ids
+    for ending in records[0]["endings"]:
+        ids = tokenizer(ending if in_template else f" {ending}", add_special_tokens=False).input_ids
+        labels = torch.tensor([[-100] * len(prompt) + ids])
+        nats += theirs(torch.tensor([prompt + ids]), labels=labels).loss.item() * len(ids)
+    flags = [
+        "--task=choices",
+        f"--task_file={write_records('task.jsonl', records)}",
+        *["--chat=false"] * (not in_template),
+    ]
+    assert math.log(ok("eval", f"--init_from={folder}", *flags).json["perplexity"]) == pytest.approx(nats / 2)
+
+
+def test_exact_scores_the_first_line_of_a_plain_models_greedy_answer():
+    Path("my.txt").write_text("one: a\ntwo: bb\n" * 200)
+    ok("train", *TINY, "--dataset=my.txt", "--max_iters=40", "--eval_interval=40")
+    records = [{"q": q, "a": a} for q, a in [("one:", "a"), ("two:", "bb"), ("two:", "b"), ("one:", "a\ntwo: bb")]]
+    flags = ["--task=exact", f"--task_file={write_records('task.jsonl', records)}"]
+    found = ok("eval", *flags, "--prompt_key=q", "--response_key=a").json
+    assert (found["accuracy"], found["examples"]) == (3 / 4, 4)
+    assert "needs a prompt and a response" in refused("eval", *flags, "--text_key=q")

@@ -195,7 +195,7 @@ def test_grouped_heads_reach_torch_only_where_flash_attention_takes_them(kind, p
     assert set(calls) == {(4, 2 if kind == "H100" else 4, False), (4, 4, True)}
 
     calls.clear()
-    use_kernels(model, candidates(device, 32, training=False), lazy_trial(model, 2, 8, CPU), CPU)
+    use_kernels(model, candidates(device, 32, training=False), lazy_trial(model, True, CPU), CPU)
     calls.clear()  # of the trial
     settings = {"temperature": 0, "max_new_tokens": 20, "num_samples": 2}
     assert generated(model, [1, 2, 3], **settings) == generated(plain, [1, 2, 3], **settings)

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from model import GPT, IGNORE, SIZES, GPTConfig, add_loss
 from steadygpt.convert.to_hf import stock_model
-from steadygpt.data.tokenizer import ByteTokenizer
 
 DESIGNS = [
     {},
@@ -27,7 +26,7 @@ def test_agrees_with_transformers(design):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model = random_model(257, **design)
-    config, weights = stock_model(model, ByteTokenizer({}))
+    config, weights = stock_model(model)
     theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).eval()
     missing, unexpected = theirs.load_state_dict(weights, strict=False)
     assert set(missing) <= {"lm_head.weight"} and not unexpected

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 from pathlib import Path
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch.testing import assert_close
 
-from sample import Completion, Sampling, draw, generate, generate_each, penalize
+from sample import Completion, Sampling, complete, draw, generate, generate_each, penalize
 from steadygpt.data.tokenizer import ByteTokenizer
 from steadygpt.fast.inference import InferenceSettings
 
@@ -66,7 +67,38 @@ def test_the_repetition_penalty_is_transformers():
     from transformers import RepetitionPenaltyLogitsProcessor
 
     logits, seen = torch.randn(3, 20, generator=seeded()), torch.randint(20, (3, 15), generator=seeded())
-    assert_close(penalize(logits, seen, 1.3), RepetitionPenaltyLogitsProcessor(1.3)(seen, logits))
+    expected, end = RepetitionPenaltyLogitsProcessor(1.3)(seen, logits), seen[0, :1]
+    assert_close(penalize(logits, seen, 1.3, ends=end[:0]), expected)
+    expected[:, end] = logits[:, end]
+    assert_close(penalize(logits, seen, 1.3, ends=end), expected)
+
+
+def test_the_repetition_penalty_spares_an_end_token_that_the_prompt_has():
+    model, tokenizer = random_model(257), ByteTokenizer({})
+    scores = torch.zeros(320).index_put([torch.tensor([256, 97])], torch.tensor([2.0, 1.9]))
+    model.head.register_forward_hook(lambda module, inputs, logits: scores.expand_as(logits))
+    options = Sampling(temperature=0, repetition_penalty=2, num_samples=1)
+    *_, (sample,) = complete(model, tokenizer, [256], options, CPU)
+    assert (sample.text, sample.finish) == ("", "end_of_text")
+
+
+def test_memory_follows_the_tokens_drawn_and_growing_changes_none():
+    model, caches = random_model(block_size=2000, n_layer=1), []
+    model.blocks[0].register_forward_pre_hook(lambda module, inputs: caches.append(inputs[2]))
+    steps = generate(model, [1, 2], Sampling(max_new_tokens=10**15, num_samples=1, temperature=0), CPU)
+    tokens = torch.cat([torch.tensor([[1, 2]]), *itertools.islice(steps, 520)], dim=1)
+    assert caches[0].untyped_storage().nbytes() * 2 == caches[-1].untyped_storage().nbytes() == 1028 * 2 * 32 * 4
+    logits = model(tokens[:, :-1])[0, 1:]
+    assert_close(logits.gather(1, tokens[0, 2:, None])[:, 0], logits.amax(1))
+
+
+@pytest.mark.parametrize(
+    ("length", "said"),
+    [(40, "last 32 of the prompt's 40"), (32, "After 1 new"), (24, "After 9 new"), (23, None), (9, None)],
+)
+def test_the_warning_about_a_long_prompt_names_the_halved_context(trained, length, said):
+    err = ok("sample", f"--out_dir={trained}", f"--start={'a' * length}", "--max_new_tokens=10").err
+    assert said in err and "cut to its last 16 tokens" in err if said else "warning" not in err
 
 
 @pytest.mark.parametrize("design", [{}, {"n_kv_head": 1}, {"arch": "gpt2"}], ids=str)
@@ -148,6 +180,8 @@ def test_the_command(trained):
     assert samples(*flags, "--index_dtype=int32") == first != samples(*flags, "--seed=2")
     for whole, cut in zip(first, samples(*flags, "--stop=.", "--stop=sea"), strict=True):
         assert cut["completion"] == whole["completion"].partition(".")[0].partition("sea")[0]
+    lines = [sample["completion"] for sample in samples(*flags, "--stop=\\n")]
+    assert lines == [sample["completion"].partition("\n")[0] for sample in first] != [s["completion"] for s in first]
     streamed = ok("sample", *flags, "--num_samples=1").out
     assert streamed == "the king" + samples(*flags, "--num_samples=1")[0]["completion"] + "\n"
 

@@ -51,7 +51,7 @@ def test_a_run_on_a_secret_url_trains_resumes_and_leaks_nothing(host, form):
     assert state("again") == state("out/my") and recorded("out/my")["dataset"].startswith(f"http://{host}/my.txt?")
     wrong = call("train", *TINY, dataset + "wrong" * ("@" not in form), "--val_dataset=" + dataset[10:] + ".gone")
     shutil.rmtree("data")
-    assert "Pass the whole URL again" in refused("eval", "--out_dir=out/my")
+    assert "Pass the whole URL again" in refused("train", "--init_from=resume", "--out_dir=out/my")
     assert_no_leak(*results, wrong, ok("eval", "--out_dir=out/my", dataset))
 
 

@@ -78,7 +78,7 @@ class InferenceSettings(Device):
         trial = lazy_trial(model, decodes, device)
         use_kernels(prepared, candidates(device, model.config.block_size, training=False), trial, device)
         if decodes:
-            vars(prepared)["uses_cache"] = passes("the KV cache", lambda: cache_agrees(trial(), ragged=False), device)
+            vars(prepared)["uses_cache"] = check_cache(trial, device, ragged=False)
         if device.rounds or (device.device == "cpu" and count_weights(model) >= SMALL):
             one_row = one_row and uses_cache(prepared)  # without a cache, each token reads the whole context
             quick = copy_with(prepared, lambda p: p.data, device.where)
@@ -170,18 +170,22 @@ def use_kernels(model: GPT, kernels: list[Kernel], trial: Callable[[], Trial], d
 
 
 @torch.no_grad()
-def cache_agrees(trial: Trial, ragged: bool) -> bool:
+def cache_agrees(trial: Trial, ragged: bool, padded: bool) -> bool:
     """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features).
-    `ragged`: the prompts of a batch may differ in length."""
+    `ragged`: a batch's prompts may differ in length. `padded`: the cache's empty slots are read too, as on a GPU."""
     model, tokens, length = trial.model, trial.tokens, trial.tokens.size(1)
     last = [0, 1], [length - 1, length // 2 if ragged else length - 1]  # the token that each row decodes
     slots = torch.arange(length, device=tokens.device)[None]
-    cache = model.new_cache(2, length if tokens.is_cpu else 2 * length, torch.float32)  # a GPU reads empty slots too
+    cache = model.new_cache(2, 2 * length if padded else length, torch.float32)
     stale = tokens.clone()
     stale[last] = (tokens[last] + 1) % model.config.vocab_size  # so that decoding must write its own slot
     model.features(stale, slots, cache[..., :length, :])
     x = model.features(tokens[last][:, None], slots[0, last[1]][:, None], cache)
     return close(model.logits(x[:, -1]), trial.logits[last], 1e-4)
+
+
+def check_cache(trial: Callable[[], Trial], device: Device, ragged: bool) -> bool:
+    return passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded=device.device != "cpu"), device)
 
 
 @torch.no_grad()
@@ -201,7 +205,7 @@ def check_shortcuts(model: GPT) -> None:
         device = Device(str(model.embed.weight.device), "float32")
         trial = lazy_trial(model, True, device)
         vars(model).update(
-            uses_cache=passes("the KV cache", lambda: cache_agrees(trial(), ragged=True), device),
+            uses_cache=check_cache(trial, device, ragged=True),
             spares_head=passes("the head on scored positions alone", lambda: head_stands_alone(trial()), device),
             _checked_structure=structure,
         )

@@ -1,10 +1,12 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, fork, llama_server, needs_llama_cpp, ok, refused, run
+from chat_models import tokenizer_json
+from helpers import TINY, WORDS, fork, llama_server, needs_llama_cpp, ok, refused, scripts_of
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -12,7 +14,7 @@ import steadygpt
 from model import GPT
 from steadygpt.convert.hf_folder import rounded
 from steadygpt.convert.load import load_saved
-from steadygpt.convert.to_gguf import splitter_name
+from steadygpt.data.vocabularies import words_file
 from steadygpt.errors import BadInput
 
 PROMPT = "the king and café 42"
@@ -106,11 +108,6 @@ def test_the_chat_template_travels():
     assert ids == load_saved("out/qa").tokenizer.encode_prompt("say é")
 
 
-def test_a_tokenizer_that_gguf_cant_express_is_named():
-    with pytest.raises(BadInput, match="--format=hf"):
-        splitter_name({"pre_tokenizer": {"type": "Metaspace"}, "normalizer": None})
-
-
 def test_an_export_replaces_only_an_export_and_only_on_request(trained):
     ok("export", f"--out_dir={trained}", "--to=hf")
     assert "--overwrite=true" in refused("export", f"--out_dir={trained}", "--to=hf")
@@ -120,5 +117,28 @@ def test_an_export_replaces_only_an_export_and_only_on_request(trained):
 
 
 def test_an_edited_model_is_refused(trained):
-    result = run(fork(model=[("F.silu(gate)", "F.gelu(gate)")]) / "export.py", f"--out_dir={trained}", "--to=hf")
-    assert result.status == 2 and "no longer matches the stock class" in result.err and not Path("hf").exists()
+    with scripts_of(fork(model=[("F.silu(gate)", "F.gelu(gate)")])):
+        assert "no longer matches the stock class" in refused("export", f"--out_dir={trained}", "--to=hf")
+    assert not Path("hf").exists()
+
+
+def test_heads_that_dont_divide_the_width_load_in_transformers(text):
+    from transformers import AutoModelForCausalLM
+
+    flags = [*TINY, text, "--max_iters=4", "--qk_norm=false", "--n_head=3", "--head_dim=8", "--tokenizer=byte"]
+    ok("train", *flags)
+    ok("export", "--to=hf")
+    ids = torch.tensor([list(PROMPT.encode())])
+    assert_close(AutoModelForCausalLM.from_pretrained("hf")(ids).logits, steadygpt.load().model(ids))
+    ok("train", *flags, "--bias=true", "--out_dir=out/biased")
+    assert "--format=hf_code" in refused("export", "--to=biased")
+
+
+@pytest.mark.parametrize("flag", ["--bias=true", "--tokenizer=metaspace.json", "--tokenizer=words.json"])
+def test_a_refused_gguf_gives_advice_that_can_be_followed(text, flag):
+    Path("metaspace.json").write_text(tokenizer_json("zephyr"), encoding="utf-8")
+    Path("words.json").write_text(json.dumps(words_file(["<unk>", *WORDS])))
+    ok("train", *TINY, text, "--max_iters=1", flag)
+    advice = re.search(r"--format=\S+ --to=\w+", refused("export", "--to=my.gguf"))[0]
+    ok("export", *advice.split())
+    assert Path("FOLDER/config.json").exists() and not Path("my.gguf").exists()

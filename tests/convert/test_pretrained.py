@@ -60,7 +60,10 @@ def test_a_local_folder_of_each_kind(kind, options):
     [
         ({"model_type": "mamba"}, "mamba"),
         ({"hidden_act": "relu"}, "hidden_act=relu"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"model_type": "mistral", "sliding_window": 47}, "sliding_window"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding_window"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"layer_types": ["sliding_attention"]}, "sliding_window"),
         ({"num_hidden_layers": 1}, "layers.1"),

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +19,7 @@ from steadygpt.data.chat_template import BREAK, KEEP, render_template
 from steadygpt.data.dataset import open_dataset
 from steadygpt.data.hub import hub_folder
 from steadygpt.data.model_tokenizer import folder_tokenizer
+from steadygpt.data.template_process import render_within_limits, start_process
 from steadygpt.keys import DataSettings
 
 PARTS = ["the", " king", "é", "'s", " ", "  ", "\n", "\n\n", "42", ".", "<", "|>", "{{ 1 }}", "user", "{}", '"']
@@ -25,6 +28,7 @@ EXCHANGES = st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=3)
 CHATS = st.builds(lambda pairs, system: chat(*sum(pairs, ()), system=system), EXCHANGES, st.none() | WORDS)
 NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content + eos_token }}{% endfor %}"
 TOOL_CALLS = ROOT / "tests/fixtures/cases/tool_calls.jsonl"
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on memory")
 
 
 @pytest.fixture(scope="module", params=[*KINDS, pytest.param("smol", marks=pytest.mark.hub)])
@@ -79,7 +83,7 @@ def test_a_long_chat_is_rendered_in_linear_time_to_the_same_tokens(pair, templat
     messages[2]["weight"] = messages[20]["weight"] = 0
     with mock.patch("steadygpt.data.chat_template.render_template", wraps=render_template) as render:
         found = trained_on([{"messages": messages}], ours)
-    is_linear = sum(len(call.args[1]) for call in render.call_args_list) < 8 * len(messages)
+    is_linear = sum(len(call.args[2]) for call in render.call_args_list) < 8 * len(messages)
     assert is_linear == (ours.chat not in (QWEN, NUMBERED))
     shutil.rmtree("data")
     monkeypatch.setattr("steadygpt.data.chat_template.FEW_TURNS", 99)
@@ -149,12 +153,36 @@ def test_each_turns_reasoning_is_learnt_though_later_turns_dont_see_it():
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ cycler.__init__.__globals__.os.mkdir('ran') }}", "unsafe"),
         ("{% if %}", "template fails"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "limit of 0.3 seconds"),
+        ("{{ 9 ** (9 ** 9) }}", "limit of 0.3 seconds"),
+        ("{{ 'a' * 10 ** 6 }}", "10 times as long"),
+        pytest.param("{{ messages[0].role | center(10 ** 10) }}", "1 GB of memory", marks=needs_linux),
     ],
 )
-def test_a_template_that_cant_be_masked_or_run_is_refused(template, said):
+def test_a_template_that_cant_be_masked_or_run_is_refused(template, said, monkeypatch):
+    if "seconds" in said:
+        monkeypatch.setattr("steadygpt.data.template_process.MAX_SECONDS", 0.3)
     write_records("a.jsonl", [{"messages": chat(str(i), "b")} for i in range(9)])
     message = refused("train", "--dataset=a.jsonl", f"--init_from={chat_folder('zephyr', template)}")
     assert said in message and "a.jsonl, line 1" in message and not Path("ran").exists()
+
+
+def test_a_template_runs_only_for_a_chat(text):
+    model = f"--init_from={chat_folder('llama')}"
+    with mock.patch("steadygpt.data.chat_template.render_template", side_effect=AssertionError):
+        ok("sample", model, "--max_new_tokens=2")
+        ok("train", model, text, "--documents=line", "--max_iters=1", "--block_size=32")
+        ok("eval")
+        ok("export", "--to=hf")
+        with pytest.raises(AssertionError):
+            ok("sample", "--chat", "--start=a")
+
+
+def test_after_ctrl_c_in_a_template_the_next_chat_gets_its_own_text():
+    process = start_process(os.getpid())
+    with mock.patch.object(process, "stdout", **{"readline.side_effect": KeyboardInterrupt}):
+        pytest.raises(KeyboardInterrupt, render_within_limits, "{{ a }}", {"a": "first"})
+    assert render_within_limits("{{ a }}", {"a": "second"}) == "second"
 
 
 def test_what_a_template_leaves_out_is_named():
@@ -177,7 +205,9 @@ def test_a_base_model_stops_at_its_templates_end_token_wherever_the_template_is_
         names = {"eos_token": {"content": "<|endoftext|>"}, "chat_template": template}
         (folder / "tokenizer_config.json").write_text(json.dumps(names))
         tokenizer = load_saved("chat").tokenizer
-        assert (tokenizer.chat, tokenizer.ends) == (QWEN, [0, 1])
+        assert (tokenizer.chat, tokenizer.ends) == (QWEN, [0])
+        tokenizer.encode_chat(chat("a"))
+        assert tokenizer.ends == [0, 1]
 
 
 def test_a_templated_text_gets_no_second_opening_or_end(pair):

@@ -25,6 +25,7 @@ class Hub:
 
     def __init__(self):
         self.commits, self.branches, self.downloads = {}, {}, []
+        self.is_gated = False
 
     def push(self, files, branch="main"):
         self.branches[branch] = commit = hashlib.sha1(repr((files, len(self.commits))).encode()).hexdigest()
@@ -58,6 +59,8 @@ def hub(monkeypatch):
                 status, headers = 200, {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": commit}
             except KeyError:
                 status, headers, body = 404, {"X-Error-Code": "RevisionNotFound"}, b""
+            if repository.is_gated and "/resolve/" in self.path:
+                status, headers, body = 401, {"X-Error-Code": "GatedRepo"}, b""
             self.send_response(status)
             for header in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(*header)
@@ -76,6 +79,13 @@ def hub(monkeypatch):
         assert hf_hub_url("a/b", "c").startswith(url) and hf_api.HfApi().endpoint == url
         repository.url = url
         yield repository
+
+
+def test_a_gated_model_gets_advice(hub):
+    hub.push({"config.json": "{}"})
+    hub.is_gated = True
+    said = refused("sample", "--init_from=a/b")
+    assert "Accept its licence at https://huggingface.co/a/b" in said and "hf auth login" in said
 
 
 def go_offline(monkeypatch):

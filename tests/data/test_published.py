@@ -145,7 +145,7 @@ def test_every_start_says_what_is_read_and_what_is_not():
     said = "training on: train.jsonl|validating on: valid.jsonl|left out: test.jsonl, .notes|field id is not used: 99"
     said += "|without a text or a response skipped: 1|also in validation: 1"
     train = ["train", *TINY, "--dataset=set"]
-    for command in (["prepare", "--dataset=set"], [*train, "--stop_at=4"], train, ["eval"]):
+    for command in (["prepare", "--dataset=set"], [*train, "--stop_at=4"], train, ["eval", "--dataset=set"]):
         err = ok(*command).err
         assert all(err.count(line) == 1 for line in said.split("|")), err
 

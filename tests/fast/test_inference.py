@@ -37,7 +37,7 @@ def reads_a_weight(model):
 
 
 def hooks_a_layer(model):
-    model.head.register_forward_hook(lambda module, inputs, logits: 30 * torch.tanh(logits / 30))
+    model.head.register_forward_pre_hook(lambda module, inputs: 30 * torch.tanh(inputs[0] / 30))
 
 
 def mixes_precisions(model):
@@ -65,14 +65,22 @@ def test_the_layers_step_aside_for_an_edit_that_they_would_lose(edit, capsys):
     assert capsys.readouterr().err.count("falls back") == 1 and device.dtype == "float32"
 
 
+def test_a_layer_with_a_hook_is_kept_and_the_others_are_still_replaced():
+    model, tokens = random_model(), torch.randint(70, (2, 8))
+    model.head.register_forward_hook(lambda module, inputs, logits: logits.tanh())
+    prepared, device = InferenceSettings("cpu", "bfloat16").prepare(model)
+    assert_close(prepared(tokens), model(tokens), atol=0.1, rtol=0)
+    assert device.dtype == "bfloat16" and type(prepared.blocks[0].mlp.up) is not nn.Linear
+
+
 def test_attention_that_ignores_the_mask_is_caught_where_empty_slots_are_read():
     model = random_model()
     for block in model.blocks:
         block.attn.attend = lambda q, k, v, **_: F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1)
-    trial = lazy_trial(model, 2, 8, CPU)()
+    trial = lazy_trial(model, True, CPU)()
     assert cache_agrees(trial, ragged=False, padded=False)
     assert not cache_agrees(trial, ragged=True, padded=False) and not cache_agrees(trial, ragged=False, padded=True)
-    assert cache_agrees(lazy_trial(random_model(), 2, 8, CPU)(), ragged=True, padded=True)
+    assert cache_agrees(lazy_trial(random_model(), True, CPU)(), ragged=True, padded=True)
 
 
 def shifts_tokens(model):

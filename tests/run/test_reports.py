@@ -44,11 +44,11 @@ def test_eval_splits_the_runs_own_data_as_training_did_wherever_it_lies(text):
 
 def test_eval_says_when_the_data_or_its_split_has_changed(text):
     ok("train", *TINY, text)
-    assert "has changed since training" in ok("eval", "--val_fraction=0.5").err
+    assert "has changed since training" in ok("eval", text, "--val_fraction=0.5").err
     assert "has changed since" in ok("train", text, f"--init_from={RUN}", "--val_fraction=0.5", "--eval_only=true").err
     assert "the data has changed" in ok("train", f"--out_dir={RUN}", "--val_fraction=0.5", "--eval_only=true").err
     Path("my.txt").write_text(prose()[::-1], encoding="utf-8")
-    assert "has changed since training" in ok("eval").err
+    assert "has changed since training" in ok("eval", text).err and "changed" not in ok("eval").err
 
 
 def test_evals_own_keys_oust_the_runs():
@@ -121,8 +121,8 @@ def test_a_run_never_hides_its_data(out_dir):
 def test_moved_data_gets_a_hint_that_works(text):
     ok("train", *TINY, text, "--stop_at=4")
     os.rename("my.txt", "new.txt")
+    assert "--dataset=NEW" in refused("train", "--init_from=resume")
     for script, flags in (("eval", []), ("train", ["--init_from=resume"])):
-        assert "--dataset=NEW" in refused(script, *flags)
         assert "warning" not in ok(script, *flags, "--dataset=new.txt", f"--out_dir={RUN}").err
 
 

@@ -102,6 +102,12 @@ def decode(o: Options, folder: Path) -> Rows:
         yield Row(work, t["ours"], *peer, 2.5, bytes=read, tokens=rows * decoding.NEW)
 
 
+def api(o: Options, folder: Path) -> Rows:
+    """What a call of the Python API costs, after the first."""
+    t = alternate({"ours": partial(decoding.one_token, True), "plain": partial(decoding.one_token, False)}, 30)
+    yield Row("lm.generate, one token of GPT-2", t["ours"], "a plain forward pass", t["plain"], 0.5)
+
+
 def int8(o: Options, folder: Path) -> Rows:
     """The same with int8 weights, and what precision does to perplexity."""
     rivals: dict[str, Any] = {"ours": partial(decoding.ours, 1, {"device": "cpu", "quantize": "int8"})}
@@ -241,6 +247,6 @@ CASES: dict[str, Any] = {
     **{f"step_{name}": partial(step, name) for name in SHAPES},
     **{
         case.__name__: case
-        for case in (baseline_step, decode, int8, long_decode, top_k, sample, int32, padding, prepare, save, gpu)
+        for case in (baseline_step, decode, api, int8, long_decode, top_k, sample, int32, padding, prepare, save, gpu)
     },
 }

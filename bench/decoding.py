@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import sample
+import steadygpt
 from bench.harness import Timing, Work, run_command
 from model import GPT, GPTConfig
 from steadygpt.convert.load import load_saved
@@ -28,6 +29,14 @@ def ours(rows: int, settings: dict[str, Any], shape: dict[str, Any] | None = Non
     tokenizer.pieces, tokenizer.eot = [b"x"] * model.config.vocab_size, None
     s = sample.Sampling(num_samples=rows, max_new_tokens=new)
     return lambda: list(sample.complete(model, tokenizer, [i % model.config.vocab_size for i in PROMPT], s, device))
+
+
+def one_token(through_api: bool) -> Work:
+    """GPT-2's next token after a prompt of one."""
+    lm, ids = steadygpt.load("gpt2", device="cpu"), torch.tensor([PROMPT[:1]])
+    return (
+        (lambda: lm.generate(PROMPT[:1], max_new_tokens=1)) if through_api else torch.no_grad()(lambda: lm.model(ids))
+    )
 
 
 def transformers(rows: int, dtype: torch.dtype) -> Work:

@@ -23,8 +23,8 @@ from steadygpt.convert.to_hf_code import write_with_code
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice
-from steadygpt.fast.inference import InferenceSettings, check_shortcuts
-from steadygpt.fast.linear import HalfProducts
+from steadygpt.fast.inference import SMALL, InferenceSettings, check_shortcuts, count_weights
+from steadygpt.fast.linear import QuickProducts, blas_is_slow
 from steadygpt.likelihood import Likelihood, Pair, likelihoods
 from steadygpt.optim.lora import merge_adapters
 from steadygpt.prompts import as_list, encode_pair, encode_prompt, is_batch
@@ -131,7 +131,8 @@ class LanguageModel:
         settings = typed(InferenceSettings, device=self.model.embed.weight.device, dtype=dtype_name(self._dtype))
         device = settings.suited_to(self.model)
         check_shortcuts(self.model)
-        with HalfProducts(device.floats, self.model.head.weight) if device.rounds else contextlib.nullcontext():
+        pays = device.rounds or (device.device == "cpu" and blas_is_slow() and count_weights(self.model) >= SMALL)
+        with QuickProducts(device.floats, self.model.head.weight) if pays else contextlib.nullcontext():
             yield Device(device.device, "float32")
 
 

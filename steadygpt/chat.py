@@ -15,7 +15,7 @@ from steadygpt.completion import Completion, show
 from steadygpt.data.chat_template import Message
 from steadygpt.data.opening import open_text
 from steadygpt.data.tokenizer import Tokenizer
-from steadygpt.errors import BadInput, notice
+from steadygpt.errors import BadInput, notice, notice_once
 
 if TYPE_CHECKING:
     from sample import Sampling
@@ -72,9 +72,9 @@ def warn_if_too_long(prompt: list[int], new_tokens: int, block_size: int) -> Non
     cut = f"the full context is cut to its last {half} tokens"
     if room < 1:
         seen = f"the first new token sees only the last {block_size} of the prompt's {len(prompt)} tokens"
-        notice(f"warning: {seen}. After it, {cut}.")
+        notice_once(f"warning: {seen}. After it, {cut}.")
     elif len(prompt) > half and new_tokens > room:
-        notice(f"warning: the prompt takes {len(prompt)} of {block_size} tokens. After {room} new ones, {cut}.")
+        notice_once(f"warning: the prompt takes {len(prompt)} of {block_size} tokens. After {room} new ones, {cut}.")
 
 
 def typed_lines() -> Iterator[str]:

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from chat_models import chat, chat_folder
-from helpers import PASSAGE, ROOT, TINY, fork, ok, prose, random_model, run, stock_folder
+from helpers import PASSAGE, ROOT, TINY, fork, gradients, ok, prose, random_model, run, stock_folder
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -18,6 +18,8 @@ import sample
 import steadygpt
 from model import GPT
 from steadygpt.data.tokenizer import ByteTokenizer
+from steadygpt.fast.linear import product
+from steadygpt.fast.stand_in import close
 
 PROMPTS = ["a", "the king and ", "a", "", prose(4)]  # the last is longer than the context
 
@@ -134,6 +136,21 @@ def test_log_probs_of_text_messages_and_ids_and_their_gradient_are_transformers(
     (found.sum() + sum(expected)).backward()
     assert_close(lm.model.blocks[0].mlp.down.weight.grad, theirs.model.layers[0].mlp.down_proj.weight.grad)
     assert lm.sample(chat("a boat"), max_new_tokens=1).prompt_ids == asked
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
+def test_the_quick_products_give_the_plain_log_probs_and_gradients(dtype, tolerance):
+    model, pair = random_model(257, arch="gpt2"), (["the", "a"], [" king", " boat"])
+    plain = steadygpt.LanguageModel(model, ByteTokenizer({"kind": "byte"})).log_probs(*pair)
+    with (
+        mock.patch.multiple("steadygpt.api", SMALL=0, blas_is_slow=lambda: True),
+        mock.patch("steadygpt.fast.linear.product", wraps=product) as products,
+    ):
+        quick = steadygpt.LanguageModel(model, ByteTokenizer({"kind": "byte"}), dtype).log_probs(*pair)
+    assert [call.args[1].dtype for call in products.call_args_list] == [getattr(torch, dtype)] * 8 + [torch.float32]
+    assert close(quick, plain, tolerance) and close(
+        gradients(model, quick.sum()), gradients(model, plain.sum()), tolerance
+    )
 
 
 def test_only_the_first_call_checks_the_model_until_it_is_changed(trained, capsys):

@@ -162,22 +162,6 @@ class CentredHead(nn.Module):
         return logits if self.outliers is None else logits.add_(x[..., self.outliers] @ self.exact)
 
 
-class HalfProducts(TorchFunctionMode):
-    """While it is active, a model's linear layers multiply in half precision. The model stays as it is, and can be
-    differentiated. Unlike autocast, this casts each weight once even in inference mode, and spares the head."""
-
-    def __init__(self, dtype: torch.dtype, head: Tensor) -> None:
-        super().__init__()
-        self.dtype, self.head = dtype, head
-        self.cast = functools.cache(lambda weight: None if weight is None else weight.to(dtype))
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and not kwargs and isinstance(args[1], nn.Parameter) and args[1] is not self.head:
-            x, *weights = args
-            return F.linear(x.to(self.dtype), *map(self.cast, weights)).to(x.dtype)
-        return function(*args, **kwargs or {})
-
-
 class Norm(torch.autograd.Function):
     """RMSNorm has no kernel on a CPU, and autograd makes twice as many passes through its parts as these."""
 
@@ -208,7 +192,7 @@ def blas_is_slow() -> bool:
 
 def product(x: Tensor, matrix: Tensor) -> Tensor:
     """x @ matrixᵀ, by the quicker library."""
-    if x.dtype == torch.float32 and x.numel() and blas_is_slow():
+    if x.is_cpu and x.dtype == torch.float32 and x.numel() and blas_is_slow():
         return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
     return x @ matrix.T
 
@@ -231,6 +215,23 @@ class Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         x, matrix = ctx.saved_tensors
         return product(grad, matrix.T), matrix_gradient(grad, x) if ctx.needs_input_grad[1] else None
+
+
+class QuickProducts(TorchFunctionMode):
+    """While it is active, linear layers multiply in this dtype, by the quicker library. The model stays as it is.
+    Unlike autocast, this casts each weight only once in inference mode too, and leaves the head in fp32."""
+
+    def __init__(self, dtype: torch.dtype, head: Tensor) -> None:
+        super().__init__()
+        self.cast = functools.cache(lambda weight: weight if weight is head else weight.to(dtype))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.linear or kwargs or not isinstance(args[1], nn.Parameter) or args[0].ndim < 2:
+            return function(*args, **kwargs or {})
+        x, weight, bias = args if len(args) == 3 else (args[0], args[1], None)
+        matrix = self.cast(weight)
+        y = Product.apply(x.to(matrix.dtype), matrix).to(x.dtype)
+        return y if bias is None else y + bias
 
 
 def lean_norm(own: Method, norm: nn.RMSNorm, x: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ def warn_if_too_long(prompt: list[int], new_tokens: int, block_size: int) -> Non
         seen = f"the first new token sees only the last {block_size} of the prompt's {len(prompt)} tokens"
         notice_once(f"warning: {seen}. After it, {cut}.")
     elif len(prompt) > half and new_tokens > room:
-        notice_once(f"warning: the prompt takes {len(prompt)} of {block_size} tokens. After {room} new ones, {cut}.")
+        notice_once(f"warning: the prompt and its sample may not fit in {block_size} tokens. If they don't, {cut}.")
 
 
 def typed_lines() -> Iterator[str]:

@@ -94,7 +94,7 @@ def test_memory_follows_the_tokens_drawn_and_growing_changes_none():
 
 @pytest.mark.parametrize(
     ("length", "said"),
-    [(40, "last 32 of the prompt's 40"), (32, "After 1 new"), (24, "After 9 new"), (23, None), (9, None)],
+    [(40, "last 32 of the prompt's 40"), (32, "not fit in 32"), (24, "not fit in 32"), (23, None), (9, None)],
 )
 def test_the_warning_about_a_long_prompt_names_the_halved_context(trained, length, said):
     err = ok("sample", f"--out_dir={trained}", f"--start={'a' * length}", "--max_new_tokens=10").err

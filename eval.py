@@ -107,11 +107,11 @@ def score_task(
 ) -> dict[str, float]:
     s = size_windows(s, model, model.config.block_size)
     model.config.block_size = s.block_size
-    as_chat = bool(tokenizer.chat) and s.task != "lambada" if s.chat is AUTO else s.chat
-    if as_chat and s.chat is AUTO:
+    if s.chat is AUTO and tokenizer.chat and s.task != "lambada":
+        s = replace(s, chat=True)
         notice("asking in the model's chat template (--chat=false for plain text)")
     lm = PreparedModel(model, tokenizer, device, batch_tokens=s.batch_size * s.block_size)
-    return tasks.score(lm, s.task, examples, as_chat)
+    return tasks.score(lm, s.task, examples, as_chat=bool(s.chat))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -31,9 +31,7 @@ class ExportSettings:
     """Export"""
 
     to: str = ""  # the folder to write, or for gguf the file
-    format: Literal["hf", "hf_code", "gguf"] = (
-        AUTO  # hf_code takes any model.py. Default: gguf if `to` ends so, else hf
-    )
+    format: Literal["hf", "hf_code", "gguf"] = AUTO  # hf_code takes any model.py. Default: gguf for FILE.gguf, else hf
     dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = "float32"  # of the weights; q8_0 is for gguf alone
     overwrite: bool = False  # replace an earlier export at that path
 

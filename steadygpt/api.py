@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from steadygpt.chat import warn_if_too_long
 from steadygpt.cli import HOME, build, convert_values, drop_auto
 from steadygpt.convert.hf_folder import is_export, is_vacant
-from steadygpt.convert.load import LoadSettings, source_of
+from steadygpt.convert.load import LoadSettings, SavedModel, source_of
 from steadygpt.convert.to_hf_code import write_with_code
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice
 from steadygpt.fast.inference import SMALL, InferenceSettings, check_shortcuts, count_weights
 from steadygpt.fast.linear import QuickProducts, blas_is_slow
+from steadygpt.fast.stand_in import close, some_tokens, without_tf32
 from steadygpt.likelihood import Likelihood, Pair, likelihoods
 from steadygpt.optim.lora import merge_adapters
 from steadygpt.prompts import as_list, encode_pair, encode_prompt, is_batch
@@ -117,9 +118,16 @@ class LanguageModel:
         to = Path(folder).expanduser().absolute()
         if not (is_vacant(to) or is_export(to)):
             raise BadInput(f"{to} exists, and is no model that steadygpt saved. Choose another folder.")
-        weights = dict(self.model.state_dict())
+        model = getattr(self.model, "_orig_mod", self.model)  # what torch.compile has wrapped
+        weights = dict(model.state_dict())
         merge_adapters(weights)
-        write_with_code(to, asdict(self.model.config), weights, self.tokenizer, "float32", source_of(self.model))
+        saved = SavedModel(asdict(model.config), weights, self.tokenizer)
+        reopened = saved.build(sample_script().GPT)
+        if not gives_same_logits(model, reopened):
+            raise BadInput(
+                "With these weights, model.py gives other logits. Move your subclass or hooks into model.py."
+            )
+        write_with_code(to, saved.config, weights, self.tokenizer, "float32", source_of(reopened))
 
     def likelihoods(self, pairs: list[Pair]) -> list[Likelihood]:
         with self.running() as device:
@@ -159,6 +167,12 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module in in_training:
             module.training = True
+
+
+def gives_same_logits(model: Any, on_cpu: Any) -> bool:
+    tokens = some_tokens(model, 1, 16, Device("cpu"))
+    with torch.no_grad(), eval_mode(model), without_tf32():
+        return close(model(tokens.to(model.embed.weight.device)).cpu(), on_cpu(tokens), 1e-3)
 
 
 def typed(group: Any, **arguments: Any) -> Any:

@@ -12,10 +12,12 @@ from steadygpt.likelihood import Pair
 
 
 def as_list(value: Any) -> Any:
-    """An array, a tensor, a tuple or a generator becomes a list. Anything else stays as it is."""
+    """An array, a tensor, a tuple, a generator or a lone message becomes a list. Anything else stays as it is."""
+    if isinstance(value, dict):
+        return [value]
     if hasattr(value, "tolist"):
         return value.tolist()
-    return list(value) if hasattr(value, "__iter__") and not isinstance(value, str | bytes | dict) else value
+    return list(value) if hasattr(value, "__iter__") and not isinstance(value, str | bytes) else value
 
 
 def is_ids(value: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from steadygpt.data.chat_records import fields_of
 from steadygpt.data.readers import Reader
 from steadygpt.data.record_files import read_records
-from steadygpt.errors import BadInput
+from steadygpt.errors import BadInput, notice
 from steadygpt.evaluation import perplexity
 from steadygpt.likelihood import Pair
 from steadygpt.progress_bar import Bar
@@ -22,6 +22,7 @@ from steadygpt.prompts import encode_response
 if TYPE_CHECKING:
     from steadygpt.api import LanguageModel
     from steadygpt.data.chat_template import Message
+    from steadygpt.data.tokenizer import Tokenizer
 
 LAYOUTS = {
     "lambada": '{"text": "a passage of two words or more"}',
@@ -39,9 +40,12 @@ class Example(NamedTuple):
 
 def read_examples(task: str, path: Path, reader: Reader, limit: int | None) -> list[Example]:
     examples = read_answers(path, reader) if task == "exact" else read_endings(task, path, reader)
-    if found := list(itertools.islice(examples, limit)):
-        return found
-    raise BadInput(f"{path} has no examples. Write each as {LAYOUTS[task]}.")
+    found = list(itertools.islice(examples, limit))
+    if not found:
+        raise BadInput(f"{path} has no examples. Write each as {LAYOUTS[task]}.")
+    for what, count in (+reader.tally).items():
+        notice(f"{what}: {count:,}")
+    return found
 
 
 def read_endings(task: str, path: Path, reader: Reader) -> Iterator[Example]:
@@ -73,15 +77,24 @@ def encode(lm: LanguageModel, prompt: list[Message], ending: str, as_chat: bool)
     """With no end token, as in lm-evaluation-harness. A long prompt is cut so that the ending fits beside it."""
     tokenizer, block_size = lm.tokenizer, lm.model.config.block_size
     if as_chat:
-        context, ids = encode_response(prompt, [{"role": "assistant", "content": ending}], tokenizer)
-        ids = ids[:-1]
+        context, ids = encode_answer(prompt, ending, tokenizer)
     else:
         text = "\n\n".join(message["content"] for message in prompt)
-        context = tokenizer.opening + tokenizer.encode(text).tolist() or [tokenizer.eot or 0]
+        context = [*tokenizer.opening, *tokenizer.encode(text).tolist()] or [tokenizer.eot or 0]
         ids = tokenizer.encode(" " + ending, continued=True).tolist()
     if len(ids) > block_size:
         raise BadInput(f"The ending {ending[:40]!r} is longer than block_size={block_size}. Use a longer context.")
-    return context[len(ids) - block_size - 1 :], ids
+    room = block_size + 1 - len(ids)
+    return context[-room:], ids
+
+
+def encode_answer(prompt: list[Message], answer: str, tokenizer: Tokenizer) -> Pair:
+    """If the template opens each answer with added tokens, as Qwen3's empty reasoning, they join the prompt."""
+    context, ids = encode_response(prompt, [{"role": "assistant", "content": answer}], tokenizer)
+    *lead, _end = encode_response(prompt, [{"role": "assistant", "content": ""}], tokenizer)[1]
+    if not set(lead).isdisjoint(tokenizer.added_ids) and ids[: len(lead)] == lead:
+        return context + lead, ids[len(lead) : -1]
+    return context, ids[:-1]
 
 
 def score_lambada(lm: LanguageModel, examples: list[Example], as_chat: bool) -> Iterator[dict[str, float]]:

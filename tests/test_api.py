@@ -176,6 +176,8 @@ def test_every_script_opens_a_saved_model(trained, text):
         result.json["completion"] == lm.generate("the", temperature=0, max_new_tokens=20) and "warn" not in result.err
     )
     assert_close(steadygpt.load("saved").model.state_dict(), lm.model.state_dict(), atol=0, rtol=0)
+    with lm.model.norm.register_forward_hook(lambda module, inputs, x: -x):
+        pytest.raises(steadygpt.BadInput, lm.save, "saved").match("other logits")
     ok("train", "--init_from=saved", text, "--max_iters=1", "--dtype=float32")
     ok("export", "--init_from=saved", "--to=hf")
     assert ok("eval", "--init_from=saved", text).json == pytest.approx(ok("eval", "--init_from=hf", text).json)

@@ -57,7 +57,8 @@ def read_config(folder: Path) -> dict[str, Any]:
         config["use_sliding_window"] = True
     if config["model_type"] == "mistral":  # a window as long as the context hides nothing
         window = config.get("sliding_window", 4096)
-        config["use_sliding_window"] = window is not None and window < config.get("max_position_embeddings", 131072)
+        if window is not None and window < config.get("max_position_embeddings", 131072):
+            raise BadInput(f"sliding_window={window} is not supported ({folder}). Use a Mistral without a window.")
     for key, values in SUPPORTED.items():
         if config.get(key, values[0]) not in values:
             name = "rope_scaling's rope_type" if key == "rope_type" else key
@@ -114,8 +115,8 @@ def read_folder(folder: Path) -> Loaded:
             f"Can't read {folder}'s weights ({error}). They must be whole, and saved as safetensors."
         ) from None
     tokenizer = folder_tokenizer(folder, stock)
-    if stock["model_type"] == OWN_TYPE:
-        return config, tensors, tokenizer
+    if stock["model_type"] == OWN_TYPE:  # if transformers has saved it again, its names have the wrapper's prefix
+        return config, {name.removeprefix("gpt."): tensor for name, tensor in tensors.items()}, tokenizer
     weights = convert(tensors, config, tokenizer, transposed=True)
     if stock["model_type"] == "qwen2":  # it has no bias on attention's output
         weights |= {f"blocks.{i}.attn.out.bias": torch.zeros(config["n_embd"]) for i in range(config["n_layer"])}

@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from steadygpt.atomic import commit
+from steadygpt.atomic import commit, fingerprint
 from steadygpt.convert.hf_tokenizer import named_ids, tokenizer_file, tokenizer_settings, with_opening
-from steadygpt.data.model_tokenizer import EXPORTED, STOCK_FILES, stock_fingerprint
+from steadygpt.data.model_tokenizer import EXPORTED, STOCK_FILES
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, RunFailed
 
@@ -82,7 +82,7 @@ def write_folder(
     with staging(to) as new:
         for name, content in contents.items():
             (new / name).write_text(json.dumps(content, indent=1), encoding="utf-8")
-        (new / EXPORTED).write_text(tokenizer.to_json(stock_files=stock_fingerprint(new)), encoding="utf-8")
+        (new / EXPORTED).write_text(tokenizer.to_json(vocabulary=fingerprint(contents["tokenizer.json"])), "utf-8")
         for name, source in (code or {}).items():
             shutil.copyfile(source, new / name)
         save_file(weights, new / "model.safetensors", metadata={"format": "pt"})

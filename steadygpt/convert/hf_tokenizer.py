@@ -6,9 +6,8 @@ from steadygpt.data.model_tokenizer import special_token_entry
 from steadygpt.data.tokenizer import BYTE_LEVEL, Tokenizer, gpt2_pattern, spell
 from steadygpt.data.vocabularies import words_file
 
-PAD = (
-    "<|pad|>"  # for a vocabulary with no special token. transformers would drop a padding character from every output.
-)
+# For a vocabulary with no special token. If a character padded, transformers would drop it from every output.
+PAD = "<|pad|>"
 
 
 def named_ids(tokenizer: Tokenizer) -> dict[str, int]:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from model import GPT
 
 HUB_FILES = [*TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json", "model.py"]
+USE_ITS_CODE = "To run that, read it, and copy it over the model.py of your clone."
 HUB_ADVICE = "Check the name; without a network, pass a local folder."
 
 
@@ -93,7 +94,7 @@ class SavedModel:
                 raise
             if self.checkpoint:
                 raise self.checkpoint.misfit(error) from None
-            advice = f"They were saved with {self.code}: read it, and copy it here." if self.code else "Is it edited?"
+            advice = f"They were saved with {self.code}. {USE_ITS_CODE}" if self.code else "Undo any edit to either."
             raise BadInput(f"These weights don't fit model.py. {advice} {str(error)[:500]}") from None
         self.warn_if_edited(source_of(model))
         return model.train(False)
@@ -104,9 +105,7 @@ class SavedModel:
             if code_hash(read_code(source)) != self.checkpoint.manifest["code"]["hashes"]["model.py"]:
                 notice(f"note: model.py has changed since this run, whose own scripts are in {self.checkpoint.code}.")
         elif self.code and read_code(source) != read_code(self.code):
-            notice(
-                f"warning: this model was saved with another model.py, which isn't run. To use it, copy {self.code}."
-            )
+            notice(f"warning: this model was saved with another model.py, {self.code}. {USE_ITS_CODE}")
 
 
 def source_of(model: GPT) -> Path:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -38,13 +39,17 @@ class SteadyGPTForCausalLM(PreTrainedModel, GenerationMixin):
     def get_input_embeddings(self) -> Any:
         return self.gpt.embed
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **unused: Any) -> CausalLMOutput:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **unused: Any
+    ) -> CausalLMOutput:
         if attention_mask is None or attention_mask.all():
-            return CausalLMOutput(logits=self.gpt(input_ids))
-        logits = torch.zeros(*input_ids.shape, self.config.vocab_size, device=input_ids.device)
-        for row, is_text in enumerate(attention_mask.bool()):
-            logits[row, is_text] = self.gpt(input_ids[row, is_text][None])[0]
-        return CausalLMOutput(logits=logits)
+            logits = self.gpt(input_ids)
+        else:
+            logits = torch.zeros(*input_ids.shape, self.config.vocab_size, device=input_ids.device)
+            for row, is_text in enumerate(attention_mask.bool()):
+                logits[row, is_text] = self.gpt(input_ids[row, is_text][None])[0]
+        loss = None if labels is None else F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+        return CausalLMOutput(loss=loss, logits=logits)
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         return {"input_ids": input_ids, "attention_mask": kwargs.get("attention_mask")}

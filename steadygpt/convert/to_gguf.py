@@ -88,7 +88,8 @@ def add_conventions(writer: Any, tokenizer: Tokenizer) -> None:
         writer.add_chat_template(tokenizer.chat_source())
     for key, name in SAMPLING.items():
         if tokenizer.generation.get(key) is not None:
-            getattr(writer, f"add_sampling_{name}")(tokenizer.generation[key])
+            value = tokenizer.generation[key]
+            getattr(writer, f"add_sampling_{name}")(int(value) if key == "top_k" else value)
     if tokenizer.eot is None:
         return
     named, bos = named_ids(tokenizer), opening[-1] if opening else token_ids(tokenizer)["bos_token_id"]

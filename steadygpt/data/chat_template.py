@@ -98,7 +98,7 @@ def render_template(source: str, is_ours: bool, messages: Sequence[Message], var
         return render(source, variables | {"documents": None, "messages": messages})
     except ValueError as error:
         raise BadInput(
-            f"The model's chat template fails on this chat ({error}). Change the one or the other."
+            f"The model's chat template fails on this chat ({error}). Fix the chat or the template."
         ) from None
 
 

@@ -31,33 +31,42 @@ STOCK_FILES = [
     "added_tokens.json",
     "chat_template.jinja",
 ]
-EXPORTED = (
-    "steadygpt_tokenizer.json"  # an export's tokenizer as the run had it. It counts until another file is edited.
-)
+EXPORTED = "steadygpt_tokenizer.json"  # in an export, the tokenizer as the run had it
 TOKENIZER_FILES = [*STOCK_FILES, EXPORTED]
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
-NOT_KEPT = ("eos_token_id", "transformers_version", "_from_model_config")  # of a generation_config.json
-
-
-def stock_fingerprint(folder: Path) -> str:
-    return fingerprint({name: sha256(folder / name) for name in STOCK_FILES if (folder / name).is_file()})
+NOT_KEPT = ("eos_token_id", "suppress_tokens", "transformers_version", "_from_model_config")  # of generation_config
 
 
 def folder_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
-    exported = optional(folder / EXPORTED)
-    if exported and exported.get("stock_files") == stock_fingerprint(folder):
-        return load_tokenizer(folder / EXPORTED)
     settings, generation = read_settings(folder), optional(folder / "generation_config.json")
     named, ends = named_tokens(settings), end_ids(config) + end_ids(generation)
-
-    tokenizer = file_tokenizer(read_vocabulary(folder, config, settings), settings, ends, config.get("vocab_size"))
-    if is_plain_gpt2(tokenizer) and holds_gpt2(folder):
+    file = read_vocabulary(folder, config, settings)
+    tokenizer = file_tokenizer(file, settings, ends, config.get("vocab_size"))
+    if (folder / EXPORTED).is_file():
+        tokenizer = exported_tokenizer(folder, file, tokenizer)
+    elif is_plain_gpt2(tokenizer) and holds_gpt2(folder):
         tokenizer = gpt2_tokenizer(folder)  # which is quicker, and shares its prepared tokens with --tokenizer=gpt2
-    tokenizer.named, tokenizer.chat = named, read_template(folder, settings)
+
+    chat = read_template(folder, settings)
+    if chat != (tokenizer.chat and tokenizer.chat_source()):  # else it is an export's, and hasn't been edited
+        tokenizer.chat, tokenizer.template = chat, tokenizer.template and chat
     ends += [i for name, i in tokenizer.specials.items() if name == named.get("eos_token")]
     tokenizer.other_ends = [i for i in dict.fromkeys(ends) if i != tokenizer.eot and i in tokenizer.special_names]
+    tokenizer.named, tokenizer.turn_ends = named, []
     tokenizer.generation = {key: value for key, value in generation.items() if key not in NOT_KEPT}
     return tokenizer
+
+
+def exported_tokenizer(folder: Path, file: dict[str, Any], stock: Tokenizer) -> Tokenizer:
+    """The run's own tokenizer knows more, such as how its prompts are laid out. It is used unless the export's
+    vocabulary has been edited. `file` and `stock` are what the other files say."""
+    own, now = load_tokenizer(folder / EXPORTED), fingerprint(file)
+    added_ids = set(stock.added_ids) - {own.vocab_size}  # that one is the export's pad token
+    has_same_file = read_json(folder / EXPORTED).get("vocabulary", now) == now
+    if has_same_file and (added_ids, stock.eot) == (set(own.added_ids), own.eot):
+        return own
+    notice(f"note: the vocabulary in {folder} has been edited since its export, so {EXPORTED} is ignored.")
+    return stock
 
 
 def optional(path: Path) -> dict[str, Any]:
@@ -140,15 +149,16 @@ def file_tokenizer(file: dict[str, Any], settings: dict[str, Any], ends: list[in
     added = add_listed_tokens(engine, settings)
     for token in added:
         token["special"] = token["special"] or token["content"] in named.values() or token["id"] in ends
-    if rows and (rowless := [token["content"] for token in added if token["id"] >= rows]):
-        notice(f"warning: the model has no row for {brief_list(rowless)}, so these tokens are read as plain text.")
-        added = [token for token in added if token["id"] < rows]
+    rowless = [token["content"] for token in added if rows and token["id"] >= rows]
+    added = [token for token in added if token["content"] not in rowless]
+    if lost := [name for name in rowless if name != named.get("pad_token")]:
+        notice(f"warning: the model has no row for {brief_list(lost)}, so these tokens are read as plain text.")
 
     ids = {token["content"]: token["id"] for token in added}
     has_end = ends and ends[0] < engine.get_vocab_size()  # else it is a class's default, left in the config
     eot = ends[0] if has_end else ids.get(named.get("eos_token", END_OF_TEXT))
     bos = ids_before_text(engine)
-    # A document opens as any text does. Only a model whose one token both begins and ends texts gets that in between.
+    # A document opens as any text does. If the model's BOS is its end-of-text token, as in GPT-2, it opens with that.
     opening = bos or [i for name, i in ids.items() if name == named.get("bos_token") and i == eot]
     spec = {"kind": "hub", "file": file | {"added_tokens": added}, "eot": eot, "bos": bos, "opening": opening}
     return HubTokenizer(spec)
@@ -159,7 +169,8 @@ def add_listed_tokens(engine: Any, settings: dict[str, Any]) -> list[dict[str, A
     from tokenizers import AddedToken
 
     listed = settings.get("added_tokens_decoder", {})
-    engine.add_tokens([AddedToken(**listed[i]) for i in sorted(listed, key=int)])
+    entries = [listed[i] for i in sorted(listed, key=int)]
+    engine.add_tokens([AddedToken(**{key: e[key] for key in ("content", *FLAGS) if key in e}) for e in entries])
     known = {token.content for token in engine.get_added_tokens_decoder().values()}
     engine.add_special_tokens([name for name in special_names(settings) if name not in known])
     return [

@@ -62,7 +62,7 @@ class Tokenizer:
         self.chat: Format | None = None  # the format of the chats that it knows
         self.named: dict[str, str] = {}  # its bos_token, eos_token, pad_token and the like
         self.other_ends: list[int] = []  # the tokens besides eot that its files list as ends
-        self.turn_ends: list[int] = []  # one more, which only its template shows. It is known once there is a chat.
+        self.turn_ends: list[int] = []  # the token that ends a turn, if those lack it. Only a chat reveals it.
         self.generation: dict[str, Any] = {}  # its sampling values, which only an export uses
 
     def inherit(self, model: "Tokenizer") -> None:

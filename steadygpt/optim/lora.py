@@ -33,13 +33,13 @@ def add_adapters(model: GPT, rank: int, token_ids: Sequence[int] = ()) -> None:
         if isinstance(module, nn.Linear):
             model.blocks.set_submodule(name, Adapted(module, rank))
     if token_ids:
-        adapt_rows(model, torch.tensor(token_ids))
+        adapt_rows(model, torch.tensor(token_ids, device=model.embed.weight.device))
 
 
 def adapt_rows(model: GPT, ids: Tensor) -> None:
     """Learn what to add to these tokens' rows. Training the whole tables would take far more memory."""
     embed, head = model.embed, model.head
-    embed.lora_rows = nn.Parameter(torch.zeros(len(ids), embed.weight.size(1)))
+    embed.lora_rows = nn.Parameter(embed.weight.new_zeros(len(ids), embed.weight.size(1)))
     head.lora_rows = embed.lora_rows if head.weight is embed.weight else nn.Parameter(torch.zeros_like(embed.lora_rows))
     for table, hook in ((embed, add_to_embeddings), (head, add_to_logits)):
         table.register_buffer("lora_ids", ids.clone())

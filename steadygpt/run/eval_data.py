@@ -17,7 +17,7 @@ from steadygpt.data.sources import anchored
 from steadygpt.data.splits import find_splits
 from steadygpt.data.token_files import Dataset, find_token_files, open_prepared
 from steadygpt.data.tokenizer import Tokenizer
-from steadygpt.errors import BadInput
+from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
 from steadygpt.run.checkpoint import Checkpoint
 from steadygpt.run.run_data import warn_if_trained_on
@@ -25,6 +25,7 @@ from steadygpt.urls import redact
 
 NOT_FROM_THE_RUN = {"dataset", "val_dataset", "data_dir", "vocab_size"}  # these choose what is read, or where to write
 SPLIT_KEYS = {"val_fraction", "val_dataset"}
+PREPARING_KEYS = keys_of(DataSettings).keys() - {"dataset", "data_dir", "tokenizer"}
 ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, SPLIT_KEYS]  # one replaces the others
 
 
@@ -47,14 +48,19 @@ def open_as_trained(
     left_out = NOT_FROM_THE_RUN.union(*(keys for keys in ALTERNATIVES if keys & asked.keys()))
     settings = build(DataSettings, {key: value for key, value in trained.items() if key not in left_out} | dict(asked))
     has_same_name = redact(anchored(settings.dataset, settings.data_dir)) == trained["dataset"]
-    needs_val_dataset = has_same_name and trained["val_dataset"] and not (whole or SPLIT_KEYS & asked.keys())
-    if not settings.dataset or needs_val_dataset:
-        needs_text = whole or asked.keys() & keys_of(DataSettings).keys() - {"dataset", "data_dir", "tokenizer"}
-        if data := None if needs_text else find_own_tokens(manifest, settings, tokenizer):
+    lacks_val_dataset = trained["val_dataset"] and not (whole or SPLIT_KEYS & asked.keys())
+    if not settings.dataset or (has_same_name and lacks_val_dataset):
+        needs_text = whole or not PREPARING_KEYS.isdisjoint(asked)
+        if not needs_text and (data := find_own_tokens(manifest, settings, tokenizer)):
             return data
         sources = {key: trained[key] for key in ("dataset", "val_dataset") if trained[key]}
-        advice = f"No prepared tokens serve, so name the data yourself. This run recorded: {as_flags(sources)}"
+        advice = f"This needs the text, and only you can name that. The run recorded: {as_flags(sources)}"
         raise BadInput(advice if sources else NO_DATA)
+    if lacks_val_dataset:
+        notice(
+            f"warning: the run had its own val_dataset. If {settings.dataset} holds its training text, the model has "
+            "seen all of it. Then add --val_dataset."
+        )
     if has_same_name:
         return open_dataset(settings, tokenizer, whole, run=manifest)
     with contextlib.suppress(BadInput):  # other data needn't suit the run's settings

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from chat_models import FAMILIES, QWEN, chat, edit_json, family_folder
-from helpers import CASES, documents_of, llama_server, needs_llama_cpp, ok, refused, stock_folder, write_records
+from helpers import CASES, TINY, documents_of, llama_server, needs_llama_cpp, ok, refused, stock_folder, write_records
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -104,8 +104,8 @@ def test_tokens_that_only_the_settings_list_keep_their_rows(where):
 
 def test_a_named_token_with_no_row_is_left_out_with_a_warning():
     stock_folder("llama")
-    edit_json("stock/tokenizer_config.json", pad_token="<pad>")
-    assert "no row for <pad>" in ok("sample", "--init_from=stock", "--max_new_tokens=1").err
+    edit_json("stock/tokenizer_config.json", pad_token="<pad>", sep_token="<sep>")
+    assert "no row for <sep>," in ok("sample", "--init_from=stock", "--max_new_tokens=1").err
 
 
 @pytest.mark.hub
@@ -159,6 +159,22 @@ def test_a_peft_adapter_is_named():
     assert "PEFT adapter" in said and "merge_and_unload" in said
 
 
+def test_each_edit_to_an_export_counts_and_the_rest_stays_as_the_run_had_it():
+    ok("train", *TINY, f"--dataset={CASES / 'caps.jsonl'}", "--max_iters=1", "--block_size=64")
+    ok("export", "--to=hf")
+    own = load_saved("out/caps").tokenizer
+    edit_json("hf/generation_config.json", temperature=0.5)
+    back = load_saved("hf").tokenizer
+    assert (back.spec, back.template, back.generation["temperature"]) == (own.spec, own.template, 0.5)
+    edit_json("hf/tokenizer_config.json", chat_template="{{ messages[0].content }}?")
+    assert load_saved("hf").tokenizer.encode_prompt("Rome") == own.encode("Rome?").tolist()
+    edit_json("hf/steadygpt_tokenizer.json", vocabulary=None)  # as earlier releases wrote it
+    assert load_saved("hf").tokenizer.spec == own.spec
+    ok("export", "--to=hf", "--overwrite=true")
+    edit_json("hf/tokenizer.json", normalizer={"type": "Lowercase"})
+    assert load_saved("hf").tokenizer.encode_prompt("Capital") == their_tokenizer("hf")("capital").input_ids
+
+
 def add_chat_tokens(folder):
     """As people do in transformers. The new rows all lie at the mean of the old ones, like a base model's."""
     tokenizer, model = their_tokenizer(folder), their_model(folder)
@@ -180,6 +196,7 @@ def test_an_edited_export_is_read_as_edited_and_lora_learns_its_new_tokens():
     assert (before.tokenizer.vocab_size, before.tokenizer.chat) == (279, their_tokenizer("hf").chat_template)
 
     flags = ["--init_from=hf", f"--dataset={CASES / 'short_chats.jsonl'}", "--lora_rank=8", "--learning_rate=5e-3"]
+    assert "can't run without weights" not in ok("train", *flags, "--dry_run").err
     ok("train", *flags, *small[3:], "--max_iters=80", "--batch_size=8", "--out_dir=tuned", "--stop_at=40")
     assert "falls back" not in ok("train", "--init_from=resume", "--out_dir=tuned").err
     records = [json.loads(line) for line in (CASES / "short_chats.jsonl").read_text().splitlines()[:20]]

@@ -40,6 +40,7 @@ def test_transformers_runs_a_forks_own_model(text, flags):
     tokenizer = AutoTokenizer.from_pretrained("hf", trust_remote_code=True)
     ids = tokenizer(prompts[0], return_tensors="pt").input_ids
     assert_close(theirs(ids).logits, ours(ids))
+    assert_close(theirs(ids, labels=ids).loss, torch.nn.functional.cross_entropy(ours(ids)[0, :-1], ids[0, 1:]))
     write = pipeline("text-generation", theirs, tokenizer=tokenizer, device="cpu")
     found = write(prompts, batch_size=2, do_sample=False, max_new_tokens=12, return_full_text=False)
     assert [texts[0]["generated_text"] for texts in found] == expected

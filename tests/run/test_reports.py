@@ -59,7 +59,8 @@ def test_evals_own_keys_oust_the_runs():
     ok("train", *TINY, *flags, "--stop_at=1", "--block_size=64")
     assert "val.jsonl" in ok("eval", "--dataset=my.jsonl").err
     assert "val.jsonl" not in ok("eval", "--dataset=my.jsonl", "--val_fraction=0.3").err
-    assert ok("eval", "--dataset=other.jsonl", "--text_key=x").json["tokens"]
+    other = ok("eval", "--dataset=other.jsonl", "--text_key=x")
+    assert other.json["tokens"] and "had its own val_dataset" in other.err
 
 
 def with_cut_prompts():

@@ -33,8 +33,8 @@ def test_hub_models_match_transformers(name):
     expected = theirs(ids)
     assert_close(ours(ids), expected.logits, atol=1e-3, rtol=0)
     assert torch.equal(ours(ids.int()), ours(ids))
-    greedy = theirs.generate(ids[:, :9], do_sample=False, max_new_tokens=12)[:, 9:].tolist()
-    settings = {"temperature": 0, "num_samples": 1, "max_new_tokens": 12}
+    greedy = theirs.generate(ids[:, :9], do_sample=False, max_new_tokens=50)[:, 9:].tolist()
+    settings = {"temperature": 0, "num_samples": 1, "max_new_tokens": 50}
     assert generated(ours, ids[0, :9].tolist(), Device("cpu", "float32", "int32"), **settings) == greedy
     # A head that is simply rounded puts GPT-2 at a KL divergence of 0.015 or more.
     exact = expected.logits[0].log_softmax(-1)

@@ -56,10 +56,10 @@ def read_endings(task: str, path: Path, reader: Reader) -> Iterator[Example]:
                 context, *endings = fields["text"].rstrip().rsplit(" ", 1)
                 label = 0
             else:
-                context, endings, label = fields["ctx"].rstrip(), fields["endings"], int(fields["label"])
+                context, endings, label = fields["ctx"].rstrip(), fields["endings"], float(fields["label"])
             if not isinstance(endings, list) or label not in range(len(endings)):
                 raise ValueError
-            yield Example([{"role": "user", "content": context}], [ending.strip() for ending in endings], label)
+            yield Example([{"role": "user", "content": context}], [ending.strip() for ending in endings], int(label))
         except (AttributeError, KeyError, TypeError, ValueError):
             raise BadInput(f"{path}, line {line}: not a {task} example. Write each as {LAYOUTS[task]}.") from None
 

@@ -67,6 +67,12 @@ def test_tasks_equal_scoring_one_example_at_a_time(trained):
     assert "line 1: not a lambada example" in refused("eval", "--task=lambada", "--task_file=task.jsonl")
 
 
+@pytest.mark.parametrize("label", [1.5, -1, 2, math.inf, None])
+def test_a_label_that_is_not_the_index_of_an_ending_is_refused(label):
+    Path("task.jsonl").write_text(json.dumps({"ctx": "the", "endings": ["king", "queen"], "label": label}))
+    assert "line 1: not a choices example" in refused("eval", "--task=choices", "--task_file=task.jsonl")
+
+
 @pytest.mark.parametrize("in_template", [True, False])
 def test_choices_are_asked_in_a_chat_models_template(in_template):
     from transformers import AutoModelForCausalLM, AutoTokenizer

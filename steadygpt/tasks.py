@@ -54,7 +54,7 @@ def read_endings(task: str, path: Path, reader: Reader) -> Iterator[Example]:
         try:
             if task == "lambada":
                 context, *endings = fields["text"].rstrip().rsplit(" ", 1)
-                label = 0
+                label: float = 0
             else:
                 context, endings, label = fields["ctx"].rstrip(), fields["endings"], float(fields["label"])
             if not isinstance(endings, list) or label not in range(len(endings)):

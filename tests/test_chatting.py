@@ -168,5 +168,8 @@ def test_a_template_outlives_training_on_plain_text_and_a_resume(tuned):
     ok("train", *flags)
     ok("export", "--to=hf")
     before, after = load_saved(str(tuned[0])).tokenizer, load_saved("hf").tokenizer
-    assert (after.chat, after.ends) == (before.chat, before.ends) and after.named.items() >= before.named.items()
+    end_of_text = before.special_names[before.eot]
+    named = before.named or {"bos_token": end_of_text, "eos_token": end_of_text}  # ours, which names none itself
+    named = {"pad_token": end_of_text} | named
+    assert (after.chat, after.named, after.ends) == (before.chat, named, before.ends)
     assert after.template is None and state("out/my") == state("whole")

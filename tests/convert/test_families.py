@@ -104,7 +104,9 @@ def test_tokens_that_only_the_settings_list_keep_their_rows(where):
 
 def test_a_named_token_with_no_row_is_left_out_with_a_warning():
     stock_folder("llama")
-    edit_json("stock/tokenizer_config.json", pad_token="<pad>", sep_token="<sep>")
+    edit_json("stock/tokenizer_config.json", pad_token="<pad>")  # which no text needs
+    assert "no row for" not in ok("sample", "--init_from=stock", "--max_new_tokens=1").err
+    edit_json("stock/tokenizer_config.json", sep_token="<sep>")
     assert "no row for <sep>," in ok("sample", "--init_from=stock", "--max_new_tokens=1").err
 
 

@@ -47,7 +47,7 @@ class Sampling:
     top_p: Annotated[float, "> 0", "<= 1"] = 1.0  # then among the fewest that hold this much probability
     min_p: Annotated[float, ">= 0", "<= 1"] = 0.0  # and at least this share of the likeliest token's
     repetition_penalty: Annotated[float, "> 0", "<= 100"] = 1.0  # above 1, discourages tokens already in the text
-    stop: list[str] = field(default_factory=list)  # a sample ends before this text, or at a newline for \n. Repeatable
+    stop: list[str] = field(default_factory=list)  # text that ends a sample; \n also matches a newline. May be repeated
     seed: Natural | None = 1337  # of the draws; none draws afresh each time
     json: bool = False  # print one JSON object a sample
     chat: bool = False  # start is the user's turn, and gets one answer; with no start, talk in the terminal

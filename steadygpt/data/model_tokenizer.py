@@ -48,8 +48,11 @@ def folder_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
         tokenizer = gpt2_tokenizer(folder)  # which is quicker, and shares its prepared tokens with --tokenizer=gpt2
 
     chat = read_template(folder, settings)
-    if chat != (tokenizer.chat and tokenizer.chat_source()):  # else it is an export's, and hasn't been edited
-        tokenizer.chat, tokenizer.template = chat, tokenizer.template and chat
+    exported_chat = tokenizer.chat_source() if tokenizer.chat else None
+    if chat != exported_chat:
+        tokenizer.chat = chat
+        if tokenizer.template:
+            tokenizer.template = chat
     ends += [i for name, i in tokenizer.specials.items() if name == named.get("eos_token")]
     tokenizer.other_ends = [i for i in dict.fromkeys(ends) if i != tokenizer.eot and i in tokenizer.special_names]
     tokenizer.named, tokenizer.turn_ends = named, []
@@ -60,10 +63,11 @@ def folder_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
 def exported_tokenizer(folder: Path, file: dict[str, Any], stock: Tokenizer) -> Tokenizer:
     """The run's own tokenizer knows more, such as how its prompts are laid out. It is used unless the export's
     vocabulary has been edited. `file` and `stock` are what the other files say."""
-    own, now = load_tokenizer(folder / EXPORTED), fingerprint(file)
+    own = load_tokenizer(folder / EXPORTED)
+    saved_hash = read_json(folder / EXPORTED).get("vocabulary")  # exports of 0.1 and 0.2 have none
+    has_same_file = saved_hash is None or saved_hash == fingerprint(file)
     added_ids = set(stock.added_ids) - {own.vocab_size}  # that one is the export's pad token
-    has_same_file = read_json(folder / EXPORTED).get("vocabulary", now) == now
-    if has_same_file and (added_ids, stock.eot) == (set(own.added_ids), own.eot):
+    if has_same_file and added_ids == set(own.added_ids) and stock.eot == own.eot:
         return own
     notice(f"note: the vocabulary in {folder} has been edited since its export, so {EXPORTED} is ignored.")
     return stock
@@ -169,8 +173,11 @@ def add_listed_tokens(engine: Any, settings: dict[str, Any]) -> list[dict[str, A
     from tokenizers import AddedToken
 
     listed = settings.get("added_tokens_decoder", {})
-    entries = [listed[i] for i in sorted(listed, key=int)]
-    engine.add_tokens([AddedToken(**{key: e[key] for key in ("content", *FLAGS) if key in e}) for e in entries])
+    tokens = []
+    for i in sorted(listed, key=int):
+        flags = {key: value for key, value in listed[i].items() if key in FLAGS}
+        tokens.append(AddedToken(listed[i]["content"], **flags))
+    engine.add_tokens(tokens)
     known = {token.content for token in engine.get_added_tokens_decoder().values()}
     engine.add_special_tokens([name for name in special_names(settings) if name not in known])
     return [

@@ -54,7 +54,7 @@ def open_as_trained(
         if not needs_text and (data := find_own_tokens(manifest, settings, tokenizer)):
             return data
         sources = {key: trained[key] for key in ("dataset", "val_dataset") if trained[key]}
-        advice = f"This needs the text, and only you can name that. The run recorded: {as_flags(sources)}"
+        advice = f"Pass the dataset yourself, since its text is needed. The run recorded: {as_flags(sources)}"
         raise BadInput(advice if sources else NO_DATA)
     if lacks_val_dataset:
         notice(

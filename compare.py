@@ -19,7 +19,7 @@ from typing import Any
 from steadygpt.atomic import write_text
 from steadygpt.cli import build, convert_all, split_arguments
 from steadygpt.errors import BadInput, notice, run_script
-from steadygpt.metric import METRIC_NAMES, Metric
+from steadygpt.run.progress import METRIC_NAMES, Metric
 from steadygpt.studies.results import (
     Group,
     aligned,
@@ -38,20 +38,20 @@ from steadygpt.studies.results import (
 class CompareSettings:
     """Comparison"""
 
-    csv: str = ""  # write a row for each run into this file
-    plot: str = ""  # draw the curves into this .png, .svg or .pdf; with x, that plot, by default in the runs' folder
+    csv: str = ""  # write a row for each run to this CSV file
+    plot: str = ""  # save a plot to this .png, .svg or .pdf: the loss curves, or the plot that x asks for
     x: str = ""  # plot the final loss against this setting, or against parameters, tokens or flops
-    best_by: str = ""  # KEY:min or KEY:max, to compare by. Default: the runs' own, else val_loss, or val_bpb
+    best_by: str = ""  # the metric, as KEY:min or KEY:max. Default: the runs' best_by, or val_loss
 
     def __post_init__(self) -> None:
         if self.plot and Path(self.plot).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
-            raise ValueError(f"Can't draw into {self.plot}. End its name with .png, .svg or .pdf.")
+            raise ValueError(f"Can't save a plot as {self.plot}. End its name with .png, .svg or .pdf.")
         if self.csv and Path(self.csv).suffix.lower() != ".csv":
-            raise ValueError(f"csv names the file to write, and not {self.csv}. End its name with .csv.")
+            raise ValueError(f"Can't save a table as {self.csv}. End its name with .csv.")
 
 
 GROUPS = [CompareSettings]
-VALIDATION = ("dataset", "val_dataset", "val_fraction", "final_eval_tokens", "final_eval_from")  # what is scored
+VALIDATION_KEYS = ("dataset", "val_dataset", "val_fraction", "final_eval_tokens", "final_eval_from")
 
 
 def have_same_tokens(groups: list[Group]) -> bool:
@@ -76,7 +76,7 @@ def verdict(difference: float, half_width: float | None) -> str:
 
 
 def compare_with(other: Group, group: Group, metric: Metric) -> list[str]:
-    """The difference of the final scores, and the verdict."""
+    """Two table cells: the difference between the groups' final scores, and the verdict."""
     if group is other:
         return ["", ""]
     difference, half_width = difference_interval(other.finals(metric), group.finals(metric))
@@ -103,7 +103,7 @@ def cost_to_reach(group: Group, metric: Metric, target: float) -> list[str]:
 
 
 def table(groups: list[Group], metric: Metric) -> str:
-    """Each group, beside the first."""
+    """A table that compares each group with the first."""
     target = statistics.fmean(run.curve(metric)[-1] for run in groups[0].runs)
     rows = [["group", "seeds", "final", "final - first", "verdict", "best", f"tokens to {target:.4f}", "seconds"]]
     for group in groups:
@@ -115,12 +115,12 @@ def table(groups: list[Group], metric: Metric) -> str:
 
 
 def ranking(groups: list[Group], metric: Metric) -> str:
-    """Each group, beside the one with the best final score."""
+    """A table that compares each group with the best."""
     ranked = sorted(groups, key=lambda group: metric.cost(group.mean(metric)))
     rows = [["rank", "group", "seeds", "final", "final - rank 1", "verdict"]]
     for rank, group in enumerate(ranked, start=1):
         difference, outcome = compare_with(ranked[0], group, metric)
-        outcome = outcome.replace("within noise", "can't be told from the best") or "the best"
+        outcome = outcome.replace("within noise", "within noise of the best") or "the best"
         rows.append([str(rank), group.name, count_seeds(group), f"{group.mean(metric):.4f}", difference, outcome])
     return aligned(rows)
 
@@ -133,12 +133,12 @@ def report(groups: list[Group], metric: Metric) -> None:
     if len(groups) > 2:
         print(f"\n{ranking(groups, metric)}")
     settings = [run.settings for group in groups for run in group.runs]
-    if differing := [key for key in VALIDATION if count_distinct(settings, [key]) > 1]:
+    if differing := [key for key in VALIDATION_KEYS if count_distinct(settings, [key]) > 1]:
         print(f"\nThe runs differ in {' and '.join(differing)}, so their losses may be measured on different text.")
 
 
 def csv_cell(value: Any) -> Any:
-    """A spreadsheet takes text that starts with =, +, - or @ for a formula, unless an apostrophe leads it."""
+    """A spreadsheet takes text that starts with =, +, - or @ for a formula, unless an apostrophe comes first."""
     if value is None or type(value) in (int, float):
         return value
     text = short_text(value)

@@ -1,8 +1,8 @@
 """Measure a model on a dataset or on a task file, and print one JSON object.
 
-python eval.py --out_dir=out/my
-python eval.py --init_from=gpt2 --dataset=my.txt --split=all
-python eval.py --out_dir=out/chat --task=exact --task_file=questions.jsonl
+python eval.py --out_dir=out/quickstart
+python eval.py --init_from=gpt2 --dataset=my.txt --limit=4
+python eval.py --out_dir=out/chat --task=exact --task_file=chats.jsonl --limit=4
 """
 
 if __name__ == "__main__":
@@ -42,29 +42,29 @@ from steadygpt.run.eval_data import open_eval_data
 class EvalSettings:
     """Evaluation"""
 
-    split: Literal["val", "all"] = "val"  # the part of the dataset that training holds out, or all of it
+    split: Literal["val", "all"] = "val"  # score the validation split, or the whole dataset
     block_size: Count = AUTO  # tokens in a window. Default: as in training, or the model's context, up to 2,048
-    stride: Count = AUTO  # tokens that the window slides by; block_size, so that windows don't overlap
-    batch_size: Count = AUTO  # windows in one forward pass; about 2,048 tokens' worth
-    task: Literal["lambada", "choices", "exact"] = AUTO  # in place of a dataset: last word, multiple choice or answer
-    task_file: str = ""  # its records, as JSONL or any other format of records
-    chat: bool = AUTO  # ask in the chat template. Default: for choices and exact, if the model has one
-    limit: Count = AUTO  # only the first so many examples, or windows of a dataset; all
+    stride: Count = AUTO  # tokens that the window slides by. Default: block_size, so that windows don't overlap
+    batch_size: Count = AUTO  # windows in one forward pass. Default: enough for about 2,048 tokens
+    task: Literal["lambada", "choices", "exact"] = AUTO  # score a task, not a dataset: last word, choice or exact match
+    task_file: str = ""  # the task's examples, as JSONL, JSON, CSV or Parquet
+    chat: bool = AUTO  # use the chat template. Default: true for choices and exact, if the model has one
+    limit: Count = AUTO  # score only this many examples or windows. Default: all
 
 
 GROUPS = [LoadSettings, EvalSettings, DataSettings, InferenceSettings]
-LONGEST_WINDOW = 16384  # tokens, unless the model's own context is longer
+MAX_WINDOW = 16384  # tokens, unless the model's own context is longer
 
 
-def size_windows(s: EvalSettings, model: GPT, usual: int) -> EvalSettings:
-    block_size, context = s.block_size or min(usual, 2048), model.config.block_size
+def size_windows(s: EvalSettings, model: GPT, default_size: int) -> EvalSettings:
+    block_size, context = s.block_size or min(default_size, 2048), model.config.block_size
     stride, batch_size = s.stride or block_size, s.batch_size or max(1, 2048 // block_size)
     if stride > block_size:
         raise BadInput(f"stride={stride} would skip tokens. Keep stride <= block_size, which is {block_size}.")
     if block_size > context and model.position is not None:
         raise BadInput(f"This model has a table of {context} positions. Keep block_size <= {context}.")
-    if block_size > max(context, LONGEST_WINDOW):
-        raise BadInput(f"Keep block_size <= {max(context, LONGEST_WINDOW)}: the attention mask grows with its square.")
+    if block_size > max(context, MAX_WINDOW):
+        raise BadInput(f"Keep block_size <= {max(context, MAX_WINDOW)}: the attention mask grows with its square.")
     if block_size > context:
         notice(f"note: block_size={block_size} is beyond the {context} tokens that this model was trained on.")
     return replace(s, block_size=block_size, stride=stride, batch_size=batch_size)
@@ -78,9 +78,9 @@ def score_dataset(
     asked: dict[str, Any],
     device: InferenceSettings,
 ) -> dict[str, float]:
-    data, is_the_runs = open_eval_data(asked, tokenizer, checkpoint, whole=s.split == "all")
+    data, is_own_data = open_eval_data(asked, tokenizer, checkpoint, whole=s.split == "all")
     settings = data.settings
-    trained = checkpoint.manifest["settings"] if checkpoint and is_the_runs else {}
+    trained = checkpoint.manifest["settings"] if checkpoint and is_own_data else {}
     if data.val.length < 2:
         raise BadInput(
             f"The {s.split} split of {settings.dataset} has nothing to predict. Add text, or try --split=all."
@@ -119,14 +119,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     s, device = build(EvalSettings, asked), build(InferenceSettings, asked)
     if bool(s.task) != bool(s.task_file):
         raise BadInput("task and task_file go together, as in --task=lambada --task_file=lambada_test.jsonl.")
-    read_by = {"encoding", "text_key", "prompt_key", "response_key"} if s.task == "exact" else {"encoding"}
-    rules = [  # when, which keys then have no effect, and why
-        (s.task, " ".join(["split", "stride", *sorted(keys_of(DataSettings).keys() - read_by)]), "on this task"),
+    reader_keys = {"encoding", "text_key", "prompt_key", "response_key"} if s.task == "exact" else {"encoding"}
+    rules = [  # each is (a condition, the keys that then have no effect, the end of the warning)
+        (s.task, " ".join(["split", "stride", *sorted(keys_of(DataSettings).keys() - reader_keys)]), "on this task"),
         (not s.task, "chat", "without a task"),
         (True, "tokenizer", "here: the model has its own"),
     ]
     warn_unused(asked, GROUPS, rules)
-    reader = Reader(**{key: getattr(build(DataSettings, asked), key) for key in read_by})
+    reader = Reader(**{key: getattr(build(DataSettings, asked), key) for key in reader_keys})
     examples = tasks.read_examples(s.task, Path(s.task_file), reader, s.limit) if s.task else []
     saved = build(LoadSettings, asked).load(dataset_folder(asked))
     model, tokenizer, checkpoint = saved.build(GPT), saved.tokenizer, saved.checkpoint
@@ -139,10 +139,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         model, device = device.prepare(model)
         result = score_dataset(model, tokenizer, checkpoint, s, asked, device)
-    if lost := [name for name, value in result.items() if not math.isfinite(value)]:
-        notice(
-            f"warning: {lost[0]} isn't finite, and is printed as null. The model has diverged, or its dtype overflows."
-        )
+    if not_finite := [name for name, value in result.items() if not math.isfinite(value)]:
+        notice(f"warning: {not_finite[0]} isn't finite, so it is null. The model has diverged, or its dtype overflows.")
     print(json_line(result))
 
 

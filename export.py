@@ -1,8 +1,8 @@
 """Write a model for transformers or for llama.cpp.
 
-python export.py --out_dir=out/my --to=exports/my
-python export.py --out_dir=out/my --to=exports/my.gguf --dtype=q8_0
-python export.py --out_dir=out/my --to=exports/my --format=hf_code    # with its model.py, if that is edited
+python export.py --out_dir=out/quickstart --to=exports/hf
+python export.py --out_dir=out/quickstart --to=exports/model.gguf --dtype=q8_0
+python export.py --out_dir=out/quickstart --to=exports/fork --format=hf_code    # includes model.py, for an edited model
 """
 
 if __name__ == "__main__":
@@ -17,11 +17,10 @@ from typing import Literal
 
 from model import GPT
 from steadygpt.cli import build, parse
-from steadygpt.convert.hf_folder import is_export, is_vacant
+from steadygpt.convert.hf_folder import is_export, is_missing_or_empty
 from steadygpt.convert.load import LoadSettings, SavedModel, source_of
 from steadygpt.convert.to_gguf import write_gguf
-from steadygpt.convert.to_hf import stock_model, write_stock
-from steadygpt.convert.to_hf_code import refuse_own_imports, write_with_code
+from steadygpt.convert.to_hf import refuse_own_imports, stock_model, write_stock, write_with_code
 from steadygpt.errors import BadInput, notice, run_script
 from steadygpt.keys import AUTO
 
@@ -31,8 +30,8 @@ class ExportSettings:
     """Export"""
 
     to: str = ""  # the folder to write, or for gguf the file
-    format: Literal["hf", "hf_code", "gguf"] = AUTO  # hf_code takes any model.py. Default: gguf for FILE.gguf, else hf
-    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = "float32"  # of the weights; q8_0 is for gguf alone
+    format: Literal["hf", "hf_code", "gguf"] = AUTO  # hf_code includes model.py. Default: from the path
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = "float32"  # the weights' type; q8_0 is only for gguf
     overwrite: bool = False  # replace an earlier export at that path
 
 
@@ -43,14 +42,14 @@ def check_destination(to: Path, s: ExportSettings) -> None:
     if s.format == "gguf":
         is_free, is_earlier_export = not to.exists(), to.is_file() and to.suffix.lower() == ".gguf"
     else:
-        is_free, is_earlier_export = is_vacant(to), is_export(to)
+        is_free, is_earlier_export = is_missing_or_empty(to), is_export(to)
     if not (is_free or (is_earlier_export and s.overwrite)):
         advice = ", or add --overwrite=true" if is_earlier_export else ""
         raise BadInput(f"{to} exists. Choose another --to{advice}.")
 
 
 def export_with_code(to: Path, saved: SavedModel, dtype: str) -> None:
-    """A run's own model.py is copied, even if the one here has changed since. Any other model gets the one here."""
+    """Copy the model.py that the run was trained with. A model that isn't a run gets the current model.py."""
     source, weights = saved.code, saved.weights
     if not source:
         model = saved.build(GPT)
@@ -64,11 +63,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     asked = parse(argv, GROUPS, __doc__)
     s, origin = build(ExportSettings, asked), build(LoadSettings, asked)
     if not s.to:
-        raise BadInput("Name where to write: --to=FOLDER, or --to=FILE.gguf.")
+        raise BadInput("Say where to write the export: --to=FOLDER, or --to=FILE.gguf.")
     to = Path(s.to).expanduser().absolute()
     s = replace(s, format=s.format or ("gguf" if to.suffix.lower() == ".gguf" else "hf"))
     if s.dtype == "q8_0" and s.format != "gguf":
-        raise BadInput("dtype=q8_0 is llama.cpp's. Add --format=gguf, or use --dtype=bfloat16.")
+        raise BadInput("dtype=q8_0 is only for llama.cpp. Add --format=gguf, or use --dtype=bfloat16.")
     check_destination(to, s)
     if s.format == "hf_code":
         export_with_code(to, origin.load(), s.dtype)

@@ -1,7 +1,21 @@
-"""The whole model: its config, the three architectures, the KV cache and the loss.
+"""The whole model: its config, the three architectures, the KV cache and the loss. It needs only torch.
 
-What is written here is what runs, in training, validation and sampling alike. steadygpt/fast/ only makes it quicker.
-Shapes: B rows, T positions, C width, H heads, D head width, V vocabulary, S keys (T, or the cache's slots).
+The default, arch=modern, is Qwen3's design (https://arxiv.org/abs/2505.09388). Compared with GPT-2, it has:
+- RMSNorm instead of LayerNorm, and no biases
+- rotary position embeddings (RoPE) instead of a learned table of positions
+- QK norm: queries and keys are normalised, which keeps attention stable at a high learning rate
+- a SwiGLU MLP instead of GELU
+- grouped-query attention, if n_kv_head is less than n_head
+- a head that is not tied to the embedding
+We add a norm after the embedding, and start the head and each block's output projections at zero.
+
+arch=speedrun adds value embeddings and hashed n-gram embeddings to that. arch=gpt2 is the original GPT-2.
+
+python train.py quickstart --arch=speedrun --out_dir=out/speedrun
+python train.py quickstart --arch=gpt2 --n_layer=4 --dry_run    # only count the parameters and FLOPs
+
+Training, validation and sampling all run this code. The fast paths in steadygpt/fast/ are checked against it.
+Shapes: B batch size, T sequence length, C width, H heads, D head size, V vocabulary size, S keys (T, or cache length).
 """
 
 import math
@@ -15,9 +29,10 @@ from torch.nn import functional as F
 
 AUTO: Any = None  # a default that is worked out from the other settings
 Count = Annotated[int, ">= 1"]
-Size = Annotated[Count, "<= 16777216"]  # of a tensor, along one dimension
+Size = Annotated[Count, "<= 16777216"]  # the size of one tensor dimension
 ADJUSTABLE = "adjustable"  # marks a setting that may change for weights that are already trained
-IGNORE = -1  # a target that the loss leaves out
+Probability = Annotated[float, ">= 0", "< 1", ADJUSTABLE]
+IGNORE = -1  # a target that the loss ignores
 
 SIZES = {  # n_layer, n_head, n_embd, block_size
     "tiny": (2, 4, 128, 64),
@@ -36,28 +51,28 @@ class GPTConfig:
     """Model"""
 
     arch: Literal["modern", "speedrun", "gpt2"] = "modern"  # modern is Qwen3's design; speedrun adds lookup tables
-    size: str = "tiny"  # tiny, small, medium, large, gpt2, gpt2-medium, gpt2-large or gpt2-xl
-    n_layer: Annotated[Count, "<= 10000"] = AUTO  # blocks; follows size
-    n_head: Size = AUTO  # query heads; follows size
-    n_embd: Size = AUTO  # width of the residual stream; follows size
-    block_size: Annotated[Size, ADJUSTABLE] = AUTO  # context length in tokens; follows size
-    n_kv_head: Size = AUTO  # key and value heads; n_head (not in gpt2)
-    head_dim: Size = AUTO  # width of a head; n_embd / n_head (not in gpt2)
-    mlp_width: Size = AUTO  # hidden units; about 8/3 n_embd in modern, 4 n_embd in gpt2
-    dropout: Annotated[float, ">= 0", "< 1", ADJUSTABLE] = 0.0  # share of activations dropped in training
-    bias: bool = AUTO  # biases: all layers in gpt2 (on), attention alone in modern (off)
+    size: str = "tiny"  # a preset: tiny, small, medium, large, gpt2, gpt2-medium, gpt2-large or gpt2-xl
+    n_layer: Annotated[Count, "<= 10000"] = AUTO  # transformer blocks. Default: from size
+    n_head: Size = AUTO  # attention heads. Default: from size
+    n_embd: Size = AUTO  # width of the residual stream. Default: from size
+    block_size: Annotated[Size, ADJUSTABLE] = AUTO  # context length in tokens. Default: from size
+    n_kv_head: Size = AUTO  # key and value heads (not in gpt2). Default: n_head
+    head_dim: Size = AUTO  # size of each head (not in gpt2). Default: n_embd / n_head
+    mlp_width: Size = AUTO  # hidden units in the MLP. Default: about 8/3 × n_embd, or 4 × n_embd in gpt2
+    dropout: Probability = 0.0  # dropout probability
+    bias: bool = AUTO  # add biases: to every layer in gpt2, otherwise only to attention. Default: true only in gpt2
     qk_norm: bool = True  # normalise queries and keys (not in gpt2)
     embed_norm: bool = True  # normalise the embedding (not in gpt2)
-    tie_embeddings: bool = AUTO  # the head shares the embedding's weights; on in gpt2
-    rope_theta: Annotated[float, "> 0"] = 10_000.0  # base of the rotary positions (not in gpt2)
+    tie_embeddings: bool = AUTO  # the head shares the embedding's weights. Default: true only in gpt2
+    rope_theta: Annotated[float, "> 0"] = 10_000.0  # base frequency of the rotary embeddings (not in gpt2)
     norm_eps: Annotated[float, "> 0"] = 1e-5  # added to the variance in every norm
-    exact_gelu: bool = False  # nanoGPT's erf GELU in place of OpenAI's tanh (gpt2 only)
-    ngram: Annotated[int, ">= 2", "<= 16"] = AUTO  # longest n-gram; 6 to 2, by vocabulary (speedrun only)
-    ngram_rows: Size = AUTO  # rows of the n-gram table; 131,072 (speedrun only)
-    ngram_dropout: Annotated[float, ">= 0", "< 1", ADJUSTABLE] = AUTO  # share of n-grams dropped; 0.2 (speedrun only)
-    plain_path: Annotated[bool, ADJUSTABLE] = False  # no fast attention, chunked loss or fused AdamW: the reference
-    vocab_size: int = field(default=0, metadata={"setting": False})  # comes from the tokenizer
-    rope_scaling: dict[str, float] | None = field(default=None, metadata={"setting": False})  # comes with Llama 3.1
+    exact_gelu: bool = False  # use nanoGPT's exact GELU instead of OpenAI's tanh approximation (gpt2 only)
+    ngram: Annotated[int, ">= 2", "<= 16"] = AUTO  # longest n-gram (speedrun only). Default: 2 to 6, by vocab size
+    ngram_rows: Size = AUTO  # rows in the n-gram table (speedrun only). Default: 131,072
+    ngram_dropout: Probability = AUTO  # probability of dropping each n-gram (speedrun only). Default: 0.2
+    plain_path: Annotated[bool, ADJUSTABLE] = False  # turn the fast paths off, and run model.py exactly as written
+    vocab_size: int = field(default=0, metadata={"setting": False})  # set by the tokenizer
+    rope_scaling: dict[str, float] | None = field(default=None, metadata={"setting": False})  # set by Llama 3.1 and 3.2
 
     def __post_init__(self) -> None:
         if self.size not in SIZES:
@@ -67,49 +82,50 @@ class GPTConfig:
         self.n_head = self.n_head or n_head
         self.n_embd = self.n_embd or n_embd
         self.block_size = self.block_size or block_size
-        classic = self.arch == "gpt2"
-        if (classic or not self.head_dim) and self.n_embd % self.n_head:
+        is_gpt2 = self.arch == "gpt2"
+        if (is_gpt2 or not self.head_dim) and self.n_embd % self.n_head:
             fits = [n for n in range(1, 65) if self.n_embd % n == 0]
             raise ValueError(f"n_head={self.n_head} doesn't divide n_embd={self.n_embd}. Use one of {fits}.")
-        if classic:
+        if is_gpt2:
             self.n_kv_head = self.head_dim = AUTO
             self.qk_norm = self.embed_norm = False
         if self.arch == "speedrun":
-            self.ngram = self.ngram or round(36 / math.log2(max(64, self.vocab_size)))  # an n-gram has about 36 bits
+            self.ngram = self.ngram or round(36 / math.log2(max(64, self.vocab_size)))  # about 36 bits of token ids
             self.ngram_rows = self.ngram_rows or 1 << 17
             self.ngram_dropout = 0.2 if self.ngram_dropout is AUTO else self.ngram_dropout
         self.n_kv_head = self.n_kv_head or self.n_head
         self.head_dim = self.head_dim or self.n_embd // self.n_head
-        self.mlp_width = self.mlp_width or (4 * self.n_embd if classic else 64 * math.ceil(self.n_embd / 24))
-        self.bias = classic if self.bias is AUTO else self.bias
-        self.tie_embeddings = classic if self.tie_embeddings is AUTO else self.tie_embeddings
+        self.mlp_width = self.mlp_width or (4 * self.n_embd if is_gpt2 else 64 * math.ceil(self.n_embd / 24))
+        self.bias = is_gpt2 if self.bias is AUTO else self.bias
+        self.tie_embeddings = is_gpt2 if self.tie_embeddings is AUTO else self.tie_embeddings
         if self.n_head % self.n_kv_head:
             raise ValueError(f"n_kv_head={self.n_kv_head} must divide n_head={self.n_head}. Change one.")
-        if not classic and self.head_dim % 2:
+        if not is_gpt2 and self.head_dim % 2:
             raise ValueError(f"Rotary positions need an even head_dim, not {self.head_dim}. Change it or n_head.")
 
 
 class Layout(NamedTuple):
-    """Where the tokens stand, and what each may see in one block."""
+    """What a block needs besides its input: the tokens' positions, and which keys each token may attend to."""
 
     positions: Tensor  # (B or 1, T)
     rotation: tuple[Tensor, Tensor] | None  # cos and sin, (B or 1, T, 1, D)
-    mask: Tensor  # booleans (B or 1, 1, T, S)
+    mask: Tensor  # booleans (B or 1, 1, T, S), true where a query may attend to a key
     token_values: Tensor | None  # speedrun's value embeddings, (B, T, H × D), which all blocks share
 
 
 def add_loss(module: Any, name: str, value: Tensor) -> None:
-    """Train on one more term, and log it under `name`. Call it from any module's forward, or from GPT.loss.
-    `value` is a cost for each token, (B, T), or one number for their mean. Validation leaves it out."""
-    if module.training:  # the term waits on its own module, which suits compilation and activation checkpointing
+    """For forks: add an auxiliary loss, and log it under `name`. Call it from any module's forward, or from GPT.loss.
+    `value` is a loss for each token, (B, T), or a scalar mean. Validation does not include it."""
+    if module.training:  # it is stored on the module, because a global list would break torch.compile and checkpointing
         module.added_losses = [*getattr(module, "added_losses", []), (name, value)]
 
 
 def take_added_losses(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Remove and return all the terms that add_loss has stored."""
     terms: list[tuple[str, Tensor]] = []
     for module in model.modules():
-        if waiting := getattr(module, "added_losses", []):
-            terms += waiting
+        if stored := getattr(module, "added_losses", []):
+            terms += stored
             del module.added_losses
     return terms
 
@@ -123,7 +139,7 @@ def make_norm(config: GPTConfig, width: int) -> nn.Module:
 def rotary_angles(positions: Tensor, config: GPTConfig) -> tuple[Tensor, Tensor]:
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
     frequencies = 1 / config.rope_theta**exponents
-    if scaling := config.rope_scaling:  # a frequency that made few turns in the original context is slowed down
+    if scaling := config.rope_scaling:  # Llama 3.1 extends its context by slowing down the low frequencies
         turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
         kept = ((turns - low) / (high - low)).clamp(0, 1)
@@ -134,7 +150,7 @@ def rotary_angles(positions: Tensor, config: GPTConfig) -> tuple[Tensor, Tensor]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (x[i], x[i + D/2]) by its position's angle."""
+    """Rotate each pair (x[i], x[i + D/2]) by the angle of its position."""
     return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
 
 
@@ -149,7 +165,7 @@ class Attention(nn.Module):
         self.out = nn.Linear(config.n_head * config.head_dim, config.n_embd, config.bias)
         if config.arch == "speedrun":
             self.value_gain = nn.Parameter(torch.tensor([0.5]))
-        self.attend = F.scaled_dot_product_attention  # fast/ may put a quicker one here, with the same arguments
+        self.attend = F.scaled_dot_product_attention  # steadygpt/fast/ may swap in a faster kernel
 
     def forward(self, x: Tensor, layout: Layout, cache: Tensor | None) -> Tensor:
         config = self.config
@@ -157,19 +173,19 @@ class Attention(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (-1, config.head_dim)).split(self.heads, dim=2)
         if layout.token_values is not None:  # value embeddings, from https://github.com/KellerJordan/modded-nanogpt
             v = v + (self.value_gain * layout.token_values).view_as(v).type_as(v)
-        # 2. Norms and rotary positions, in fp32.
+        # 2. QK norm and rotary embeddings, in fp32.
         if config.qk_norm:
             q, k = self.q_norm(q.float()), self.k_norm(k.float())
         if layout.rotation:
             q, k = rotate(q, *layout.rotation), rotate(k, *layout.rotation)
         q, k = q.type_as(v), k.type_as(v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, H, T, D)
-        # 3. In decoding, the new keys and values join those in the cache, (2, B, H, S, D).
+        # 3. When decoding, write the new keys and values into the cache, (2, B, H, S, D), and attend to all of it.
         if cache is not None:
             slots = layout.positions[:, None, :, None].expand_as(k)
             k = cache[0].scatter_(2, slots, k)
             v = cache[1].scatter_(2, slots, v)
-        # 4. softmax(q kᵀ / √D) v, over the keys that each query may see.
+        # 4. softmax(q kᵀ / √D) v, over the keys that the mask allows.
         dropout = config.dropout if self.training and config.arch == "gpt2" else 0.0
         y = self.attend(q, k, v, attn_mask=layout.mask, dropout_p=dropout, enable_gqa=True)
         return self.out(y.transpose(1, 2).flatten(2))
@@ -214,18 +230,21 @@ class Ngrams(nn.Module):
         self.table = nn.Embedding.from_pretrained(torch.zeros(config.ngram_rows, config.n_embd), freeze=False)
 
     def forward(self, tokens: Tensor, positions: Tensor, cache: Tensor | None) -> Tensor:
-        # `ids` is the whole row, and `places` is where these tokens stand in it.
-        ids, places = tokens, torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens)
-        if cache is not None:  # its extra layer keeps each slot's id, as the bits of an int32
-            places = positions.expand_as(tokens)
-            ids = cache[-1, 0, :, 0].view(torch.int32)[..., 0].scatter_(1, places, tokens.int())
-        hashed, rows = tokens.long() + 1, []
+        # `row` holds the ids of the whole row, and `index` says where each of `tokens` is in it.
+        row, index = tokens, torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens)
+        if cache is not None:
+            # Decoding passes only the new tokens, so the earlier ids are kept in an extra layer of the cache.
+            # That layer is viewed as int32, because a bf16 float can't hold a large id exactly.
+            index = positions.expand_as(tokens)
+            cached_ids = cache[-1, 0, :, 0].view(torch.int32)[..., 0]  # (B, S)
+            row = cached_ids.scatter_(1, index, tokens.int())
+        hashed, table_rows = tokens.long() + 1, []  # ids are shifted by one, so that 0 can mean "no token"
         for back in range(1, self.config.ngram):
-            earlier = ids.gather(1, (places - back).clamp(min=0)) + 1
+            earlier = row.gather(1, (index - back).clamp(min=0)) + 1
             earlier = torch.where(positions >= back, earlier, 0)  # an n-gram stops at its document's start
             hashed = (hashed * 1_000_003 + earlier) % (2**31 - 1)  # a rolling hash, with two primes
-            rows.append(hashed % self.config.ngram_rows)
-        x = self.table(torch.stack(rows, dim=-1).flatten(0, 1))  # (B × T, n-grams, C)
+            table_rows.append(hashed % self.config.ngram_rows)
+        x = self.table(torch.stack(table_rows, dim=-1).flatten(0, 1))  # (B × T, n-grams, C)
         x = F.dropout1d(x, self.config.ngram_dropout, self.training)  # drops whole n-grams
         return x.sum(1).unflatten(0, tokens.shape)
 
@@ -244,23 +263,24 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.norm = make_norm(config, config.n_embd)
         self.head = nn.Linear(config.n_embd, padded, bias=False)
-        self.loss_terms: dict[str, Tensor] = {}  # what add_loss added to the latest loss, for the log
+        self.loss_terms: dict[str, Tensor] = {}  # the add_loss terms in the latest loss, for logging
         if config.tie_embeddings:
             self.head.weight = self.embed.weight
         self.initialize()
 
     def initialize(self) -> None:
-        """Modern blocks start as the identity, and the first guess is uniform. GPT-2 starts from small noise."""
-        classic = self.config.arch == "gpt2"
+        """With zeros, each modern block starts as the identity and the first prediction is uniform. GPT-2 instead
+        starts from small random weights."""
+        is_gpt2 = self.config.arch == "gpt2"
         for name, weight in self.named_parameters():
-            ends_branch = name.endswith(("attn.out.weight", "mlp.down.weight"))
+            is_output = name.endswith(("attn.out.weight", "mlp.down.weight"))
             if name.endswith(".bias"):
                 nn.init.zeros_(weight)
-            elif classic and weight.ndim == 2:
-                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * self.config.n_layer) if ends_branch else 0.02)
-            elif ends_branch or name == "head.weight":
+            elif is_gpt2 and weight.ndim == 2:
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * self.config.n_layer) if is_output else 0.02)
+            elif is_output or name == "head.weight":
                 nn.init.zeros_(weight)
-            elif weight is self.head.weight:  # a tied table
+            elif weight is self.head.weight:  # an embedding that is tied to the head
                 nn.init.normal_(weight, std=0.02)
 
     @classmethod
@@ -270,29 +290,29 @@ class GPT(nn.Module):
         return model
 
     def new_cache(self, rows: int, slots: int, dtype: torch.dtype) -> Tensor:
-        """Room for every block's keys and values: (n_layer, 2, B, H, S, D). The n-grams get one more layer."""
+        """An empty KV cache, (n_layer, 2, B, H, S, D). With n-grams it has one more layer, for the token ids."""
         layers = self.config.n_layer + (self.ngrams is not None)
         shape = (layers, 2, rows, self.config.n_kv_head, slots, self.config.head_dim)
         return self.embed.weight.new_zeros(shape, dtype=dtype)
 
     def visible(self, layer: int, query: Tensor, key: Tensor, start: Tensor) -> Tensor:
-        """Whether, in this layer, the token at place `query` may see the one at place `key`. Its own document
-        begins at place `start`. This one rule serves plain rows, packed rows and the cache."""
+        """The attention mask of one layer: whether the token at index `query` may attend to the one at index `key`.
+        `start` is the index at which the query's document begins. Training and decoding both use this rule."""
         return (key <= query) & (key >= start)
 
     def features(self, tokens: Tensor, positions: Tensor | None = None, cache: Tensor | None = None) -> Tensor:
-        """Token ids (B, T), int64 or int32, to what the head reads, (B, T, C).
+        """Map token ids (B, T), int64 or int32, to the final hidden states (B, T, C).
 
-        With a cache, positions (B or 1, T) are the slots that these tokens fill. Without one,
-        positions (B, T) restart at each document of a packed row.
+        With a cache, `positions` (B or 1, T) are the cache slots that these tokens fill. Without one, `positions`
+        (B, T) is needed only for packed rows, where it restarts from 0 at each document.
         """
         config = self.config
-        if cache is None:  # drop any terms that an earlier pass left
+        if cache is None:  # discard any add_loss terms left over from an earlier forward pass
             take_added_losses(self)
             self.loss_terms = {}
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
-        # A packed row with positions 0 1 2 0 1 has places 0 1 2 3 4, and starts 0 0 0 3 3. In a cache all starts are 0.
+        # In a packed row with positions 0 1 2 0 1, `query` is 0 1 2 3 4 and `start` is 0 0 0 3 3. With a cache it is 0.
         position = positions[:, None, :, None]  # (B or 1, 1, T, 1)
         key = torch.arange(tokens.size(1) if cache is None else cache.size(-2), device=tokens.device)  # (S,)
         query = key[None, None, :, None] if cache is None else position
@@ -314,17 +334,17 @@ class GPT(nn.Module):
         return self.norm(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        """Features (..., C) to logits (..., V)."""
+        """Map hidden states (..., C) to logits (..., V), without the vocabulary's padding."""
         return self.head(x)[..., : self.config.vocab_size]
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        """What training optimises: cross-entropy and any added terms, summed over the targets that aren't IGNORE."""
+        """The training loss: cross-entropy plus any add_loss terms, summed over the targets that aren't IGNORE."""
         logits = self.logits(x).float()  # (B, T, V)
-        nats = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="sum")
-        return nats + self.added_loss(targets)
+        cross_entropy = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE, reduction="sum")
+        return cross_entropy + self.added_loss(targets)
 
     def added_loss(self, targets: Tensor) -> Tensor | float:
-        """The terms that add_loss was given since the last call, summed over the same targets."""
+        """The add_loss terms stored since the last call, summed over the same targets."""
         total: Tensor | float = 0.0
         for name, value in take_added_losses(self):
             if value.shape not in ((), targets.shape):
@@ -335,6 +355,6 @@ class GPT(nn.Module):
         return total
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
-        """Logits (B, T, V); or with int64 targets (B, T), the summed loss."""
+        """Return the logits (B, T, V). Given int64 targets (B, T), return the summed loss instead."""
         x = self.features(tokens, positions)
         return self.logits(x) if targets is None else self.loss(x, targets)

@@ -1,16 +1,14 @@
 """Generate text from a trained model.
 
-python sample.py --start="The"
-python sample.py --out_dir=out/my --chat
-python sample.py --init_from=gpt2 --start=FILE:prompt.txt --num_samples=1
-
-Without --out_dir or --init_from, it uses the most recent run.
+python sample.py --start="The"                                                    # from the most recent run
+python sample.py --out_dir=out/quickstart --start="def " --num_samples=1          # from a particular run
+python sample.py --init_from=gpt2 --start="The lighthouse keeper" --max_new_tokens=40    # from a pretrained model
 """
 
 if __name__ == "__main__":
     from steadygpt.errors import before_imports
 
-    before_imports()
+    before_imports()  # lets Ctrl-C exit cleanly while torch loads
 
 import functools
 import itertools
@@ -39,19 +37,19 @@ from steadygpt.keys import AUTO, Count, Natural, NonNegative
 class Sampling:
     """Sampling"""
 
-    start: Verbatim = AUTO  # the prompt, or FILE:path. Default: a newline, or a new document if the model knows them
-    num_samples: Annotated[Count, "<= 1000000"] = 10  # decoded together, as one batch
-    max_new_tokens: Natural = 500  # the longest a sample may grow
-    temperature: NonNegative = 0.8  # divides the logits; 0 always takes the likeliest token
-    top_k: Natural = 200  # draw among this many likeliest tokens; 0 for all
-    top_p: Annotated[float, "> 0", "<= 1"] = 1.0  # then among the fewest that hold this much probability
-    min_p: Annotated[float, ">= 0", "<= 1"] = 0.0  # and at least this share of the likeliest token's
+    start: Verbatim = AUTO  # the prompt, or FILE:path. Default: a newline, or the start of a new document
+    num_samples: Annotated[Count, "<= 1000000"] = 10  # samples to draw, all in one batch
+    max_new_tokens: Natural = 500  # the most tokens to generate for each sample
+    temperature: NonNegative = 0.8  # divides the logits; 0 always takes the most likely token
+    top_k: Natural = 200  # sample from the k most likely tokens; 0 means all of them
+    top_p: Annotated[float, "> 0", "<= 1"] = 1.0  # of those, keep the fewest whose probabilities add up to top_p
+    min_p: Annotated[float, ">= 0", "<= 1"] = 0.0  # drop tokens less likely than min_p × the most likely one
     repetition_penalty: Annotated[float, "> 0", "<= 100"] = 1.0  # above 1, discourages tokens already in the text
-    stop: list[str] = field(default_factory=list)  # text that ends a sample; \n also matches a newline. May be repeated
-    seed: Natural | None = 1337  # of the draws; none draws afresh each time
-    json: bool = False  # print one JSON object a sample
-    chat: bool = False  # start is the user's turn, and gets one answer; with no start, talk in the terminal
-    system: str = ""  # a chat's system prompt, or FILE:path
+    stop: list[str] = field(default_factory=list)  # end a sample at this text (\n is a newline). May be repeated
+    seed: Natural | None = 1337  # the random seed; none gives different samples each time
+    json: bool = False  # print each sample as a JSON object
+    chat: bool = False  # answer start as a chat message; without start, hold a conversation in the terminal
+    system: str = ""  # the system prompt for a chat, or FILE:path
 
     def __post_init__(self) -> None:
         if "" in self.stop:
@@ -59,19 +57,21 @@ class Sampling:
 
 
 def penalize(logits: Tensor, seen: Tensor, penalty: float, ends: Tensor) -> Tensor:
-    """The end tokens are spared. A chat's prompt has them, so a penalty on them would lengthen every answer."""
+    """Apply the repetition penalty to the tokens in `seen`. End tokens are exempt: a chat's prompt contains them, so
+    penalising them would make every answer longer."""
     scores = logits.gather(1, seen)
     penalized = logits.scatter(1, seen, torch.where(scores > 0, scores / penalty, scores * penalty))
     return penalized.index_copy_(1, ends, logits.index_select(1, ends))
 
 
 def draw(logits: Tensor, options: Sampling, generator: torch.Generator | None) -> Tensor:
-    """One token for each row of logits (B, V), as (B, 1), without leaving the device."""
+    """Sample one token (B, 1) from each row of logits (B, V). Nothing is copied from the GPU to the CPU."""
     if options.temperature == 0:
         return logits.argmax(-1, keepdim=True)
-    # Only the top k take part, best first. Masking by value would let ties in, and is far slower.
+    # Keep exactly the top k, best first. Masking everything below the k-th value would keep ties, and is far slower.
     scores, candidates = logits.topk(min(options.top_k or logits.size(-1), logits.size(-1)))
-    # fp32, since multinomial on fp16 can return a zero's index. The best score is 0, so nothing overflows.
+    # Use fp32, because in fp16 multinomial can pick a token of probability zero. Subtracting the best score first
+    # keeps a tiny temperature from overflowing.
     gaps = (scores.float() - scores[:, :1].float()).nan_to_num(nan=0.0, neginf=-math.inf)
     probabilities = (gaps / min(max(options.temperature, 1e-30), 1e30)).softmax(-1)
     if options.top_p < 1:
@@ -79,7 +79,7 @@ def draw(logits: Tensor, options: Sampling, generator: torch.Generator | None) -
     if options.min_p > 0:
         probabilities *= probabilities >= options.min_p * probabilities[:, :1]
     choice = torch.multinomial(probabilities, 1, generator=generator)
-    # Should a kernel ever pick a zero all the same, take the best candidate instead.
+    # If the kernel still picks a token of probability zero, this multiplication turns the choice into 0, the best one.
     return candidates.gather(1, choice * (probabilities.gather(1, choice) > 0))
 
 
@@ -87,7 +87,7 @@ def draw(logits: Tensor, options: Sampling, generator: torch.Generator | None) -
 def generate_each(
     model: GPT, prompts: list[list[int]], options: Sampling, device: Device, ends: Sequence[int] = ()
 ) -> Iterator[Tensor]:
-    """The decode loop. Yields the next token of every prompt, (B, 1), and never waits for the GPU."""
+    """The decode loop. It yields the next token for every prompt, (B, 1), and never waits for the GPU."""
     decoder = Decoder(model, prompts, options.max_new_tokens, device)
     generator = None if options.seed is None else torch.Generator(device.where).manual_seed(options.seed)
     end_ids = torch.tensor(ends, dtype=torch.int64, device=device.where)
@@ -102,57 +102,60 @@ def generate_each(
 
 
 def generate(model: GPT, prompt: list[int], options: Sampling, device: Device) -> Iterator[Tensor]:
+    """generate_each, on num_samples copies of one prompt."""
     return generate_each(model, [prompt] * options.num_samples, options, device)
 
 
 def next_logits(model: GPT, cache: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
-    """Put tokens (B, T) into the cache's slots (B or 1, T), and return the logits (B, V) that follow the last."""
+    """Run tokens (B, T) through the model, caching them in `slots` (B or 1, T). Return the next logits (B, V)."""
     return model.logits(model.features(tokens, slots, cache)[:, -1])
 
 
 @dataclass
 class SamePrompt:
-    """Neighbouring rows with one prompt."""
+    """Adjacent rows of the batch that have the same prompt, and so the same length."""
 
     rows: slice
-    context: int  # how many of their last tokens the model sees
+    context: int  # how many of their latest tokens are in the model's context
 
 
 class Decoder:
     """The tokens of a batch of samples, and their KV cache, (n_layer, 2, B, H, slots, D).
 
-    A full context is cut to its later half and prefilled again. Sliding it would discard the cache at each token.
+    When a row reaches block_size, we keep the second half of its context and prefill that again. Sliding the window
+    by one token instead would shift every position, and so invalidate the cache at every token.
     """
 
     def __init__(self, model: GPT, prompts: list[list[int]], max_new_tokens: int, device: Device) -> None:
-        self.model, self.block = model, model.config.block_size
-        self.end = max(map(len, prompts))  # the column that is drawn next
-        # The prompts end in one column. Each is padded with its first token, so the repetition penalty is unaffected.
+        self.model, self.block_size = model, model.config.block_size
+        self.end = max(map(len, prompts))  # the column of self.tokens that the next token goes in
+        # Pad each prompt on the left with its own first token, so that the repetition penalty is unaffected.
+        # The model never sees this padding.
         rows = [prompt[:1] * (self.end - len(prompt)) + prompt for prompt in prompts]
         self.tokens = torch.tensor(rows, dtype=device.indices, device=device.where)
-        self.slots = torch.zeros(len(prompts), 1, dtype=torch.int64, device=device.where)  # of each row's last token
+        self.slots = torch.zeros(len(prompts), 1, dtype=torch.int64, device=device.where)  # each row's last cache slot
         self.groups: list[SamePrompt] = []
         first = 0
         for prompt, copies in itertools.groupby(prompts):
             count = len(list(copies))
-            self.groups.append(SamePrompt(slice(first, first + count), min(len(prompt), self.block)))
+            self.groups.append(SamePrompt(slice(first, first + count), min(len(prompt), self.block_size)))
             first += count
         self.cache = model.new_cache(len(prompts), 0, device.floats) if uses_cache(model) else None
         self.graph: Callable[..., Tensor] | None = None
-        self.most_columns = self.end + max_new_tokens
+        self.max_columns = self.end + max_new_tokens
         self.make_room()
 
     def make_room(self) -> None:
-        """For at least 512 more tokens. The room doubles, so memory follows the tokens that are really drawn."""
-        more = min(max(512, self.end), self.most_columns - self.end)
+        """Double the token buffer and the cache. So a large max_new_tokens costs no memory until it is used."""
+        more = min(max(512, self.end), self.max_columns - self.end)
         self.tokens = torch.cat([self.tokens, self.tokens[:, :1].expand(-1, more)], dim=1)
-        if self.cache is not None and self.cache.size(-2) < self.block:
-            self.cache = F.pad(self.cache, (0, 0, 0, min(self.block, self.tokens.size(1)) - self.cache.size(-2)))
+        if self.cache is not None and self.cache.size(-2) < self.block_size:
+            self.cache = F.pad(self.cache, (0, 0, 0, min(self.block_size, self.tokens.size(1)) - self.cache.size(-2)))
             if self.tokens.is_cuda:  # a CUDA graph has fixed shapes, so it reads the whole cache
                 self.graph = cuda_graph(functools.partial(next_logits, self.model, self.cache))
 
     def prefill(self, rows: slice, context: int) -> Tensor:
-        """Run some rows' last `context` tokens through the model, and return the logits that follow."""
+        """Run the last `context` tokens of these rows through the model, and return the next logits."""
         tokens = self.tokens[rows, self.end - context : self.end]
         if self.cache is None:
             return self.model(tokens)[:, -1]
@@ -161,7 +164,7 @@ class Decoder:
         return next_logits(self.model, self.cache[:, :, rows, :, :context], tokens, slots)
 
     def prefill_prompts(self) -> Tensor:
-        """The logits (B, V) that follow the prompts. A prompt is prefilled once, and its cache is copied."""
+        """Return the logits (B, V) after the prompts. Rows with the same prompt share one prefill."""
         logits = []
         for group in self.groups:
             first = slice(group.rows.start, group.rows.start + 1)
@@ -179,15 +182,15 @@ class Decoder:
         self.end += 1
 
     def decode_one_token(self) -> Tensor:
-        """The logits (B, V) after the newest tokens."""
-        full = [group for group in self.groups if group.context == self.block]
+        """Return the logits (B, V) after the newest tokens. Rows whose context is full are prefilled again."""
+        full = [group for group in self.groups if group.context == self.block_size]
         for group in self.groups:
-            group.context = max(1, self.block // 2) if group.context == self.block else group.context + 1
+            group.context = max(1, self.block_size // 2) if group.context == self.block_size else group.context + 1
         if self.cache is None or full == self.groups:
             return torch.cat([self.prefill(group.rows, group.context) for group in self.groups])
-        self.slots.add_(1).remainder_(self.block)  # a full row wraps round, and its result is replaced below
+        self.slots.add_(1).remainder_(self.block_size)  # a full row wraps to slot 0, and is redone below
         newest = self.tokens[:, self.end - 1 : self.end]
-        slots = self.slots if len(self.groups) > 1 else self.slots[:1]  # one group shares its mask and angles
+        slots = self.slots if len(self.groups) > 1 else self.slots[:1]  # one group needs only one mask
         if self.graph:
             logits = self.graph(newest, slots)
         else:
@@ -201,7 +204,7 @@ class Decoder:
 def complete_each(
     model: GPT, tokenizer: Tokenizer, prompts: list[list[int]], options: Sampling, device: Device
 ) -> Iterator[list[Completion]]:
-    """generate_each as text: a growing sample for each prompt. Decoding ends when all have finished."""
+    """generate_each, as text. It yields the samples so far every few tokens, until all of them have finished."""
     columns = generate_each(model, prompts, options, device, tokenizer.ends)
     return read_completions(columns, len(prompts), tokenizer, options.stop)
 
@@ -209,6 +212,7 @@ def complete_each(
 def complete(
     model: GPT, tokenizer: Tokenizer, prompt: list[int], options: Sampling, device: Device
 ) -> Iterator[list[Completion]]:
+    """complete_each, on num_samples copies of one prompt."""
     return complete_each(model, tokenizer, [prompt] * options.num_samples, options, device)
 
 
@@ -218,32 +222,32 @@ def print_samples(model: GPT, tokenizer: Tokenizer, options: Sampling, device: D
     show(complete(model, tokenizer, prompt.ids, options, device), prompt.text, prompt.echo, options.json)
 
 
-GROUPS = [LoadSettings, Sampling, InferenceSettings]
+GROUPS = [LoadSettings, Sampling, InferenceSettings]  # the sections of --help
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    asked = parse(argv, GROUPS, __doc__)
+    asked = parse(argv, GROUPS, __doc__)  # the keys that the user set
     if asked.get("chat"):
         asked.setdefault("num_samples", 1)
-    # A shell passes '\n' on as two characters, which may be meant either way.
+    # A shell passes '\n' as a backslash and an n. Stop at those two characters, and also at a real newline.
     asked["stop"] = [text for stop in asked.get("stop", []) for text in (stop, stop.replace("\\n", "\n"))]
     options, device = build(Sampling, asked), build(InferenceSettings, asked)
-    talks = options.chat and options.start is None
-    device.resolved()  # an absent device is named before a large model is read
+    interactive = options.chat and options.start is None
+    device.resolved()  # fails now, before a large model is loaded, if the device doesn't exist
     model, tokenizer = build(LoadSettings, asked).build(GPT)
-    rules = [  # when, which keys then have no effect, and why
+    rules = [  # each is (a condition, the keys that then have no effect, the end of the warning)
         (options.temperature == 0, "top_k top_p min_p seed", "at temperature=0"),
-        (talks and options.num_samples > 1, "num_samples", "in a conversation"),
-        (not tokenizer.chat, "system" if talks else "system chat", "on a model that knows no chats"),
+        (interactive and options.num_samples > 1, "num_samples", "in a conversation"),
+        (not tokenizer.chat, "system" if interactive else "system chat", "on a model with no chat template"),
     ]
     warn_unused(asked, GROUPS, rules)
     if tokenizer.chat and not options.chat:
         as_text = "" if tokenizer.template or options.system else " Without it, start is continued as plain text."
         notice(f"hint: this is a chat model. Add --chat to talk to it.{as_text}")
-    model, device = device.prepare(model, decodes=True, one_row=talks or options.num_samples == 1)
+    model, device = device.prepare(model, decodes=True, one_row=interactive or options.num_samples == 1)
     weights = ", int8 weights" if device.quantize else ""
     notice(f"device {device.device}, dtype {device.dtype}{weights}")
-    if talks:
+    if interactive:
         reply = functools.partial(complete, model, tokenizer, device=device)
         converse(reply, tokenizer, options, model.config.block_size)
     else:

@@ -1,8 +1,8 @@
-"""Train every combination of some settings, then compare them. Running it again picks up where it stopped.
+"""Train every combination of some settings, then compare them. Running the same command again resumes it.
 
 python sweep.py [CONFIG ...] --out_dir=FOLDER --seed=1,2,3 --key=a,b [--jobs=N] [--dry_run]
 
-Takes train.py's keys. Commas in a flag separate its values; write \\, for a comma itself.
+It takes train.py's keys. Commas separate the values to try; write \\, for a literal comma.
 """
 
 if __name__ == "__main__":
@@ -33,7 +33,7 @@ from steadygpt.studies.results import aligned, name_of
 class SweepSettings:
     """Sweep"""
 
-    jobs: Count = 1  # runs side by side, each with its share of the cores, and a GPU of its own if there are enough
+    jobs: Count = 1  # runs to train in parallel. They divide the CPU cores and the GPUs between them
 
 
 GROUPS = [SweepSettings]
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + stop_signal
     if cells[0].status == BAD_INPUT:
         if steps_done(cells[0]):
-            notice("If you have changed a key, a sweep keeps its runs when it is given both values: --key=old,new.")
+            notice("To try a new value and keep the earlier runs, give the sweep both values: --key=old,new.")
         return BAD_INPUT
     failed = [cell for cell in cells if cell.status]
     if len(failed) < len(cells):

@@ -1,10 +1,9 @@
-"""Run steadygpt beside its peers, and print the results as a table and as JSON.
+"""Run the benchmarks behind docs/benchmarks.md. It prints a table, and writes every repetition to a JSON file.
 
 python -m bench [CASE ...]
 
-The cases are shakespeare, shakespeare_long, minutes, grid_15, grid_60, grid_300, speedrun_1, speedrun_5, punctuality,
-busy, fast_paths, jobs, step_small, step_mid, step_gpt2, baseline_step, decode, api, int8, long_decode, top_k, sample,
-int32, padding, prepare and save, all run by default; and gpu.
+By default it runs shakespeare, step, decode, int8, top_k, int32, padding, prepare and save.
+The other cases are shakespeare_long, minutes, fast_paths and gpu.
 """
 
 import json
@@ -16,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 from bench import training
-from bench.cases import CASES
+from bench.cases import CASES, DEFAULT_CASES
 from bench.harness import Options, Row, Timing, alternate
 from steadygpt.cli import build, convert_all, split_arguments
 from steadygpt.device import Device
@@ -35,9 +34,7 @@ def limits(device: Device, toy: bool) -> dict[str, float]:
     return {"flops": 2 * size**3 / min(t["matmul"].seconds), "bytes": length / min(t["memory"].seconds)}
 
 
-def cell(timing: Timing | None, tokens: float) -> str:
-    if timing is None:
-        return ""
+def format_timing(timing: Timing, tokens: float) -> str:
     scale, unit = (1, "s") if timing.median >= 1 else (1000, "ms")
     spread = (max(timing.seconds) - min(timing.seconds)) / 2 / timing.median
     text = f"{timing.median * scale:.3g} {unit}"
@@ -50,14 +47,10 @@ def cell(timing: Timing | None, tokens: float) -> str:
     return text
 
 
-def line(row: Row, peak: dict[str, float]) -> str:
-    ratio = row.peer.median / row.ours.median if row.peer else None
-    target = f"{row.target:.3g}×{'' if ratio >= row.target else ' (missed)'}" if row.target and ratio else ""
-    bounds = {"matmul": row.flops / peak["flops"], "memory": row.bytes / peak["bytes"]}
-    share = "".join(f"{least / row.ours.median:.0%} of {name}" for name, least in bounds.items() if least)
-    peer = f"{row.peer_name}: {cell(row.peer, row.tokens)}" if row.peer else row.peer_name
-    cells = [row.work, cell(row.ours, row.tokens), peer, f"{ratio:.2f}×" if ratio else "", target, share, row.note]
-    return f"| {' | '.join(cells)} |"
+def format_row(row: Row) -> str:
+    peer = f"{row.peer_name}: {format_timing(row.peer, row.tokens)}" if row.peer else row.peer_name
+    speed_up = f"{row.peer.median / row.ours.median:.2f}×" if row.peer else ""
+    return f"| {row.work} | {format_timing(row.ours, row.tokens)} | {peer} | {speed_up} | {row.note} |"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -72,16 +65,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     peak = limits(device, options.toy)
     print(machine)
     print(f"{device.dtype} matmul: {peak['flops'] / 1e9:,.0f} GFLOP/s; memory: {peak['bytes'] / 1e9:.0f} GB/s\n")
-    print("| Work | steadygpt | Peer | Speed-up | Target | Share of the limit | Note |\n" + "|---" * 7 + "|")
+    print("| Work | steadygpt | Peer | Speed-up | Note |\n" + "|---" * 5 + "|")
     results, path = [], Path(options.json)
     path.parent.mkdir(parents=True, exist_ok=True)
-    for name in names or [name for name in CASES if name != "gpu"]:
+    for name in names or DEFAULT_CASES:
         with tempfile.TemporaryDirectory() as folder:
             for row in CASES[name](options, Path(folder)):
-                print(line(row, peak), flush=True)
-                results.append(
-                    {"case": name, "speed_up": row.peer and row.peer.median / row.ours.median, **asdict(row)}
-                )
+                print(format_row(row), flush=True)
+                results.append({"case": name, **asdict(row)})
         path.write_text(json.dumps({"machine": machine, "limits": peak, "rows": results}, indent=1))
     notice(f"wrote {path}")
 

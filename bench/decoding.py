@@ -1,9 +1,8 @@
-"""Decoding and drawing: ours, the peers', and the plain ways. As a script: sampling one at a time with no cache."""
+"""The work that the decoding and sampling cases time: ours, and the peers'."""
 
 import json
 import math
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 
 import sample
-import steadygpt
 from bench.harness import Timing, Work, run_command
 from model import GPT, GPTConfig
 from steadygpt.convert.load import load_saved
@@ -21,22 +19,14 @@ from steadygpt.fast.inference import InferenceSettings
 PROMPT, NEW = list(range(1000, 1016)), 128
 
 
-def ours(rows: int, settings: dict[str, Any], shape: dict[str, Any] | None = None, new: int = NEW) -> Work:
+def ours(rows: int, settings: dict[str, Any], shape: dict[str, Any] | None = None) -> Work:
     """GPT-2 itself, or random weights of some shape."""
     model = GPT(GPTConfig(**shape)) if shape else load_saved("gpt2").build(GPT)
     model, device = InferenceSettings(**settings).prepare(model, decodes=True, one_row=rows == 1)
     tokenizer = ByteTokenizer({})  # with no end-of-text token, so that every sample runs its full length
     tokenizer.pieces, tokenizer.eot = [b"x"] * model.config.vocab_size, None
-    s = sample.Sampling(num_samples=rows, max_new_tokens=new)
+    s = sample.Sampling(num_samples=rows, max_new_tokens=NEW)
     return lambda: list(sample.complete(model, tokenizer, [i % model.config.vocab_size for i in PROMPT], s, device))
-
-
-def one_token(through_api: bool) -> Work:
-    """GPT-2's next token after a prompt of one."""
-    lm, ids = steadygpt.load("gpt2", device="cpu"), torch.tensor([PROMPT[:1]])
-    return (
-        (lambda: lm.generate(PROMPT[:1], max_new_tokens=1)) if through_api else torch.no_grad()(lambda: lm.model(ids))
-    )
 
 
 def transformers(rows: int, dtype: torch.dtype) -> Work:
@@ -51,7 +41,7 @@ def transformers(rows: int, dtype: torch.dtype) -> Work:
 
 
 def llama_cpp(folder: Path) -> Work:
-    """By its own benchmark, which leaves out sampling and loading."""
+    """Timed by its own benchmark, which leaves out sampling and loading."""
     full, small = folder / "gpt2.gguf", folder / "gpt2-q8.gguf"
     run_command(Timing(), "export.py", "--init_from=gpt2", f"--to={full}")
     subprocess.run(["llama-quantize", full, small, "Q8_0"], check=True, capture_output=True)
@@ -73,7 +63,7 @@ def draws(how: str, device: str, count: int) -> Work:
     logits, s, generator = torch.randn(32, 50257, device=device), sample.Sampling(top_k=50), torch.Generator(device)
     on_host = torch.Generator()
     draw = {
-        "survivors": lambda: sample.draw(logits, s, generator),
+        "top k": lambda: sample.draw(logits, s, generator),
         "whole row": lambda: whole_row_draw(logits, 50, s.temperature),
         "round trip": lambda: sample.draw(logits.cpu(), s, on_host).to(device),
     }[how]
@@ -84,20 +74,3 @@ def draws(how: str, device: str, count: int) -> Work:
         return (time.perf_counter() - start) / count
 
     return work
-
-
-@torch.inference_mode()
-def sample_plainly(run: str) -> None:
-    """sample.py's defaults, one sample at a time, with the whole context read again for every token."""
-    source, s, generator = load_saved(run), sample.Sampling(), torch.Generator()
-    model = source.build(GPT).eval()
-    for _ in range(s.num_samples):
-        tokens = torch.tensor([source.tokenizer.encode_prompt("\n")])
-        for _ in range(s.max_new_tokens):
-            logits = model.logits(model.features(tokens[:, -model.config.block_size :])[:, -1])
-            tokens = torch.cat([tokens, sample.draw(logits, s, generator)], dim=1)
-        print(source.tokenizer.decode(tokens[0].tolist()))
-
-
-if __name__ == "__main__":
-    sample_plainly(sys.argv[1])

@@ -2,15 +2,15 @@
 
 import contextlib
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from bench.harness import Options, Row, Timing, run_command, shakespeare_file
-from bench.minutes import one_core_busy
 from steadygpt.device import cpu_has_bf16
 
-LEAST_GAIN = 1.1  # that a path must show somewhere, to be worth its code
 BF16, FP32 = "--dtype=bfloat16", "--dtype=float32"
 GPT2 = "--init_from=gpt2 --start=The --temperature=0"
 SMOL = "--init_from=HuggingFaceTB/SmolLM2-135M --start=The --temperature=0"
@@ -36,14 +36,21 @@ WORKS = [
 ]
 
 
+@contextlib.contextmanager
+def one_core_busy() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
 def fast_paths(o: Options, folder: Path) -> Iterator[Row]:
     run = folder / "run"
     training = [f"--dataset={shakespeare_file(o)}", f"--data_dir={folder}", f"--out_dir={run}"]
     training += ["--eval_interval=1000", "--eval_iters=1", "--final_eval_tokens=4096"]
     for work in WORKS:
         if BF16 in work.flags and not cpu_has_bf16():
-            continue
-        if not any(o.path in path for path in work.paths):
             continue
         command = [work.script, *work.flags.split(), "--device=cpu", *(training if work.script == "train.py" else [])]
         timings = {path: Timing() for path in ["nothing", *work.paths]}
@@ -53,4 +60,4 @@ def fast_paths(o: Options, folder: Path) -> Iterator[Row]:
                 shutil.rmtree(run, ignore_errors=True)
         name = f"{work.script} {work.flags}{', one core busy' if work.is_busy else ''}"
         for path in work.paths:
-            yield Row(name, timings["nothing"], f"without {path}", timings[path], LEAST_GAIN)
+            yield Row(name, timings["nothing"], f"without {path}", timings[path])

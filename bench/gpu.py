@@ -31,8 +31,8 @@ TOY = "--size=tiny --n_head=2 --batch_size=2 --gradient_accumulation_steps=1 --e
 def write_random_tokens(folder: Path, vocab_size: int) -> None:
     """As a nanoGPT folder, which needs no vocabulary from the network."""
     folder.mkdir()
-    for side, length in (("train", 1 << 22), ("val", 1 << 16)):
-        np.random.default_rng(0).integers(vocab_size, size=length, dtype=np.uint16).tofile(folder / f"{side}.bin")
+    for split, length in (("train", 1 << 22), ("val", 1 << 16)):
+        np.random.default_rng(0).integers(vocab_size, size=length, dtype=np.uint16).tofile(folder / f"{split}.bin")
     (folder / "meta.pkl").write_bytes(pickle.dumps({"itos": {i: chr(i) for i in range(vocab_size)}}))
 
 
@@ -54,7 +54,7 @@ def first_steps(flags: list[str], run: Path) -> Work:
 
 def training(o: Options, folder: Path, shape: str) -> Iterator[Row]:
     for number, (label, recipe) in enumerate(RECIPES.items()):
-        own = dict(flag.split("=") for flag in f"{recipe} {shape}".split())  # of two for one key, the later
+        own = dict(flag.split("=") for flag in f"{recipe} {shape}".split())  # if a key is set twice, the later one wins
         flags = [f"--dataset={folder / 'tokens'}", f"--device={o.device}", *map("=".join, own.items())]
         run = folder / f"run_{number}"
         timing = alternate({"ours": partial(first_steps, flags, run)}, rounds=1, warm_ups=0)["ours"]
@@ -76,6 +76,6 @@ def gpu(o: Options, folder: Path) -> Iterator[Row]:
     for rows in (8,) if o.toy else (1, 8):
         timings = alternate({"ours": partial(decoding.ours, rows, {"device": o.device}, shape)}, 3)
         yield Row(f"Decoding, batch {rows}", timings["ours"], tokens=rows * decoding.NEW)
-    draws = {how: partial(decoding.draws, how, o.device, 2 if o.toy else 100) for how in ("survivors", "round trip")}
+    draws = {how: partial(decoding.draws, how, o.device, 2 if o.toy else 100) for how in ("top k", "round trip")}
     timings = alternate(draws, 3)
-    yield Row("Top-50 draw on the device", timings["survivors"], "a round trip to the host", timings["round trip"])
+    yield Row("Top-50 draw on the device", timings["top k"], "a round trip to the host", timings["round trip"])

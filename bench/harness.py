@@ -1,14 +1,12 @@
-"""Timing rivals side by side: each in a process of its own, taking turns."""
+"""Timing implementations side by side: each runs in its own process, and they take turns."""
 
 import contextlib
-import io
 import multiprocessing
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -18,13 +16,11 @@ from typing import Any
 
 from steadygpt.cli import HOME
 from steadygpt.data.sources import find_files
-from steadygpt.device import cpu_has_bf16
 from steadygpt.errors import RunFailed
 from steadygpt.keys import DataSettings
 from steadygpt.run.metrics import read_rows
 
-RELEASE, LATEST_RELEASE = "1478ab1", "94b8cf7"
-Work = Callable[[], Any]  # one timed repetition; if it returns a float, that is its own figure in seconds
+Work = Callable[[], Any]  # one timed repetition; if it returns a float, that is used as its time in seconds
 
 
 @dataclass
@@ -32,19 +28,10 @@ class Options:
     """Benchmarks"""
 
     shakespeare: str = "shakespeare_char"  # Tiny Shakespeare: the named dataset, or the path of a copy
-    names: str = ""  # makemore's names.txt, for the padding case
-    gsm8k: str = ""  # GSM8K's test set as JSONL, for the padding case
-    lambada: str = ""  # LAMBADA's test set as JSONL: the short documents of the minutes, grid and speedrun cases
-    path: str = ""  # run the fast_paths case only where a path's name has this in it
-    text: str = ""  # run those cases on one text alone: prose, code or short
-    fp32: bool = False  # run shakespeare_long, minutes, the grids, speedrun and decode as a CPU without bf16 would
-    device: str = "cpu"  # of the gpu case
+    text: str = ""  # run the minutes case on this file, instead of Tiny Shakespeare and python_stdlib
+    device: str = "cpu"  # the device for the gpu case
     toy: bool = False  # shrink the gpu case, to check that it runs
     json: str = "out/bench.json"  # where the results are written
-
-    @property
-    def dtype(self) -> str:
-        return "bfloat16" if cpu_has_bf16() and not self.fp32 else "float32"
 
 
 @dataclass
@@ -63,12 +50,8 @@ class Row:
     ours: Timing
     peer_name: str = ""
     peer: Timing | None = None
-    target: float | None = None  # for the peer's time over ours
-    flops: float = 0  # in one repetition of ours, if arithmetic bounds it
-    bytes: float = 0  # or if reading memory does
     tokens: float = 0  # in one repetition
     note: str = ""
-    points: list[tuple[str, str, float, float]] = field(default_factory=list)  # text, kind, seconds and bits per byte
 
 
 def peak_gb() -> float:
@@ -142,20 +125,10 @@ def shakespeare_file(o: Options) -> Path:
     return find_files("dataset", DataSettings(dataset=o.shakespeare), [], {})[0].absolute()
 
 
-def released_script(folder: Path, release: str = RELEASE) -> str:
-    """A release's train.py, among its own code, which comes out of git."""
-    code = folder / release
-    if not code.exists():
-        archive = subprocess.run(["git", "archive", release], cwd=HOME, capture_output=True, check=True).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(code, filter="data")
-    return str(code / "train.py")
-
-
-def train_once(timing: Timing, folder: Path, *arguments: object, script: str = "train.py") -> list[dict[str, Any]]:
-    """A cold run: its tokens are prepared, and its code compiled, within the time."""
+def train_once(timing: Timing, folder: Path, *arguments: object) -> list[dict[str, Any]]:
+    """Time a cold run, including tokenizing and any compilation. Return the rows of its metrics.jsonl."""
     run = folder / "run"
-    run_command(timing, script, *arguments, f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu")
+    run_command(timing, "train.py", *arguments, f"--out_dir={run}", f"--data_dir={run}/data", "--device=cpu")
     rows = read_rows(run / "metrics.jsonl")
     shutil.rmtree(run)
     return rows

@@ -1,6 +1,6 @@
 """Run Python with these arguments, then print its seconds and peak gigabytes to stderr.
 
-A process's peak memory starts at its parent's, so the parent must be as small as this one.
+A child process inherits its parent's peak memory, so it must be started from a small process such as this one.
 """
 
 import resource

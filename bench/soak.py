@@ -34,7 +34,7 @@ class Soak:
     """Soak"""
 
     kills: Count = 100  # signals sent, of which half are SIGKILL
-    seed: Natural = 0  # of the moments
+    seed: Natural = 0  # for the signals' timing
 
 
 def outcome(run: Path) -> Any:

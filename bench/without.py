@@ -28,10 +28,10 @@ def dense_lookup(table: nn.Embedding, ids: Tensor) -> Tensor:
 
 
 def without_kernel(kernel: attention.Kernel) -> tuple[str, Any]:
-    def keep_the_others(self: attention.QuickAttention, kernels: list[attention.Kernel]) -> None:
+    def keep_the_others(self: attention.FastAttention, kernels: list[attention.Kernel]) -> None:
         self.kernels = [other for other in kernels if other.name != kernel.name]
 
-    return "steadygpt.fast.attention.QuickAttention.__init__", keep_the_others
+    return "steadygpt.fast.attention.FastAttention.__init__", keep_the_others
 
 
 KERNELS = attention.WRITTEN_OUT, attention.STRIPS, attention.ONE_TOKEN, attention.STACKED_HEADS

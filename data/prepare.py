@@ -1,4 +1,4 @@
-"""Prepare a dataset's tokens ahead of training, and print where they lie. train.py does this on first use.
+"""Tokenize a dataset ahead of training, and print where the tokens are. train.py does this on first use.
 
 python data/prepare.py --dataset=NAME_OR_PATH [--tokenizer=...]
 """
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a clone needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that this works without installing the package
     from steadygpt.errors import before_imports
 
     before_imports()

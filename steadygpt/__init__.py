@@ -1,4 +1,4 @@
-"""steadygpt's Python API is `load`, what it returns, and `BadInput`: see docs/api.md. All else here is internal."""
+"""steadygpt's Python API is `load`, what it returns, and `BadInput`: see docs/hacking.md. The rest is internal."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""The Python API: a model and its tokenizer, for sampling, scoring and saving. docs/api.md describes it."""
+"""The Python API: a model and its tokenizer, for sampling, scoring and saving. docs/hacking.md describes it."""
 
 import contextlib
 import functools
@@ -17,15 +17,15 @@ from torch import Tensor, nn
 
 from steadygpt.chat import warn_if_too_long
 from steadygpt.cli import HOME, build, convert_values, drop_auto
-from steadygpt.convert.hf_folder import is_export, is_vacant
+from steadygpt.convert.hf_folder import is_export, is_missing_or_empty
 from steadygpt.convert.load import LoadSettings, SavedModel, source_of
-from steadygpt.convert.to_hf_code import write_with_code
+from steadygpt.convert.to_hf import write_with_code
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, notice
-from steadygpt.fast.inference import SMALL, InferenceSettings, check_shortcuts, count_weights
-from steadygpt.fast.matmul import QuickProducts, blas_is_slow
-from steadygpt.fast.stand_in import close, some_tokens, without_tf32
+from steadygpt.fast.checks import close, random_tokens, without_tf32
+from steadygpt.fast.inference import SMALL, InferenceSettings, check_cache_and_head, count_weights
+from steadygpt.fast.matmul import FastMatmuls, blas_is_slow
 from steadygpt.likelihood import Likelihood, Pair, likelihoods
 from steadygpt.optim.lora import merge_adapters
 from steadygpt.prompts import as_list, encode_pair, encode_prompt, is_batch
@@ -41,9 +41,13 @@ def load(
     dtype: Any = "float32",
     checkpoint: str | int = "best",
 ) -> "LanguageModel":
-    """Anything that --init_from takes: a run, gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt."""
-    # An absent device is named before a large model is read.
-    settings = typed(InferenceSettings, device=device, dtype=dtype_name(dtype)).resolved()
+    """Load anything that --init_from takes: a run, gpt2, a Hugging Face name or folder, or a nanoGPT ckpt.pt.
+
+    The weights stay in fp32, and `dtype` is that of the matmuls. It defaults to fp32 because in half precision, a
+    prompt's greedy output can depend on the rest of its batch. "auto" chooses as sample.py does.
+    """
+    # This fails now, before a large model is loaded, if the device doesn't exist.
+    settings = build_settings(InferenceSettings, device=device, dtype=dtype_name(dtype)).resolved()
     model, tokenizer = LoadSettings(init_from=os.fspath(name), checkpoint=str(checkpoint)).build(sample_script().GPT)
     return LanguageModel(model.to(settings.where), tokenizer, dtype)
 
@@ -51,13 +55,14 @@ def load(
 @dataclass(frozen=True)
 class Sample:
     prompt_ids: list[int]
-    completion_ids: list[int]  # as they were drawn, with the end token if there was one
-    text: str  # of the completion, up to any stop string
+    completion_ids: list[int]  # as they were drawn, including any end token or stop string
+    text: str  # the completion, without the end token or stop string. Encoding it again may give other ids.
     finish: str  # end_of_text, stop or length
 
 
 class LanguageModel:
-    """Each call runs `model` itself, as it is at that moment and on the device that it is on."""
+    """Each call runs `model` itself, so it sees your weight updates and fires your hooks. The first call, and the next
+    one after a module or a hook changes, also checks on a copy whether the model can use the KV cache."""
 
     batch_tokens = 2048  # in one forward pass of log_probs and score
 
@@ -65,13 +70,13 @@ class LanguageModel:
         self.model, self.tokenizer, self._dtype = model, tokenizer, dtype
 
     def sample(self, prompts: Any, *, seed: int | None = None, **options: Any) -> Any:
-        """A Sample for each prompt. With no seed, each call draws afresh."""
+        """Return a Sample for each prompt. Without a seed, it draws from torch's global generator."""
         if not is_batch(prompts := as_list(prompts)):
             return self.sample([prompts], seed=seed, **options)[0]
         if unknown := sorted(options.keys() - OPTIONS):
             raise BadInput(f"Sampling has no option {unknown[0]}. It takes seed, {', '.join(OPTIONS)}.")
         script = sample_script()
-        sampling = typed(script.Sampling, seed=seed, **options)
+        sampling = build_settings(script.Sampling, seed=seed, **options)
         ids = [encode_prompt(prompt, self.tokenizer) for prompt in prompts]
         if not ids:
             return []
@@ -84,12 +89,17 @@ class LanguageModel:
         ]
 
     def generate(self, prompts: Any, *, seed: int | None = None, **options: Any) -> Any:
-        """The text of each Sample."""
+        """Like sample(), but return only the text."""
         samples = self.sample(prompts, seed=seed, **options)
         return [sample.text for sample in samples] if isinstance(samples, list) else samples.text
 
     def log_probs(self, prompts: Any, completions: Any) -> Tensor:
-        """Each completion's summed log-probability after its prompt, with gradients."""
+        """Return each completion's summed log-probability after its prompt, with gradients. These are the probabilities
+        that sample() draws from at temperature=1 and top_k=0.
+
+        A string is scored as its own tokens, with no end token. If the chat template puts a space before an answer, as
+        Llama 2's does, you must too. An assistant's message is scored as in training, with its end token.
+        """
         prompts, completions = as_list(prompts), as_list(completions)
         if not is_batch(prompts):
             return self.log_probs([prompts], [completions])[0]
@@ -100,7 +110,8 @@ class LanguageModel:
         return torch.stack(sums) if sums else torch.zeros(0)
 
     def score(self, texts: str | Iterable[str]) -> Any:
-        """For each text, the log-probability of each of its tokens that has something before it."""
+        """Return the log-probability of each token of each text, with no chat template. The first token is left out,
+        unless the model starts its texts with a special token."""
         if isinstance(texts, str):
             return self.score([texts])[0]
         pairs = []
@@ -114,19 +125,17 @@ class LanguageModel:
             return [found.log_probs.tolist() for found in self.likelihoods(pairs)]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write what export.py --format=hf_code writes. It replaces an earlier export, and nothing else."""
+        """Write what export.py --format=hf_code writes. It may replace an earlier export, but no other folder."""
         to = Path(folder).expanduser().absolute()
-        if not (is_vacant(to) or is_export(to)):
-            raise BadInput(f"{to} exists, and is no model that steadygpt saved. Choose another folder.")
+        if not (is_missing_or_empty(to) or is_export(to)):
+            raise BadInput(f"{to} exists, and isn't a model that steadygpt saved. Choose another folder.")
         model = getattr(self.model, "_orig_mod", self.model)  # what torch.compile has wrapped
         weights = dict(model.state_dict())
         merge_adapters(weights)
         saved = SavedModel(asdict(model.config), weights, self.tokenizer)
         reopened = saved.build(sample_script().GPT)
         if not gives_same_logits(model, reopened):
-            raise BadInput(
-                "With these weights, model.py gives other logits. Move your subclass or hooks into model.py."
-            )
+            raise BadInput("The saved model would give different logits. Move your subclass or hooks into model.py.")
         write_with_code(to, saved.config, weights, self.tokenizer, "float32", source_of(reopened))
 
     def likelihoods(self, pairs: list[Pair]) -> list[Likelihood]:
@@ -135,21 +144,24 @@ class LanguageModel:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Device]:
-        """Inside this, the model computes in the chosen dtype. What its layers return stays in fp32."""
-        settings = typed(InferenceSettings, device=self.model.embed.weight.device, dtype=dtype_name(self._dtype))
+        """In this context, linear layers multiply in the chosen dtype, and still return fp32."""
+        settings = build_settings(
+            InferenceSettings, device=self.model.embed.weight.device, dtype=dtype_name(self._dtype)
+        )
         device = settings.suited_to(self.model)
-        check_shortcuts(self.model, device.device)
-        pays = device.rounds or (device.device == "cpu" and blas_is_slow() and count_weights(self.model) >= SMALL)
-        with QuickProducts(device.floats, self.model.head.weight) if pays else contextlib.nullcontext():
+        check_cache_and_head(self.model, device.device)
+        prefers_onednn = device.device == "cpu" and blas_is_slow() and count_weights(self.model) >= SMALL
+        matmuls = FastMatmuls(device.floats, self.model.head.weight)
+        with matmuls if device.is_low_precision or prefers_onednn else contextlib.nullcontext():
             yield Device(device.device, "float32")
 
 
 class PreparedModel(LanguageModel):
-    """For eval.py, whose weights never change. It runs a frozen copy with sample.py's quick layers."""
+    """For eval.py, whose weights never change. It runs a frozen copy with sample.py's fast linear layers."""
 
     def __init__(self, model: Any, tokenizer: Tokenizer, device: InferenceSettings, batch_tokens: int) -> None:
         if not device.plain_path:
-            check_shortcuts(model, device.resolved().device)  # the copy takes the answers with it
+            check_cache_and_head(model, device.resolved().device)  # the copy inherits the results
         self.model, self.device = device.prepare(model)
         self.tokenizer, self.batch_tokens = tokenizer, batch_tokens
 
@@ -170,13 +182,13 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def gives_same_logits(model: Any, on_cpu: Any) -> bool:
-    tokens = some_tokens(model, 1, 16, Device("cpu"))
+    tokens = random_tokens(model, 1, 16, Device("cpu"))
     with torch.no_grad(), eval_mode(model), without_tf32():
         return close(model(tokens.to(model.embed.weight.device)).cpu(), on_cpu(tokens), 1e-3)
 
 
-def typed(group: Any, **arguments: Any) -> Any:
-    """Settings from Python values, which are checked as the same flags would be."""
+def build_settings(group: Any, **arguments: Any) -> Any:
+    """Build settings from Python values, and validate them like flags."""
     return build(group, drop_auto(convert_values(arguments, [group], "the call"), [group]))
 
 
@@ -185,7 +197,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def sample_script() -> ModuleType:
-    """steadygpt's sample.py, and through it its model.py: a clone's own, or those inside the wheel."""
+    """Import steadygpt's sample.py, which imports its model.py. They come from the clone, or from the wheel."""
     if all(is_ours(name) for name in SCRIPTS):
         return importlib.import_module("sample")
     return import_privately()
@@ -193,7 +205,7 @@ def sample_script() -> ModuleType:
 
 @functools.cache
 def import_privately() -> ModuleType:
-    """The program may have a `model` or a `sample` of its own, so ours borrow those names only while they load."""
+    """The caller may have its own `model` or `sample` module, so ours are in sys.modules only while they load."""
     if Path("model.py").exists() and not Path("model.py").samefile(HOME / "model.py"):
         notice(f"note: steadygpt.load uses {HOME / 'model.py'}, not ./model.py.")
     theirs = {name: sys.modules.pop(name) for name in SCRIPTS if name in sys.modules}

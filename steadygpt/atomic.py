@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old state or the new, never half of each."""
+"""Writing files atomically, so that a crash leaves either the old contents or the new. Also hashes and JSON helpers."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ from steadygpt.errors import BadInput
 MARKER = ".steadygpt"  # marks a folder as steadygpt's own, so that it is never read as text to train on
 REPLACED = "replaced"  # in a run's folder: the runs that --overwrite has moved out of the way
 WINDOWS = sys.platform == "win32"
-PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3.0, 4.0)  # seconds between tries at a file that is in use
+PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 3.0, 4.0)  # seconds between retries while a file is in use
 T = TypeVar("T")
 
 
@@ -28,7 +28,7 @@ def sha256(path: Path) -> str:
 
 
 def read_code(path: Path) -> bytes:
-    """The same, whatever its line endings."""
+    """Read a source file with its line endings normalised, so that it hashes the same on Windows."""
     return path.read_bytes().replace(b"\r\n", b"\n")
 
 
@@ -50,11 +50,11 @@ def retry_on_windows(action: Callable[..., T], *arguments: Any) -> T:
 
 
 def sync(path: Path, whole_drive: bool = False) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk. On macOS that may mean in the drive's own cache,
-    which `whole_drive` empties of everything that was synced before. That is slow."""
-    if WINDOWS and path.is_dir():  # it can't open a folder
+    """fsync a file or a folder. On macOS that only reaches the drive's cache, so `whole_drive` also flushes the cache,
+    which is slow."""
+    if WINDOWS and path.is_dir():  # Windows can't open a folder
         return
-    # Windows syncs only what is open for writing, and unless that is as binary, it cuts off a last byte of 0x1A.
+    # Windows can only sync a file that is open for writing. In text mode, opening it would remove a final 0x1A byte.
     flags = os.O_RDWR | os.O_BINARY if WINDOWS else os.O_RDONLY  # type: ignore[attr-defined]
     descriptor = retry_on_windows(os.open, path, flags)
     try:
@@ -62,30 +62,30 @@ def sync(path: Path, whole_drive: bool = False) -> None:
         if sys.platform == "darwin" and whole_drive:
             import fcntl
 
-            with contextlib.suppress(OSError):  # a network share can't
+            with contextlib.suppress(OSError):  # network shares don't support it
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 
 
 def sync_all(path: Path) -> None:
-    """A file, or a folder of them."""
+    """fsync a file, or a folder and everything in it."""
     for part in path.rglob("*"):
         sync(part)
     sync(path, whole_drive=True)
 
 
 def commit(temporary: Path, final: Path) -> None:
-    """Give a finished file, or a folder of them, its real name."""
+    """Sync a finished file or folder, and rename it to its final name."""
     sync_all(temporary)
     retry_on_windows(temporary.replace, final)
     sync(final.parent, whole_drive=True)
 
 
 @contextlib.contextmanager
-def building(final: Path) -> Iterator[Path | None]:
-    """A hidden path to write a file or a folder at, which becomes `final` if the block succeeds. Other processes wait
-    for their turn, and get None if `final` exists by then."""
+def atomic_path(final: Path) -> Iterator[Path | None]:
+    """Yield a temporary path, and rename it to `final` if the block succeeds. Other processes wait on a lock, and get
+    None if `final` exists by then."""
     from filelock import FileLock
 
     temporary = final.with_name(f".{final.name}.tmp")
@@ -102,7 +102,7 @@ def building(final: Path) -> Iterator[Path | None]:
 
 
 def clear_abandoned(folder: Path) -> None:
-    """Remove what killed processes were building. A live one holds its lock."""
+    """Remove the temporary paths of killed processes. A live process still holds its lock, so its path is kept."""
     for temporary in folder.glob(".*.tmp"):
         from filelock import FileLock
 
@@ -133,11 +133,12 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise BadInput(f"Can't read {path} ({error}). Restore it, or make its folder again.") from None
+        raise BadInput(f"Can't read {path} ({error}). Restore it, or create its folder again.") from None
 
 
 def folders_under(root: Path) -> list[Path]:
-    """Itself too, and no replaced run. Unlike a glob, this isn't upset by a live trainer that prunes meanwhile."""
+    """List `root` and all folders below it, except replaced runs. Unlike a glob, os.walk doesn't fail if a running
+    trainer deletes a folder meanwhile."""
     found = []
     for folder, children, files in os.walk(root):
         found.append(Path(folder))
@@ -152,12 +153,13 @@ def is_writable(folder: Path) -> bool:
     return False
 
 
-def own_folder(path: Path, key: str) -> Path:
+def claim_folder(path: Path, key: str) -> Path:
+    """Create a folder, and mark it as steadygpt's. `key` is the setting to name in an error."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         if not (path / MARKER).exists():
             (path / MARKER).touch()
-        tempfile.TemporaryFile(dir=path).close()  # it may be ours, and read-only
+        tempfile.TemporaryFile(dir=path).close()  # an existing folder may be read-only
     except OSError as error:
         raise BadInput(f"Can't write to {path} ({error.strerror}). Choose another --{key}.") from None
     return path

@@ -1,4 +1,4 @@
-"""What the user types, as a model's prompt: one --start, or the turns of a conversation in the terminal."""
+"""Turning what the user types into prompts: a single --start, or a conversation in the terminal."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from steadygpt.errors import BadInput, notice, notice_once
 if TYPE_CHECKING:
     from sample import Sampling
 
-Complete = Callable[[list[int], "Sampling"], Iterator[list[Completion]]]  # sample.py's, for one model
+Complete = Callable[[list[int], "Sampling"], Iterator[list[Completion]]]  # sample.py's complete(), bound to a model
 
 
 class Prompt(NamedTuple):
@@ -31,12 +31,12 @@ class Prompt(NamedTuple):
 
 def read_argument(text: str) -> str:
     if not text.startswith("FILE:"):
-        return checked(text)
+        return check_utf8(text)
     with open_text(Path(text[5:]).expanduser()) as file:
         return file.read()
 
 
-def checked(text: str) -> str:
+def check_utf8(text: str) -> str:
     try:
         text.encode()
     except UnicodeError:
@@ -49,12 +49,12 @@ def first_messages(system: str) -> list[Message]:
 
 
 def encode_start(start: str | None, tokenizer: Tokenizer) -> tuple[str, list[int]]:
-    """The prompt and its ids. A model needs at least one."""
+    """Return the prompt and its ids. An empty prompt gets a default, since a model needs at least one token."""
     if start is None and (tokenizer.documents or tokenizer.template):
         start = ""
     elif start is None or not (start or tokenizer.encode_prompt("")):
         start = "\n" if b"\n" in tokenizer.pieces else tokenizer.decode([0])
-    return start, tokenizer.encode_prompt(checked(start))
+    return start, tokenizer.encode_prompt(check_utf8(start))
 
 
 def read_prompt(options: Sampling, tokenizer: Tokenizer) -> Prompt:
@@ -67,7 +67,7 @@ def read_prompt(options: Sampling, tokenizer: Tokenizer) -> Prompt:
 
 
 def warn_if_too_long(prompt: list[int], new_tokens: int, block_size: int) -> None:
-    """A context that is full is cut to its later half, and a long prompt then loses much of itself at once."""
+    """Decoding cuts a full context to its second half, which can drop much of a long prompt."""
     half, room = max(1, block_size // 2), block_size + 1 - len(prompt)
     cut = f"the full context is cut to its last {half} tokens"
     if room < 1:
@@ -78,11 +78,11 @@ def warn_if_too_long(prompt: list[int], new_tokens: int, block_size: int) -> Non
 
 
 def typed_lines() -> Iterator[str]:
-    """The lines of stdin that aren't blank, until it ends."""
+    """Yield the non-blank lines of stdin."""
     if is_terminal := sys.stdin.isatty() and sys.stdout.isatty():
-        with contextlib.suppress(ImportError):  # Windows has none
+        with contextlib.suppress(ImportError):  # Windows has no readline
             importlib.import_module("readline")  # which gives input() its editing keys and history
-        notice("Ctrl-C stops a reply, and Ctrl-D leaves.")
+        notice("Ctrl-C stops a reply, and Ctrl-D exits.")
     with contextlib.suppress(EOFError):
         while True:
             if (line := input("> " if is_terminal else "")).strip():
@@ -101,7 +101,7 @@ def until_ctrl_c(growing: Iterator[list[Completion]], tokenizer: Tokenizer) -> I
 
 
 def converse(complete: Complete, tokenizer: Tokenizer, options: Sampling, block_size: int) -> None:
-    """Answer each line that is typed. A model that knows no chats continues each line by itself."""
+    """Answer each line that is typed. A model with no chat template continues each line separately."""
     opening, replies = first_messages(options.system), itertools.count()
     turns: list[Message] = []
     room = block_size - min(options.max_new_tokens, block_size // 4)  # tokens for the prompt
@@ -115,12 +115,12 @@ def converse(complete: Complete, tokenizer: Tokenizer, options: Sampling, block_
     for line in typed_lines():
         try:
             if not tokenizer.chat:
-                answer(line, tokenizer.encode_opening(checked(line)))
+                answer(line, tokenizer.encode_opening(check_utf8(line)))
                 continue
-            asked = {"role": "user", "content": checked(line)}
+            asked = {"role": "user", "content": check_utf8(line)}
             while len(prompt := tokenizer.encode_chat([*opening, *turns, asked])) > room and turns:
                 notice("note: the context is full, so the oldest exchange is forgotten.")
                 del turns[:2]
             turns += [asked, {"role": "assistant", "content": answer(line, prompt)}]
-        except BadInput as error:  # this line can't be used, and the next may be
+        except BadInput as error:  # report a bad line, and keep the conversation going
             notice(f"error: {error}")

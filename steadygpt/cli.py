@@ -1,8 +1,9 @@
 """Reading flags and YAML configs into typed values.
 
-A key is a dataclass field. Its type says how its text is read, `Annotated[int, ">= 1"]` bounds it, and the comment on
-its line is its help. Every value arrives as text and is read by that type alone, so YAML's guesses (`no` is false,
-`010` is 8, `6e-4` is a string) never apply.
+A key is a dataclass field. Its type says how its value is parsed, `Annotated[int, ">= 1"]` bounds it, and the comment
+on its line is its help. Values are parsed from text by that type alone, so YAML's own guesses (`no` is false, `010` is
+8, `6e-4` is a string) never apply. A type may be int, float, bool, str or a Literal, or a list or tuple of one of them,
+optionally with `| None`. A list of numbers is given as `--key=8,16`, and a list of strings by repeating the flag.
 """
 
 import dataclasses
@@ -24,18 +25,18 @@ import yaml
 
 from steadygpt.errors import BadInput, notice
 
-# The scripts, configs/ and data/ lie beside this package in a clone, and inside it in a wheel.
+# The scripts, configs/ and data/ are next to this package in a clone, and inside it in a wheel.
 HOME = next(p for p in (Path(__file__).parent / "bundled", Path(__file__).parent.parent) if p.is_dir())
 MAX_CONFIG_BYTES = 1 << 16
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 BOUNDS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
-Verbatim = Annotated[str, "verbatim"]  # text in which even the word auto is only text
-Pairs = list[tuple[str, Any]]  # each key with its text, its list of texts, or None
+Verbatim = Annotated[str, "verbatim"]  # a string for which "auto" has no special meaning
+Pairs = list[tuple[str, Any]]  # each key with its unparsed value: a string, a list of strings or None
 T = TypeVar("T")
 
 
 class Key(NamedTuple):
-    """A field, with its type taken apart."""
+    """A dataclass field, with its type annotation unpacked."""
 
     name: str
     default: Any
@@ -65,7 +66,7 @@ def read_fields(group: type) -> list[Key]:
 
 
 def unwrap(key: Key) -> Key:
-    """Peel Annotated, `| None`, list and tuple off a key's type, in whatever order they come."""
+    """Strip Annotated, `| None`, list and tuple from a key's type, in whatever order they come."""
     origin, arguments = typing.get_origin(key.kind), typing.get_args(key.kind)
     inner = {argument for argument in arguments if argument not in (type(None), ...)}
     if origin is Annotated:
@@ -91,7 +92,7 @@ def parse(argv: Sequence[str] | None, groups: Sequence[type], usage: str | None)
 
 
 def split_arguments(argv: Sequence[str] | None, groups: Sequence[type], usage: str | None) -> tuple[list[str], Pairs]:
-    """The positional arguments and the flags. argparse would take a config's name for the value of a boolean flag."""
+    """Split argv into positional arguments and flags. argparse would mistake a config's name for a boolean's value."""
     rest = list(sys.argv[1:] if argv is None else argv)
     keys = keys_of(*groups)
     positional, flags = [], []
@@ -120,10 +121,10 @@ def split_arguments(argv: Sequence[str] | None, groups: Sequence[type], usage: s
 
 
 def find_config(name: str) -> Path:
-    """A bundled config may be named without its folder and its ending."""
+    """A bundled config may be named without its folder and its extension."""
     path = Path(name).expanduser()
     if path.suffix == ".py":
-        raise BadInput(f"Only train.py and sweep.py read a .py config. In place of {path}, write YAML or flags.")
+        raise BadInput(f"Only train.py and sweep.py read a .py config. Use YAML or flags instead of {path}.")
     if "://" not in name and path.is_file():
         return path
     bundled = {config.stem: config for config in sorted((HOME / "configs").glob("*.yaml"))}
@@ -140,27 +141,27 @@ def read_config_bytes(path: Path) -> bytes:
 
 
 def read_yaml(path: Path, groups: Sequence[type]) -> dict[str, Any]:
-    """It reads YAML's nodes and builds no objects, so a repeated key is seen, and nested aliases are never expanded."""
+    """This reads YAML's node tree and builds no objects, so it sees repeated keys and never expands nested aliases."""
     try:
         root = yaml.compose(read_config_bytes(path), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)  # the error's own text quotes the line, which may hold a secret
         place = f"{path}, line {mark.line + 1}" if mark else path
-        raise BadInput(f"{place}: this is not valid YAML in UTF-8. Write one `key: value` a line.") from None
+        raise BadInput(f"{place}: this is not valid YAML in UTF-8. Write one `key: value` per line.") from None
     if root is not None and not isinstance(root, yaml.MappingNode):
-        raise BadInput(f"{path} is not a config: write YAML, one `key: value` a line. Pass data as --dataset=PATH.")
+        raise BadInput(f"{path} is not a config: write YAML, one `key: value` per line. Pass data as --dataset=PATH.")
     pairs: Pairs = []
     for key, node in root.value if root else []:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
-            raise BadInput(f"{path}, line {key.start_mark.line + 1}: settings are flat. Write `key: value`, unnested.")
+            raise BadInput(f"{path}, line {key.start_mark.line + 1}: settings can't be nested. Write `key: value`.")
         text = [item.value for item in items] if isinstance(node, yaml.SequenceNode) else node.value
         pairs.append((key.value, None if node.tag.endswith(":null") else text))
     return convert_all(pairs, groups, str(path))
 
 
 def convert_values(values: Mapping[str, Any], groups: Sequence[type], source: str) -> dict[str, Any]:
-    """Check Python values as the same flags would be checked."""
+    """Validate Python values in the same way as flags."""
     pairs: Pairs = []
     for name, value in values.items():
         if isinstance(value, list | tuple):
@@ -206,12 +207,12 @@ def convert(key: Key, text: str | list[str] | None) -> Any:
             text = [text] if key.kind is str else re.findall(r"[^\s,\[\]()]+", text)
         return [convert_item(key, item) for item in text]
     if isinstance(text, list):
-        raise BadInput(f"{key.name} takes one value, not a list. sweep.py runs several.")
+        raise BadInput(f"{key.name} takes one value, not a list. To try several, use sweep.py.")
     return convert_item(key, text)
 
 
 def words_for_none(key: Key) -> set[str]:
-    """Any key takes the word that --help shows as its default."""
+    """The words that unset a key. They include whichever of auto and none --help shows as its default."""
     words = {"auto"} if key.is_auto else {"none"} if key.optional else set()
     if words and key.kind is not str:
         words |= {"none", "null"}
@@ -257,7 +258,7 @@ def convert_number(key: Key, text: str) -> int | float:
 
 
 def build(group: type[T], values: Mapping[str, Any]) -> T:
-    """One dataclass, from those of the values that are its own."""
+    """Build one settings dataclass from `values`, ignoring the keys that aren't its fields."""
     names = {field.name for field in dataclasses.fields(group)}  # type: ignore[arg-type]
     own = {name: value for name, value in values.items() if name in names}
     for key in keys_of(group).values():
@@ -270,19 +271,19 @@ def build(group: type[T], values: Mapping[str, Any]) -> T:
 
 
 def as_text(value: Any) -> str:
-    """As a flag would give it."""
+    """Format a value as it would be written in a flag."""
     if value is None or isinstance(value, bool):
         return str(value).lower()
     return ",".join(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def as_flags(values: Mapping[str, Any]) -> str:
-    """Quoted, to be pasted into a shell."""
+    """Format values as flags, quoted so that they can be pasted into a shell."""
     return shlex.join(f"--{key}={as_text(value)}" for key, value in values.items())
 
 
 def warn_unused(asked: Mapping[str, Any], groups: Sequence[type], rules: Iterable[tuple[Any, str, str]]) -> None:
-    """Each rule is (whether it applies, the keys that it leaves without effect, why)."""
+    """Warn about keys that are set but ignored. Each rule is (a condition, the keys, the end of the warning)."""
     keys = keys_of(*groups)
     for applies, names, reason in rules:
         for name in names.split() if applies else []:

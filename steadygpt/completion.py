@@ -10,8 +10,8 @@ from torch import Tensor
 
 from steadygpt.data.tokenizer import Tokenizer
 
-READ_EVERY = 8  # tokens between copies to the host, each of which waits for the GPU
-RULE = "-" * 15
+READ_EVERY = 8  # tokens between copies to the CPU, since each copy waits for the GPU
+SEPARATOR = "-" * 15
 
 
 class Completion:
@@ -19,9 +19,9 @@ class Completion:
 
     def __init__(self, tokenizer: Tokenizer, stops: list[str]) -> None:
         self.tokenizer, self.stops = tokenizer, stops
-        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")  # buffers an incomplete character
         self.tokens: list[int] = []
-        self.end_tokens: list[int] = []  # the one that ended it, if one did
+        self.end_tokens: list[int] = []  # the end token, if the sample ended with one
         self.text = self.finish = ""
 
     def add(self, token: int) -> None:
@@ -32,7 +32,7 @@ class Completion:
             self.end("end_of_text")
             return
         self.tokens.append(token)
-        searched = self.settled()
+        searched = self.final_length()
         self.text += self.decoder.decode(self.tokenizer.pieces[token])
         if found := [at for stop in self.stops if (at := self.text.find(stop, searched)) >= 0]:
             self.text, self.finish = self.text[: min(found)], "stop"
@@ -41,8 +41,8 @@ class Completion:
         if not self.finish:
             self.text, self.finish = self.text + self.decoder.decode(b"", final=True), reason
 
-    def settled(self) -> int:
-        """How much of the text can no longer turn out to be the start of a stop string."""
+    def final_length(self) -> int:
+        """How many characters are safe to print. The rest could still turn out to be the start of a stop string."""
         return max(0, len(self.text) - (0 if self.finish else max(map(len, self.stops), default=1) - 1))
 
 
@@ -69,12 +69,12 @@ def show(growing: Iterator[list[Completion]], prompt: str, echo: str, as_json: b
         *_, samples = growing
         for sample in samples:
             record = {"prompt": prompt, "completion": sample.text, "tokens": sample.tokens, "finish": sample.finish}
-            print(json.dumps(record) if as_json else f"{echo}{sample.text}\n{RULE}", flush=True)
+            print(json.dumps(record) if as_json else f"{echo}{sample.text}\n{SEPARATOR}", flush=True)
         return samples[-1].text
     shown = ""
     print(echo, end="")
     for (sample,) in growing:
-        print(sample.text[len(shown) : sample.settled()], end="", flush=True)
-        shown = sample.text[: sample.settled()]
+        print(sample.text[len(shown) : sample.final_length()], end="", flush=True)
+        shown = sample.text[: sample.final_length()]
     print(flush=True)
     return shown

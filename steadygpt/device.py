@@ -1,4 +1,4 @@
-"""Choosing the device and the precision. docs/machines.md has the choices as a table."""
+"""Choosing the device and the precision. docs/reference.md has the choices as a table."""
 
 import contextlib
 import ctypes
@@ -38,13 +38,13 @@ PEAKS = {
 class GPU:
     name: str
     sm: int  # its compute capability: 75 on a T4, 89 on an RTX 4090, 90 on an H100
-    has_triton: bool = True  # on Windows, torch comes without it
-    has_flash: bool = True  # and is built without flash attention
+    has_triton: bool = True  # torch for Windows comes without Triton
+    has_flash: bool = True  # and without flash attention
     memory: float = math.inf  # in bytes
 
     @property
     def dtype(self) -> Literal["float32", "bfloat16", "float16"]:
-        """The one that its tensor cores take, if it has any."""
+        """The dtype that its tensor cores support, or float32 if it has none."""
         if self.sm >= AMPERE:
             return "bfloat16"
         return "float16" if self.sm >= VOLTA else "float32"
@@ -55,7 +55,7 @@ class GPU:
 
     @property
     def runs_flex(self) -> bool:
-        """Flex attention's matmuls are Triton's own, which use no tensor cores on an older GPU."""
+        """Flex attention uses Triton's matmuls, which don't use the tensor cores of GPUs before Ampere."""
         return self.has_triton and self.sm >= AMPERE
 
     def runs_flash(self, dtype: str) -> bool:
@@ -71,7 +71,7 @@ class GPU:
 
 
 def current_gpu() -> GPU:
-    """The one that this process has started."""
+    """The GPU that start_gpu has selected for this process."""
     major, minor = torch.cuda.get_device_capability()
     has_triton = importlib.util.find_spec("triton") is not None
     has_flash = torch.backends.cuda.is_flash_attention_available()
@@ -80,7 +80,7 @@ def current_gpu() -> GPU:
 
 
 def start_gpu(index: int) -> None:
-    """torch counts GPUs that it can't use: the driver may be too old for it, or the GPU too old or too new."""
+    """Select a GPU, and check that it works. torch lists GPUs even if the driver is too old or it lacks kernels."""
     # torch prefers cuDNN's attention on an H100. With a mask it can give NaN gradients (pytorch issue 196678), and it
     # makes a new plan for each shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -102,11 +102,11 @@ def run_a_kernel() -> None:
 
 
 def missing_cuda_advice() -> str:
-    """What to tell a user whose machine has an NVIDIA driver, and whose torch can't look for GPUs."""
+    """Advice for a user who has an NVIDIA driver but a CPU-only build of torch. Otherwise it is empty."""
     if torch.backends.cuda.is_built() or not shutil.which("nvidia-smi"):
         return ""
     return (
-        f"This machine has an NVIDIA driver, but torch {torch.__version__} is built for CPUs alone, which is what pip "
+        f"This machine has an NVIDIA driver, but torch {torch.__version__} is a CPU-only build, which is what pip "
         f"gives on Windows. To use the GPU, uninstall torch and install its CUDA build: {INSTALL}."
     )
 
@@ -162,8 +162,8 @@ class Device(DeviceSettings):
         return contextlib.nullcontext() if self.dtype == "float32" else torch.autocast(self.where.type, self.floats)
 
     def move(self, batch: Sequence[Any]) -> tuple[Any, ...]:
-        """A batch on this device, with its first tensor, the token ids, as index_dtype. On CUDA the copies come from
-        pinned memory, so the host doesn't wait for them."""
+        """Move a batch to this device, and cast its first tensor, the token ids, to index_dtype. On CUDA the copies
+        use pinned memory, so the CPU doesn't wait for them."""
 
         def copy(tensor: Tensor) -> Tensor:
             if self.where.type == "cuda" and tensor.is_cpu:
@@ -174,7 +174,7 @@ class Device(DeviceSettings):
         return copy(ids.to(self.indices)), *(copy(item) if isinstance(item, Tensor) else item for item in others)
 
     def seed(self, seed: int) -> None:
-        """Seed Python, numpy, the CPU and this device alone: torch.manual_seed is too slow to call at every step."""
+        """Seed Python, numpy, the CPU and this device. torch.manual_seed seeds every backend, which is too slow."""
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
@@ -224,8 +224,7 @@ def cpu_has_bf16() -> bool:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large block back to the kernel when it is freed, and every step then pays to
-    fault the same pages in again."""
+    """Stop glibc from returning large freed blocks to the kernel. Otherwise every step page-faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""The processes that torchrun started: who they are, how they agree, and how they share a model."""
+"""Multi-process training under torchrun: ranks, collective operations, DDP and FSDP2."""
 
 from __future__ import annotations
 
@@ -26,27 +26,27 @@ TIMEOUT = timedelta(minutes=20)  # a rank that is silent for this long ends the 
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")  # a DTensor, told apart without its slow import
+    return hasattr(tensor, "to_local")  # detects a DTensor without importing it, which is slow
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part of a tensor, sharing its memory."""
+    """This rank's shard of a tensor, as a view. A tensor that isn't sharded is returned as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> Tensor:
-    """All of a tensor. Under FSDP every rank must call this."""
+def gather_full(tensor: Any) -> Tensor:
+    """Gather a tensor's shards. Under FSDP every rank must call this."""
     tensor = tensor.detach()
     if not is_sharded(tensor):
         return tensor
-    if tensor.placements[0].is_shard(dim=0):  # as FSDP shards every parameter, and so whatever is shaped like one
+    if tensor.placements[0].is_shard(dim=0):  # FSDP shards parameters and optimizer state by rows
         return gather_rows(local(tensor), len(tensor))
     return tensor.full_tensor()
 
 
 def gather_rows(mine: Tensor, rows: int) -> Tensor:
-    """Not by DTensor.full_tensor. Its coalesced all-gather makes gloo's two threads race to free one string
-    (torch 2.13), which now and then corrupts the heap and kills the process."""
+    """This avoids DTensor.full_tensor. In torch 2.13 its coalesced all-gather has a race between gloo's threads, which
+    sometimes corrupts the heap and kills the process."""
     ranks = dist.get_world_size()
     height = math.ceil(rows / ranks)
     padded = mine.new_zeros(height, *mine.shape[1:])  # the last ranks may hold fewer rows, or none
@@ -57,8 +57,11 @@ def gather_rows(mine: Tensor, rows: int) -> Tensor:
 
 
 def fresh_store(store: Any, rank: int, size: int) -> Any:
-    """torchrun's store outlives a restart, with the dead workers' addresses in it, and the nodes' counts of restarts
-    can differ. So rank 0 names an empty corner of it, and answers each rank under a key that only that one knows."""
+    """Return an unused namespace in torchrun's store, which still holds the dead workers' addresses after a restart.
+
+    The restart count can't be the prefix, because it can differ between nodes. So rank 0 picks a random prefix. Each
+    other rank posts a random key, and rank 0 writes the prefix under that key.
+    """
     name = uuid.uuid4().hex
     if rank:
         store.set(f"asks/{rank}", name)
@@ -87,7 +90,7 @@ class OwnForward(nn.Module):
 
 
 def call_through_ddp(model: nn.Module) -> None:
-    """In training, model(...) now goes through DDP. So train.py has one `model`, and no wrapper beside it."""
+    """Make model(...) go through DDP in training, so that train.py needs no separate wrapper object."""
     # A step may leave parameters unused, such as an expert that no token chose.
     ddp = nn.parallel.DistributedDataParallel(
         OwnForward(model), gradient_as_bucket_view=True, find_unused_parameters=True
@@ -106,10 +109,10 @@ class World:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    restarted: bool = False  # a launcher is repeating the command after a failure
+    restarted: bool = False  # torchrun or Slurm is repeating the command after a failure
     store: Any = None  # where the ranks find each other
     sharded: bool = False
-    host_group: Any = None  # gloo, so that agreeing on a flag or a count never waits for a GPU
+    host_group: Any = None  # a gloo group for flags and counts, so that exchanging them never waits for a GPU
 
     @classmethod
     def from_environment(cls) -> World:
@@ -119,10 +122,10 @@ class World:
             world.rank, world.size = int(get("RANK", 0)), int(get("WORLD_SIZE", 1))
             world.local_rank = int(get("LOCAL_RANK", 0))
         if world.size > 1 and get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            lasting, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
-            world.store = fresh_store(lasting, world.rank, world.size)
+            agent_store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
+            world.store = fresh_store(agent_store, world.rank, world.size)
             if world.rank == 0:  # torchrun counts no restart on a node whose own workers didn't fail
-                world.store.set("restarted", str(lasting.add("attempts", 1) > 1 or world.restarted))
+                world.store.set("restarted", str(agent_store.add("attempts", 1) > 1 or world.restarted))
             world.restarted = world.store.get("restarted") == b"True"
         return world
 
@@ -131,13 +134,13 @@ class World:
         return self.size > 1
 
     def connect(self, backend: str) -> None:
-        if self.is_parallel and not self.host_group:  # planning may have done it
+        if self.is_parallel and not self.host_group:  # planning for --minutes may have connected already
             dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size, timeout=TIMEOUT)
             self.host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def close(self) -> None:
         if self.host_group:
-            dist.barrier(self.host_group)  # torchrun kills the others when one leaves, so all wait for the last save
+            dist.barrier(self.host_group)  # torchrun kills the other ranks when one exits, so wait for the last save
             dist.destroy_process_group()
 
     def sum(self, *counts: int) -> list[int]:
@@ -167,14 +170,14 @@ class World:
         return values
 
     def sum_by_name(self, values: Mapping[str, Tensor | float]) -> dict[str, float]:
-        """The ranks needn't all have the same names."""
+        """Sum each value over the processes. A name may be missing on some ranks."""
         parts = self.gather({name: float(value) for name, value in values.items()})
         names = dict.fromkeys(name for part in parts for name in part)
         return {name: sum(part.get(name, 0.0) for part in parts) for name in names}
 
     @torch.no_grad()
     def fill(self, tensor: Tensor, value: Tensor) -> Tensor:
-        """Copy a whole value into a tensor, or this rank's rows of it into a shard."""
+        """Copy the full `value` into `tensor`. If the tensor is sharded, copy only this rank's rows."""
         if is_sharded(tensor):
             height = math.ceil(len(value) / self.size)
             value = value[self.rank * height : (self.rank + 1) * height]
@@ -182,7 +185,7 @@ class World:
         return tensor
 
     def place(self, model: GPT, parallel: str, device: torch.device) -> None:
-        """Move the model to its device, or under FSDP this rank's share of it."""
+        """Move the model to its device, or under FSDP only this rank's shard."""
         if not self.is_parallel or parallel == "ddp":
             model.to(device)
             return
@@ -212,13 +215,13 @@ class World:
         return [mine[first : first + batch_size] for first in range(0, count, batch_size)]
 
     def reshard(self, model: Any) -> None:
-        """After a pass with no backward, FSDP leaves the root's weights gathered."""
+        """After a forward pass with no backward pass, FSDP leaves the root's weights gathered."""
         if hasattr(model, "reshard"):
             model.reshard()
 
     def gradient_sync(self, model: Any, sync: bool) -> contextlib.AbstractContextManager[Any]:
-        """Under DDP, gradients stay in their process unless `sync`. FSDP exchanges them after every micro-batch,
-        because until then each process holds whole gradients in place of its shard."""
+        """Under DDP, skip the gradient exchange unless `sync`. FSDP exchanges gradients after every micro-batch,
+        because delaying that would make each process hold full gradients instead of a shard."""
         if self.is_parallel and not self.sharded and not sync:
             return model.no_sync()
         return contextlib.nullcontext()

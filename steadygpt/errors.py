@@ -1,4 +1,4 @@
-"""How a script talks to stderr, and how it starts and ends: messages, exit statuses, Ctrl-C and broken streams."""
+"""How a script starts, reports errors and exits: messages on stderr, exit statuses, Ctrl-C and broken streams."""
 
 import contextlib
 import functools
@@ -14,8 +14,8 @@ from typing import Any, NoReturn, TextIO
 
 from steadygpt.urls import redact
 
-STARTS: list[float] = []  # the moment at which the script began, until its command has taken it
-STOP_WITH_STDIN = "STEADYGPT_STOP_WITH_STDIN"  # an environment variable, by which a sweep ties its trainers to itself
+STARTS: list[float] = []  # when the script began. command_start() removes it.
+STOP_WITH_STDIN = "STEADYGPT_STOP_WITH_STDIN"  # an environment variable that makes a trainer stop when its sweep does
 
 
 class BadInput(Exception):
@@ -31,16 +31,16 @@ class Diverged(RunFailed):
 
 
 def notice(message: str) -> None:
-    """Print to stderr, once per job."""
+    """Print to stderr, from rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
-        tell(message)
+        print_stderr(message)
 
 
 notice_once = functools.cache(notice)
 
 
-def tell(message: str) -> None:
-    """Print to stderr, if that can be done. A full log, a broken pipe or a closed terminal stops nothing."""
+def print_stderr(message: str) -> None:
+    """Print to stderr, with URL secrets redacted. A full disk, a broken pipe or a closed terminal is ignored."""
     with contextlib.suppress(OSError):
         erase_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
         print(erase_bar + redact(message), file=sys.stderr, flush=True)
@@ -73,12 +73,12 @@ def exit_status(main: Callable[[], int | None]) -> int:
         message = explain(error)
         if message is None:
             raise
-        tell("\n".join([f"error: {message}", *getattr(error, "__notes__", [])]))
+        print_stderr("\n".join([f"error: {message}", *getattr(error, "__notes__", [])]))
         return 2 if isinstance(error, BadInput | PermissionError) else 1
 
 
 def explain(error: Exception) -> str | None:
-    """Nothing for a bug, which needs its traceback."""
+    """The message for an expected error, or None for a bug, which needs its traceback."""
     if isinstance(error, BadInput | RunFailed):
         return str(error)
     if isinstance(error, OSError):
@@ -91,19 +91,19 @@ def run_script(main: Callable[[], int | None]) -> NoReturn:
     open_closed_streams()
     for stream in (sys.stdout, sys.stderr):  # a sample may hold characters that the locale lacks
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    gc.freeze()  # what the imports made stays for good, so no collection need look at it
+    gc.freeze()  # the imported modules live until exit, so the garbage collector can skip them
     gc.enable()
     on_ctrl_c(signal.default_int_handler)
     status = exit_status(main)
     on_ctrl_c(exit_at_once)
-    for stream in (sys.stdout, sys.stderr):  # or Python complains of what it can't write, and changes the status
-        with unless_broken(stream):
+    for stream in (sys.stdout, sys.stderr):  # otherwise a failed flush at exit would change the status
+        with ignore_if_broken(stream):
             stream.flush()
-    gc.freeze()  # spares the interpreter a last sweep
+    gc.freeze()  # skips the garbage collection at exit
     sys.exit(status)
 
 
-TOO_LARGE = ("out of memory", "not enough memory", "can't allocate", "size calculation overflowed")  # torch's words
+TOO_LARGE = ("out of memory", "not enough memory", "can't allocate", "size calculation overflowed")  # torch's errors
 OUT_OF_MEMORY = (
     "Out of memory. In training, lower batch_size and raise gradient_accumulation_steps to match, or try "
     "--activation_checkpointing=true, --parallel=fsdp, --lora_rank=8, or a smaller block_size or size; "
@@ -112,7 +112,7 @@ OUT_OF_MEMORY = (
 
 
 def before_imports() -> None:
-    """A script calls this first. run_script undoes it, once torch has loaded."""
+    """A script calls this before importing torch. run_script later re-enables garbage collection and Ctrl-C."""
     STARTS.append(time.perf_counter())
     gc.disable()  # a third of torch's import time is garbage collection
     on_ctrl_c(exit_at_once)
@@ -127,12 +127,12 @@ def stop_when_stdin_closes() -> None:
 
 
 def command_start() -> float:
-    """On time.perf_counter's clock. A script's imports count, and a command that is called from Python starts now."""
+    """When the command began, on time.perf_counter's clock: before a script's imports, or now if called from Python."""
     return STARTS.pop() if STARTS else time.perf_counter()
 
 
 def on_ctrl_c(handler: Callable[[int, Any], object]) -> None:
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is for a shell script's background jobs
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # a shell script's background jobs must go on ignoring it
         signal.signal(signal.SIGINT, handler)
 
 
@@ -141,15 +141,15 @@ def exit_at_once(number: int, frame: object) -> None:
 
 
 def open_closed_streams() -> None:
-    """Otherwise the next file to be opened takes a closed stream's number, and gets what is meant for the stream."""
+    """Point closed streams at the null device. Otherwise the next file to be opened would receive their output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115 (it stays open)
 
 
 @contextlib.contextmanager
-def unless_broken(stream: TextIO) -> Iterator[None]:
-    """For output that the work doesn't depend on. If nobody can read it any more, the rest is discarded."""
+def ignore_if_broken(stream: TextIO) -> Iterator[None]:
+    """For optional output. If writing to the stream fails, all further output to it is discarded."""
     try:
         yield
         stream.flush()

@@ -1,6 +1,6 @@
 """Plain cross-entropy and bits per byte of a model.
 
-They are taken from its logits, and never from its loss, so nothing else that is optimised can leak in.
+They are computed from its logits and never from its loss, so auxiliary loss terms can't affect them.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ from steadygpt.errors import BadInput
 if TYPE_CHECKING:
     from model import GPT
 
-MOST_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 30}  # in one forward pass, unless a single row has more
+MAX_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 30}  # in one forward pass, unless a single row has more
 SLICE = 512  # positions whose fp32 log-probabilities exist at once
 
 
 class Score(NamedTuple):
-    loss: float  # nats a token
+    loss: float  # nats per token
     bpb: float
     tokens: int
 
@@ -57,10 +57,10 @@ def score_rows(
 ) -> Score:
     was_training, rows = model.training, iter(rows)
     model.train(False)
-    most = MOST_LOGITS.get(device.where.type, MOST_LOGITS["cpu"])
+    most = MAX_LOGITS.get(device.where.type, MAX_LOGITS["cpu"])
     batch_size = min(batch_size, max(1, most // (split.block_size * split.vocab_size)))
     losses, tokens, size = [torch.zeros((), device=device.where)], 0, 0
-    # Every rank makes the same number of passes, if need be on an empty row, because FSDP gathers weights in each.
+    # FSDP gathers weights in each forward pass, so a rank with no rows left still runs one, on an empty row.
     with device.autocast():
         while group := list(itertools.islice(rows, batch_size * world.size)):
             batch = split.assemble(group[world.rank :: world.size] or [[]])
@@ -75,7 +75,7 @@ def score_rows(
     tokens, size = world.sum(tokens, size)
     if not tokens:
         raise BadInput(
-            "The rows to be scored hold nothing to predict, as when they are all prompt. Raise val_fraction, or pass "
+            "The rows to be scored have nothing to predict. They may all be prompts. Raise val_fraction, or pass "
             "a val_dataset with responses; if the split has some, score more of it (eval_iters, final_eval_tokens, "
             "limit)."
         )

@@ -1,7 +1,7 @@
-"""Every key of a training run, but for those of GPTConfig in model.py and Recipe in train.py.
+"""Every key of a training run, except those of GPTConfig in model.py and Recipe in train.py.
 
-A key's comment is its help, and settings.py works out the keys that are AUTO. Inside a run, a key changes only with
---init_from=resume, unless it is marked Free or Fixed.
+A key's comment is its --help text, and settings.py works out the keys that are AUTO. Once a run has started, changing
+a key needs --init_from=resume, unless the key is marked Free or Fixed.
 """
 
 import codecs
@@ -16,8 +16,8 @@ else:
     GPTConfig = Any
 
 T = TypeVar("T")
-Free = Annotated[T, "free"]  # may change at any start, since it doesn't affect what is learnt
-Fixed = Annotated[T, "fixed"]  # never changes inside a run
+Free = Annotated[T, "free"]  # may change whenever the run is restarted, since it doesn't affect what is learnt
+Fixed = Annotated[T, "fixed"]  # can never change during a run
 
 AUTO: Any = None  # a default that is worked out from the other settings
 Count = Annotated[int, ">= 1"]
@@ -31,20 +31,20 @@ Fraction = Annotated[float, ">= 0", "< 1"]
 class RunSettings:
     """Run"""
 
-    out_dir: Free[str] = AUTO  # the run's folder. Default: out/ and the dataset's name
-    init_from: str = "scratch"  # scratch, resume, gpt2, a hub name, a model's folder, another run or a ckpt.pt
-    checkpoint: str = AUTO  # with init_from=RUN: best or last takes its weights, and a step branches its whole state
-    minutes: Fixed[Annotated[Positive, "<= 1000000"]] = AUTO  # time for the whole process; chooses the unset keys
+    out_dir: Free[str] = AUTO  # the run's folder. Default: out/DATASET_NAME
+    init_from: str = "scratch"  # scratch, resume, gpt2, a Hugging Face model's name or folder, another run, or a nanoGPT ckpt.pt
+    checkpoint: str = AUTO  # with init_from=RUN: best or last loads only the weights. A step number also loads the optimizer, and continues from that step
+    minutes: Fixed[Annotated[Positive, "<= 1000000"]] = AUTO  # the time budget for the whole run. The keys that you leave unset are chosen to fit it
 
 
 @dataclass(frozen=True)
 class CommandSettings:
     """This command only"""
 
-    overwrite: Free[bool] = False  # replace the run in out_dir, which is kept until this one has finished well
-    stop_at: Free[Count] = AUTO  # save and stop at this step; the schedule is unchanged
+    overwrite: Free[bool] = False  # replace the run in out_dir. The old run is kept until the new one has finished successfully
+    stop_at: Free[Count] = AUTO  # save and stop at this step, without changing the schedule. Default: don't stop early
     eval_only: Free[bool] = False  # evaluate, print the result and write nothing
-    dry_run: Free[bool] = False  # print the run's size, compute, memory and seconds, and write nothing
+    dry_run: Free[bool] = False  # print the run's parameters, FLOPs, memory and estimated time, and write nothing
     profile: Free[bool] = False  # write a profiler trace of a few steps to out_dir/trace.json
 
     @property
@@ -57,17 +57,17 @@ class DataSettings:
     """Data"""
 
     dataset: str = ""  # a name under data/, or a file, folder, glob, URL or hf://datasets/OWNER/NAME/FILES
-    data_dir: Free[str] = "data"  # holds named datasets, and prepared tokens under prepared/
-    tokenizer: Fixed[str] = AUTO  # char, byte, bpe:N, gpt2, a tokenizer.json, a model's folder or a hub name
-    vocab_size: Fixed[Count] = AUTO  # how many ids there are, for .bin files that come with no vocabulary
-    val_fraction: Annotated[Positive, "< 1"] = AUTO  # share of the data that is held out. Default: 0.1
-    val_dataset: str = ""  # separate validation data, in place of val_fraction
-    encoding: str = ""  # for text files that aren't UTF-8 and have no byte-order mark, such as cp1252
-    documents: Literal["file", "line", "paragraph"] = AUTO  # how to split plain text. Default: one file is one text
+    data_dir: Free[str] = "data"  # the folder of named datasets. Prepared tokens are cached in its prepared/ subfolder
+    tokenizer: Fixed[str] = AUTO  # char, byte, bpe:N, gpt2, a tokenizer.json, or a Hugging Face model's name or folder. Default: char
+    vocab_size: Fixed[Count] = AUTO  # the number of token ids, for .bin files that come with no vocabulary
+    val_fraction: Annotated[Positive, "< 1"] = AUTO  # the fraction of the data that is held out for validation. Default: 0.1
+    val_dataset: str = ""  # separate validation data, instead of val_fraction
+    encoding: str = ""  # the encoding of files that aren't UTF-8 and have no byte-order mark, such as cp1252
+    documents: Literal["file", "line", "paragraph"] = AUTO  # what counts as a document in plain text. Default: a single file is one continuous text
     text_key: str = ""  # the field of each record that holds its text or its chat messages
-    prompt_key: str = ""  # the field that holds the prompt, which the loss leaves out
+    prompt_key: str = ""  # the field that holds the prompt, which the loss ignores
     response_key: str = ""  # the field that holds the response
-    special_tokens: bool = AUTO  # read special tokens' names in the text as those tokens. Default: false
+    special_tokens: bool = AUTO  # treat strings such as <|endoftext|> in the data as special tokens. Default: false
 
     def __post_init__(self) -> None:
         if bool(self.prompt_key) != bool(self.response_key) or (self.text_key and self.prompt_key):
@@ -82,9 +82,9 @@ class DataSettings:
 class BatchSettings:
     """Batches"""
 
-    batch_size: Free[Count] = AUTO  # rows in one forward pass. Default: about 2,048 tokens, and at least 4 rows
-    gradient_accumulation_steps: Free[Count] = 1  # batches in one step, over all processes
-    batching: Literal["stream", "packed", "bucketed", "padded"] = AUTO  # Default: packed for documents, else stream
+    batch_size: Free[Count] = AUTO  # sequences in one forward pass. Default: enough for about 2,048 tokens, and at least 4
+    gradient_accumulation_steps: Free[Count] = 1  # batches in one optimizer step, counted over all processes
+    batching: Literal["stream", "packed", "bucketed", "padded"] = AUTO  # how text is cut into sequences. Default: packed for documents, otherwise stream
 
     @property
     def rows_per_step(self) -> int:
@@ -95,12 +95,12 @@ class BatchSettings:
 class TrainSettings:
     """Training"""
 
-    seed: Natural = 1337  # for the initial weights, the data order and dropout
-    compile: Free[bool] = AUTO  # use torch.compile. Default: if the run is long enough to gain by it
+    seed: Natural = 1337  # seeds the initial weights, the data order and dropout
+    compile: Free[bool] = AUTO  # use torch.compile. Default: true if the run is long enough to gain from it
     lora_rank: Fixed[Natural] = 0  # train LoRA adapters of this rank, and freeze the rest; 0 trains everything
-    activation_checkpointing: Free[bool] = False  # less memory, for about a third more time
-    parallel: Free[Literal["ddp", "fsdp"]] = "ddp"  # under torchrun: copy the model to every process, or shard it
-    backend: Free[Literal["nccl", "gloo"]] = AUTO  # for torch.distributed. Default: nccl on CUDA, else gloo
+    activation_checkpointing: Free[bool] = False  # recompute activations to save memory, for about a third more time
+    parallel: Free[Literal["ddp", "fsdp"]] = "ddp"  # under torchrun, ddp copies the model to every process, and fsdp shards it
+    backend: Free[Literal["nccl", "gloo"]] = AUTO  # the backend of torch.distributed. Default: nccl on CUDA, otherwise gloo
 
 
 @dataclass(frozen=True)
@@ -108,28 +108,28 @@ class OptimizerSettings:
     """Optimizer"""
 
     optimizer: Fixed[str] = AUTO  # train.py lists the names
-    learning_rate: Positive = AUTO  # the peak, for the blocks' matrices. Default: by the optimizer and the width
-    embedding_lr_scale: NonNegative = AUTO  # the learning rate of an untied embedding and of any other table, as a multiple of learning_rate
-    head_lr_scale: NonNegative = AUTO  # the same for the head, a tied embedding, gains and biases
+    learning_rate: Positive = AUTO  # the peak learning rate of the blocks' weight matrices. Default: from the optimizer and n_embd
+    embedding_lr_scale: NonNegative = AUTO  # the learning rate of untied embeddings, as a multiple of learning_rate. Default: 8 with muon, 1 with adamw
+    head_lr_scale: NonNegative = AUTO  # the same for the head, a tied embedding, norm gains and biases. Default: 0.25 with muon, 1 with adamw
     ngram_lr_scale: NonNegative = AUTO  # the same for speedrun's n-gram table. Default: embedding_lr_scale / 4
-    ngram_weight_decay: NonNegative = AUTO  # that table's weight decay. Default: by the steps in an epoch, and 0 in fine-tuning
-    weight_decay: NonNegative = AUTO  # decoupled: on the blocks' matrices under muon, and on all matrices under adamw
-    beta1: Fraction = AUTO  # AdamW's gradient average. Default: 0.7 under muon, 0.9 under adamw
-    beta2: Fraction = 0.95  # AdamW's squared-gradient average
-    grad_clip: NonNegative = 1.0  # largest gradient norm; 0 turns clipping off
+    ngram_weight_decay: NonNegative = AUTO  # the n-gram table's weight decay. Default: from the steps in an epoch, or 0 when fine-tuning
+    weight_decay: NonNegative = AUTO  # decoupled weight decay: on the blocks' matrices with muon, and on all matrices with adamw. Default: 0.1, or 0 when fine-tuning
+    beta1: Fraction = AUTO  # AdamW's beta1. Default: 0.7 with muon, 0.9 with adamw
+    beta2: Fraction = 0.95  # AdamW's beta2
+    grad_clip: NonNegative = 1.0  # clip the gradient norm to this; 0 turns clipping off
 
 
 @dataclass(frozen=True)
 class ScheduleSettings:
     """Schedule"""
 
-    max_iters: Count = AUTO  # steps. Default: 15 epochs, within 20 to 1,000 steps; in fine-tuning at most 3 epochs
-    epochs: Free[Positive] = AUTO  # the length in epochs, in place of max_iters
+    max_iters: Count = AUTO  # optimizer steps. Default: 15 epochs (3 when fine-tuning), but at most 1,000 steps
+    epochs: Free[Positive] = AUTO  # the run's length in epochs, instead of max_iters
     schedule: Literal["linear", "cosine"] = "linear"  # the shape of the learning rate's decay
     decay_lr: bool = True  # false keeps the learning rate constant, with no warm-up
-    warmup_iters: Natural = AUTO  # steps of linear warm-up. Default: none for modern with muon, else 5% of max_iters
+    warmup_iters: Natural = AUTO  # steps of linear warm-up. Default: 5% of max_iters, or 0 for a new modern or speedrun model with muon
     lr_decay_iters: Count = AUTO  # the step at which the learning rate reaches min_lr. Default: max_iters
-    decay_fraction: Annotated[Positive, "<= 1"] = AUTO  # share of the steps that decay. Default: linear 0.7, cosine 1
+    decay_fraction: Annotated[Positive, "<= 1"] = AUTO  # the fraction of steps over which the learning rate decays. Default: 0.7 for linear, 1 for cosine
     min_lr: NonNegative = AUTO  # the final learning rate. Default: 0 for linear, a tenth of the peak for cosine
 
 
@@ -137,9 +137,9 @@ class ScheduleSettings:
 class DeviceSettings:
     """Device"""
 
-    device: Free[str] = AUTO  # cpu, mps, cuda or cuda:N. Default: the fastest one present
-    dtype: Literal["float32", "bfloat16", "float16"] = AUTO  # Default: bfloat16 where native, float16 on older GPUs
-    index_dtype: Free[Literal["int64", "int32"]] = "int64"  # of the ids fed to the embedding; results are identical
+    device: Free[str] = AUTO  # cpu, mps, cuda or cuda:N. Default: the fastest one available
+    dtype: Literal["float32", "bfloat16", "float16"] = AUTO  # the precision of matmuls. Default: bfloat16 if the hardware has it, float16 on older GPUs, otherwise float32
+    index_dtype: Free[Literal["int64", "int32"]] = "int64"  # the type of the token ids fed to the embedding. Both give identical results
 
 
 @dataclass(frozen=True)
@@ -149,9 +149,9 @@ class ReportSettings:
     eval_interval: Free[Count] = AUTO  # steps between evaluations. Default: a twentieth of max_iters, from 10 to 250
     eval_iters: Count = 10  # batches in an evaluation
     final_eval_tokens: Free[Count] = 1 << 20  # the last evaluation covers the whole split, up to this many tokens
-    final_eval_from: Free[Literal["spread", "start"]] = "spread"  # in a longer split: evenly spaced, or from its start
-    best_by: str = AUTO  # KEY:min or KEY:max, of what evaluate() returns, chooses the best checkpoint. Default: val_loss:min, or the last checkpoint if under 1,000 tokens are scored
-    sample_interval: Free[Natural] = 0  # steps between short samples on stderr, which don't change the run; 0 for none
+    final_eval_from: Free[Literal["spread", "start"]] = "spread"  # if the split is longer than that, use evenly spaced windows, or those at its start
+    best_by: str = AUTO  # the metric that chooses the best checkpoint, as KEY:min or KEY:max. Default: val_loss:min, or the last checkpoint if under 1,000 tokens are scored
+    sample_interval: Free[Natural] = 0  # steps between short samples printed during training; 0 for none
     log_interval: Free[Count] = 10  # steps between training rows in metrics.jsonl
     wandb_log: Free[bool] = False  # also log to Weights & Biases
     wandb_project: Free[str] = "steadygpt"  # the wandb project
@@ -162,11 +162,11 @@ class ReportSettings:
 class SaveSettings:
     """Checkpoints"""
 
-    checkpoint_interval: Free[Natural] = AUTO  # steps between checkpoints. Default: 0, which saves none by step
-    checkpoint_minutes: Free[NonNegative] = 15.0  # longest time between checkpoints; 0 saves none by time
+    checkpoint_interval: Free[Natural] = AUTO  # also save every this many steps. Default: 0, which turns this off
+    checkpoint_minutes: Free[NonNegative] = 15.0  # save at least this often; 0 turns this off
     always_save_checkpoint: Free[bool] = AUTO  # true: save at every evaluation. false: only at a new best. Default: at evaluations, for up to 3% of the run's time
-    keep_checkpoints: Free[Count] = 3  # how many of the newest to keep, besides the best; a run remembers it
-    keep_every: Free[Natural] = 0  # steps between checkpoints that are never pruned; 0 for none
+    keep_checkpoints: Free[Count] = 3  # how many recent checkpoints to keep, besides the best. A resumed run remembers this
+    keep_every: Free[Natural] = 0  # save a permanent checkpoint every this many steps; 0 for none
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class Settings(
 
 
 def setting_groups(model_config: type, recipe: type[Settings]) -> list[type]:
-    """The headings of --help. The two arguments are the classes that model.py and train.py define."""
+    """The sections of --help. The two arguments are the classes that model.py and train.py define."""
     before = [RunSettings, CommandSettings, DataSettings, BatchSettings]
     after = [TrainSettings, ScheduleSettings, DeviceSettings, ReportSettings, SaveSettings]
     return [*before, model_config, *after, recipe]

@@ -1,4 +1,4 @@
-"""The log-probabilities of completions' tokens, in batches, and with gradients unless those are switched off."""
+"""The log-probabilities of completions' tokens, in batches, with gradients if those are enabled."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from steadygpt.data.loader import IGNORE
 from steadygpt.device import Device
-from steadygpt.fast.inference import spares_head
+from steadygpt.fast.inference import can_skip_logits
 
 if TYPE_CHECKING:
     from model import GPT
@@ -22,11 +22,11 @@ Pair = tuple[list[int], list[int]]  # the ids of a prompt, and of its completion
 
 class Likelihood(NamedTuple):
     log_probs: Tensor  # of each of a completion's tokens
-    is_likeliest: Tensor  # for each, whether greedy decoding would choose it
+    is_argmax: Tensor  # for each, whether greedy decoding would choose it
 
 
 def cut_into_windows(prompt: list[int], completion: list[int], block_size: int) -> list[Pair]:
-    """Each token gets the context that it has in sampling, where a full one is cut to its later half."""
+    """Give each token the same context as in sampling, which cuts a full context to its second half."""
     windows, context = [], prompt[-block_size:]
     while completion:
         room = block_size + 1 - len(context)
@@ -36,7 +36,7 @@ def cut_into_windows(prompt: list[int], completion: list[int], block_size: int) 
 
 
 def likelihoods(model: GPT, pairs: list[Pair], batch_tokens: int, device: Device) -> list[Likelihood]:
-    """Windows of like length go together, in batches of about `batch_tokens`."""
+    """Windows of similar length are scored together, in batches of about `batch_tokens`."""
     cut = [cut_into_windows(prompt, completion, model.config.block_size) for prompt, completion in pairs]
     windows = list(itertools.chain(*cut))
     lengths = [len(context) + len(scored) for context, scored in windows]
@@ -52,8 +52,8 @@ def likelihoods(model: GPT, pairs: list[Pair], batch_tokens: int, device: Device
     results = []
     for own_windows in cut:
         parts = [Likelihood(nothing, nothing.bool()), *itertools.islice(in_order, len(own_windows))]
-        log_probs, is_likeliest = zip(*parts, strict=True)
-        results.append(Likelihood(torch.cat(log_probs), torch.cat(is_likeliest)))
+        log_probs, is_argmax = zip(*parts, strict=True)
+        results.append(Likelihood(torch.cat(log_probs), torch.cat(is_argmax)))
     return results
 
 
@@ -62,8 +62,8 @@ def score_batch(model: GPT, windows: list[Pair], device: Device) -> list[Likelih
     targets = [torch.tensor([IGNORE] * (len(context) - 1) + scored) for context, scored in windows]
     x, y = device.move([pad_sequence(inputs, True), pad_sequence(targets, True, padding_value=IGNORE)])
     is_scored = y != IGNORE
-    logits = model.logits(model.features(x)[is_scored]) if spares_head(model) else model(x)[is_scored]
+    logits = model.logits(model.features(x)[is_scored]) if can_skip_logits(model) else model(x)[is_scored]
     log_probs = -F.cross_entropy(logits.float(), y[is_scored], reduction="none")
-    is_likeliest = logits.argmax(-1) == y[is_scored]
+    is_argmax = logits.argmax(-1) == y[is_scored]
     counts = [len(scored) for _, scored in windows]
-    return list(map(Likelihood, log_probs.split(counts), is_likeliest.split(counts)))
+    return list(map(Likelihood, log_probs.split(counts), is_argmax.split(counts)))

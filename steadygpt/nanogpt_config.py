@@ -12,7 +12,7 @@ from steadygpt.cli import convert_values, keys_of, read_config_bytes
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
 
-# What nanoGPT's train.py does for all that a config leaves unsaid, in our keys.
+# The defaults of nanoGPT's train.py, in our keys. The device, dtype, compile, out_dir, saving and wandb keep ours.
 MODEL = {"arch": "gpt2", "exact_gelu": True, "bias": False, "n_layer": 12, "n_head": 12, "n_embd": 768}
 ADAMW = {"optimizer": "adamw", "learning_rate": 6e-4, "min_lr": 6e-5, "weight_decay": 0.1, "beta1": 0.9, "beta2": 0.95}
 LENGTH = {"max_iters": 600_000, "lr_decay_iters": 600_000, "warmup_iters": 2000}
@@ -36,7 +36,7 @@ KEYS = DEFAULTS.keys() - {"arch", "exact_gelu", "optimizer", "batching", "schedu
 KEYS |= {"out_dir", "init_from", "eval_only", "always_save_checkpoint", "decay_lr"}
 KEYS |= {"wandb_log", "wandb_project", "wandb_run_name", "backend", "device", "dtype", "compile"}
 
-MAX_NUMBER, MAX_TEXT = 1e100, 4096  # of any value that a line works out, so that no line takes long
+MAX_NUMBER, MAX_TEXT = 1e100, 4096  # limits on any computed value, so that no line can take long
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -59,11 +59,11 @@ def read_config(name: str, earlier: Mapping[str, Any], groups: Sequence[type]) -
     """The keys that the file sets. Its lines may read nanoGPT's defaults, and the keys of `earlier` configs."""
     path = Path(name).expanduser()
     if not path.is_file():
-        raise BadInput(f"There is no config file {name}. For one of nanoGPT's, give its path in your copy of that.")
+        raise BadInput(f"There is no config file {name}. For a nanoGPT config, give its path in your nanoGPT folder.")
     try:
         tree = ast.parse(read_config_bytes(path))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise BadInput(f"{path} is not valid Python in UTF-8: {error}. Write one `key = value` a line.") from None
+        raise BadInput(f"{path} is not valid Python in UTF-8: {error}. Write one `key = value` per line.") from None
     read = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     variables = read - KEYS
     values: dict[str, Any] = {}
@@ -78,7 +78,7 @@ def read_config(name: str, earlier: Mapping[str, Any], groups: Sequence[type]) -
     if helpers := ", ".join(key for key in values if key in variables):
         notice(
             f"warning: in {path}, these are not nanoGPT's keys. "
-            f"They set nothing, and only serve other lines: {helpers}."
+            f"They are treated as variables, and set nothing: {helpers}."
         )
     values = {key: value for key, value in values.items() if key not in variables and not key.startswith("_")}
     if ours := [key for key in values if key in keys_of(*groups) and key not in KEYS]:
@@ -102,7 +102,7 @@ def skip_line(path: Path, statement: ast.stmt, variables: set[str]) -> set[str]:
     line = f"{path}, line {statement.lineno}"
     if not names <= {"wandb_run_name", *variables}:
         raise BadInput(
-            f"{line} would have to be executed, and a config is only read. Write the value itself."
+            f"{line} would have to be executed, and a config is never run. Write the value itself."
         ) from None
     notice(f"note: {line} is skipped, since a config is never run.")
     return names
@@ -157,7 +157,7 @@ def evaluate(node: ast.expr, known: Mapping[str, Any]) -> Any:
 
 
 def calculate(function: Callable[..., Any], operands: list[Any]) -> Any:
-    """Text can only be joined or formatted. Three functions can take hours on small operands, and are checked first."""
+    """Text can only be joined or formatted. pow, round and format can take hours, so they are checked first."""
     if function not in (operator.add, format) and not all(isinstance(operand, int | float) for operand in operands):
         raise NeedsRunning
     if function is operator.pow:
@@ -169,7 +169,7 @@ def calculate(function: Callable[..., Any], operands: list[Any]) -> Any:
 
 
 def add_defaults(asked: Mapping[str, Any], config: str) -> dict[str, Any]:
-    """Leave out those that the user's own keys overrule, so that no message names a key that nobody wrote."""
+    """Add nanoGPT's defaults, except those that the user's keys override. So no warning names a key nobody set."""
     init_from = asked.get("init_from") or "scratch"
     rules = [
         (init_from != "scratch", MODEL),
@@ -187,8 +187,8 @@ def add_defaults(asked: Mapping[str, Any], config: str) -> dict[str, Any]:
 
 
 def find_tokens(asked: Mapping[str, Any], config: Path) -> str:
-    """In nanoGPT a dataset's name means data/NAME/train.bin, so that file outranks our download of the same name.
-    It may lie here, or in the checkout that holds the config."""
+    """In nanoGPT a dataset's name means data/NAME/train.bin, so that file is preferred to our dataset of that name.
+    It may be here, or in the checkout that holds the config."""
     name = asked["dataset"] or ""
     data_dirs = [Path(asked.get("data_dir") or DataSettings.data_dir)]
     data_dirs += [checkout / "data" for checkout in config.resolve().parents[:3]]

@@ -55,7 +55,7 @@ def upgrade_settings_and_code(record: Mapping[str, Any], settings: Mapping[str, 
     asked = {key: settings[key] for key in record["given"] if key in settings}
     repeated_a_config = asked.keys() >= {"device", "backend", "compile", "lr_decay_iters"}
     if repeated_a_config and settings["lr_decay_iters"] == settings["max_iters"]:
-        del asked["lr_decay_iters"]  # release 0.1's config.yaml set every key, and this one must follow a new length
+        del asked["lr_decay_iters"]  # 0.1's config.yaml set every key, but this one must still follow max_iters
     hashes = record["code"]["hashes"]
     own = {name: digest for name, digest in hashes.items() if not name.startswith("steadygpt/")}
     package = fingerprint([digest for name, digest in hashes.items() if name not in own])[:12]
@@ -78,7 +78,7 @@ def upgrade_run_json(run: Path, record: dict[str, Any]) -> dict[str, Any]:
 
 
 def find_learning_rate_change(run: Path, cfg: Settings) -> list[dict[str, Any]]:
-    """The last logged learning rate that the run's final settings don't give."""
+    """Find the last logged learning rate that doesn't match the run's final settings."""
     *lines, _torn = (run / "metrics.jsonl").read_text(encoding="utf-8").split("\n")
     for row in map(json.loads, reversed(lines)):
         if "lr" in row and not math.isclose(row["lr"], now := first_release_lr(row["step"] - 1, cfg)):
@@ -97,12 +97,12 @@ def first_release_lr(step: int, cfg: Settings) -> float:
 
 
 def count_parameters_and_flops(run: Path, settings: Mapping[str, Any]) -> dict[str, int | None]:
-    """From the shapes in a checkpoint. This reads no weights, and needs no model.py."""
+    """Count them from the tensor shapes in a checkpoint. This reads no weights, and needs no model.py."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(max(run.glob("checkpoints/step_*[0-9]/model.safetensors")), "pt") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (it is no dict)
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (it isn't a dict)
     except (ValueError, OSError, SafetensorError):
         notice(f"warning: {run} didn't record its parameters and FLOPs, and has no checkpoint to work them out from.")
         return {"parameters": None, "flops_per_token": None}
@@ -142,7 +142,7 @@ def find_old_tokens(
     settings: DataSettings,
     tokenizer: Tokenizer | str,
 ) -> Path | None:
-    """Earlier releases read and split data in other ways, so their runs go on with what they made of the same text."""
+    """Earlier releases read and split data in other ways, so their runs continue on the tokens prepared then."""
     if not has_old_tokens(run):
         return None
     version = run["data_format"]
@@ -152,7 +152,7 @@ def find_old_tokens(
     last_edit = max(path.stat().st_mtime for path in text.stamps)
     digests = {digest for files in (text, all_files()) for digest in old_digests(version, files, settings, tokenizer)}
     for meta in Path(settings.data_dir, "prepared").glob("[!.]*/meta.json"):
-        # The folder's name is a hash of its text. Where the release chose other files, their times have to tell.
+        # The folder's name is a hash of its text. If that release chose other files, go by modification times.
         is_same_text = meta.parent.name[-12:] in digests or (has_same_keys and last_edit <= meta.stat().st_mtime)
         if is_same_text and json.dumps(run["data"]) in meta.read_text(encoding="utf-8"):
             notice(f"using the tokens that release 0.{version} prepared for this run, in {meta.parent}")
@@ -175,21 +175,21 @@ def old_digests(version: int, text: Text, settings: DataSettings, tokenizer: Tok
 
 
 def keep_old_batches(run: Mapping[str, Any], data: Dataset) -> None:
-    """If a run's tokens had to be prepared again, they are batched as before: with no chat marked to stay whole."""
+    """If a run's tokens had to be prepared again, batch them as release 0.1 did, which could split chats."""
     if run.get("data_format") == 1 and data.fingerprint == run["data"]:
         data.version, data.train.whole, data.val.whole = 1, None, None
 
 
 def refuse_if_tokens_are_gone(run: Mapping[str, Any], data: Dataset, command: Mapping[str, Any]) -> None:
-    """Only the run's release can make them again. While they exist, other tokens mean that the text has changed."""
+    """Only the run's own release can recreate its tokens. If they still exist, a mismatch means the text changed."""
     if not has_old_tokens(run) or data.fingerprint == run["data"] or command.keys() & keys_of(DataSettings):
         return
     cache = Path(data.settings.data_dir) / "prepared"
     was_prepared_here = data.folder.parent == cache
     if was_prepared_here and not any(json.dumps(run["data"]) in meta.read_text() for meta in cache.glob("*/meta.json")):
         raise BadInput(
-            f"The tokens that this run began on are gone from {cache}, and its text gives others now. "
-            f"Restore them, or prepare them with release 0.{run['data_format']}. To go on with the new ones, name "
+            f"The tokens that this run began on are gone from {cache}, and its text now gives different ones. "
+            f"Restore them, or prepare them with release 0.{run['data_format']}. To continue on the new ones, pass "
             "the --dataset."
         )
 

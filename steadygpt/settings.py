@@ -1,6 +1,6 @@
 """A run's settings: configs and flags -> asked -> resolve(asked, facts) -> frozen settings.
 
-`asked` is a dict of what the user set. resolve() works out the rest, from top to bottom, and touches nothing else.
+`asked` is a dict of what the user set. resolve() works out the rest, from top to bottom. It is a pure function.
 """
 
 import math
@@ -24,7 +24,6 @@ from steadygpt.cli import (
 )
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO, DataSettings, DeviceSettings, Settings, setting_groups
-from steadygpt.metric import Metric
 
 SHAPE_KEYS = ("n_layer", "n_head", "n_embd", "block_size", "n_kv_head", "head_dim", "mlp_width")
 NGRAM_KEYS = "ngram ngram_rows ngram_dropout ngram_lr_scale ngram_weight_decay"
@@ -68,11 +67,11 @@ class Facts:
     recipe: type[Settings]  # Recipe, from train.py
     device: DeviceSettings  # as chosen on this machine
     processes: int
-    flops_worth_compiling: float  # a run with more wins back the time that compiling takes
-    base_model: Mapping[str, Any]  # the config of the weights that are fine-tuned, or nothing
+    flops_worth_compiling: float  # a run with more FLOPs than this saves more time than compiling costs
+    base_model: Mapping[str, Any]  # the config of the weights that are fine-tuned, or empty
     speed: float = 0  # FLOP/s of all processes together. It is measured only to plan a run.
 
-    # The defaults of these are for a run with no dataset.
+    # Facts about the data. The defaults are for a run with no dataset.
     data: DataSettings = DataSettings()  # as the dataset was opened, with the keys of its dataset.yaml
     vocab_size: int = 0
     train_tokens: int = 0
@@ -129,7 +128,7 @@ def resolve_model(asked: Mapping[str, Any], facts: Facts) -> Any:
 
 
 def grow_to_fit_chats(block_size: int, facts: Facts) -> int:
-    """A new model's block_size is also its context, so it never shrinks."""
+    """Short chats never lower a new model's block_size, because that is also its context length for sampling."""
     return max(block_size, min(facts.chat_length, MAX_DEFAULT_CONTEXT))
 
 
@@ -166,8 +165,8 @@ def resolve_optimizer(cfg: Draft, facts: Facts) -> None:
 
 
 def resolve_ngram_table(cfg: Draft, facts: Facts) -> None:
-    """The table soon memorises the text. So its weight decay shrinks a row by a factor of e in half an epoch, before
-    the same text comes again."""
+    """The table quickly memorises the text. So by default, weight decay shrinks each row by a factor of e in half an
+    epoch, before the same text comes around again."""
     cfg.default(ngram_lr_scale=cfg.embedding_lr_scale / 4)
     rate, steps = cfg.learning_rate * cfg.ngram_lr_scale, count_steps_per_epoch(cfg, facts) / 2
     decay = 1 / max(2, rate * steps)  # at most 0.5, for a text of only a few steps
@@ -210,21 +209,21 @@ def default_backend(device: str) -> str:
 
 
 def count_stock_weights(model: Any) -> int:
-    """The weights that the stock model multiplies a token by. This serves before there is a model to count."""
+    """The number of matmul weights in the unedited model. This is for estimates made before a model is built."""
     attention = 2 * model.head_dim * (model.n_head + model.n_kv_head)
     mlp = (2 if model.arch == "gpt2" else 3) * model.mlp_width
     return model.n_embd * (model.n_layer * (attention + mlp) + model.vocab_size)
 
 
 def count_table_weights(model: Any) -> int:
-    """Those that speedrun adds, which are only looked up."""
+    """The number of weights in speedrun's lookup tables."""
     if model.arch != "speedrun":
         return 0
     return model.ngram_rows * model.n_embd + model.vocab_size * model.n_kv_head * model.head_dim
 
 
 def step_flops(cfg: Draft | Settings) -> int:
-    """For the stock model, on full rows."""
+    """The FLOPs of one step of the unedited model, with no padding."""
     model = cfg.model
     per_token = 6 * count_stock_weights(model) + 12 * model.n_layer * model.n_head * model.head_dim * model.block_size
     return per_token * model.block_size * cfg.batch_size * cfg.gradient_accumulation_steps
@@ -237,13 +236,13 @@ def has_adamw_learning_rate(cfg: Settings, facts: Facts) -> bool:
 
 
 def check_learning_rate(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -> None:
-    """Only for a new run: later its optimizer is fixed, and a low learning rate is deliberate."""
+    """This is only for new runs. On a resume the optimizer can't change, so a low learning rate is deliberate."""
     if not has_adamw_learning_rate(cfg, facts):
         return
     usual = muon_learning_rate(cfg.model.n_embd, bool(facts.base_model))
     problem = (
         f"learning_rate={cfg.learning_rate:g} suits AdamW, but this run uses Muon, which learns little at it. "
-        f"Add --optimizer=adamw, or use Muon's own with --learning_rate=auto, which is {usual:g} here."
+        f"Add --optimizer=adamw, or use Muon's default with --learning_rate=auto, which is {usual:g} here."
     )
     if "optimizer" not in asked:
         raise BadInput(f"{problem} If you do mean Muon at this learning rate, add --optimizer=muon.")
@@ -253,8 +252,6 @@ def check_learning_rate(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -
 def check_settings(cfg: Settings, facts: Facts) -> None:
     """Refuse settings that can't run on this data, or with this many processes."""
     rows = cfg.rows_per_step
-    if cfg.best_by:
-        Metric.parse(cfg.best_by)
     if cfg.lora_rank and not facts.base_model:
         raise BadInput("lora_rank adapts a trained model. Add --init_from, or leave it out.")
     if cfg.batching != "stream" and not facts.has_documents:
@@ -270,7 +267,7 @@ def check_settings(cfg: Settings, facts: Facts) -> None:
 
 
 def warn_about_settings(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -> None:
-    """Name the keys that were set and have no effect, and a schedule that wastes steps."""
+    """Warn about keys that were set but have no effect, and about a schedule that wastes steps."""
     model = cfg.model
     preset = facts.model_config(size=model.size)
     sets_the_shape = asked.keys() >= {"n_layer", "n_head", "n_embd", "block_size"}
@@ -278,7 +275,7 @@ def warn_about_settings(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -
     from_base = [key for key in facts.base_model if key in asked and asked[key] != getattr(model, key)]
     rules = [
         (facts.base_model, " ".join(["tokenizer", *from_base]), f"here: it comes from {cfg.init_from}"),
-        (size_is_overruled and not facts.base_model, "size", "beside n_layer, n_head, n_embd and block_size"),
+        (size_is_overruled and not facts.base_model, "size", "when n_layer, n_head, n_embd and block_size are set"),
         (model.arch == "gpt2", "n_kv_head head_dim qk_norm embed_norm rope_theta", "with arch=gpt2"),
         (model.arch != "gpt2", "exact_gelu", f"with arch={model.arch}"),
         (model.arch != "speedrun", NGRAM_KEYS, f"with arch={model.arch}"),

@@ -29,7 +29,7 @@ LAYOUTS = {
     "choices": '{"ctx": "a context", "endings": ["one", "another"], "label": 0}',
     "exact": '{"prompt": "a question", "response": "its answer"}',
 }
-EXAMPLES_AT_ONCE = {"lambada": 256, "choices": 256, "exact": 16}  # exact has a KV cache for each
+EXAMPLES_AT_ONCE = {"lambada": 256, "choices": 256, "exact": 16}  # exact needs a KV cache for each example
 
 
 class Example(NamedTuple):
@@ -74,7 +74,7 @@ def read_answers(path: Path, reader: Reader) -> Iterator[Example]:
 
 
 def encode(lm: LanguageModel, prompt: list[Message], ending: str, as_chat: bool) -> Pair:
-    """With no end token, as in lm-evaluation-harness. A long prompt is cut so that the ending fits beside it."""
+    """The ending gets no end token, as in lm-evaluation-harness. A long prompt is truncated so that both fit."""
     tokenizer, block_size = lm.tokenizer, lm.model.config.block_size
     if as_chat:
         context, ids = encode_answer(prompt, ending, tokenizer)
@@ -89,7 +89,7 @@ def encode(lm: LanguageModel, prompt: list[Message], ending: str, as_chat: bool)
 
 
 def encode_answer(prompt: list[Message], answer: str, tokenizer: Tokenizer) -> Pair:
-    """If the template opens each answer with added tokens, as Qwen3's empty reasoning, they join the prompt."""
+    """Tokens that the template puts before every answer, such as Qwen3's empty reasoning, count as prompt."""
     context, ids = encode_response(prompt, [{"role": "assistant", "content": answer}], tokenizer)
     *lead, _end = encode_response(prompt, [{"role": "assistant", "content": ""}], tokenizer)[1]
     if not set(lead).isdisjoint(tokenizer.added_ids) and ids[: len(lead)] == lead:
@@ -98,10 +98,10 @@ def encode_answer(prompt: list[Message], answer: str, tokenizer: Tokenizer) -> P
 
 
 def score_lambada(lm: LanguageModel, examples: list[Example], as_chat: bool) -> Iterator[dict[str, float]]:
-    """Right if greedy decoding gives the whole last word."""
+    """An example is correct if greedy decoding gives the whole last word."""
     pairs = [encode(lm, example.prompt, example.endings[0], as_chat) for example in examples]
     for found in lm.likelihoods(pairs):
-        yield {"accuracy": bool(found.is_likeliest.all()), "nats": -found.log_probs.sum().item()}
+        yield {"accuracy": bool(found.is_argmax.all()), "nats": -found.log_probs.sum().item()}
 
 
 def score_choices(lm: LanguageModel, examples: list[Example], as_chat: bool) -> Iterator[dict[str, float]]:
@@ -117,10 +117,10 @@ def score_choices(lm: LanguageModel, examples: list[Example], as_chat: bool) -> 
 
 
 def score_exact(lm: LanguageModel, examples: list[Example], as_chat: bool) -> Iterator[dict[str, float]]:
-    """Right if the greedy answer is the response, but for white space at its ends."""
+    """An example is correct if the greedy answer equals the response, ignoring white space at the ends."""
     pairs = [encode(lm, example.prompt, example.endings[0], as_chat) for example in examples]
     prompts, responses = zip(*pairs, strict=True)
-    longest = 2 * max(map(len, responses)) + 8  # a right answer may be in other tokens than the response
+    longest = 2 * max(map(len, responses)) + 8  # a correct answer may be tokenized differently
     answers = lm.sample(prompts, temperature=0, max_new_tokens=longest)
     for answer, response, log_prob in zip(answers, responses, lm.log_probs(prompts, responses).tolist(), strict=True):
         expected, found = (text.strip().split("\n") for text in (lm.tokenizer.decode(response), answer.text))

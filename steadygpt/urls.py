@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
-# Any scheme but the hub's, whose ? and @ mean other things. A Path has lost one of the slashes, and a path may hold
-# spaces. A quotation mark or a question mark at the end belongs to the text around the URL.
+# Any scheme except hf:, where ? and @ have other meanings. One slash is enough, because Path() collapses two. A URL's
+# path may contain spaces. A quotation mark or a question mark at the end belongs to the surrounding text.
 URL = re.compile(r"""\b(?!hf:)[a-zA-Z][a-zA-Z\d]{1,9}:/(?:[^?\n]*\?)?\S*[^\s"'?]""")
 # user:password@ or token@, but not host:port/@name
 LOGIN = re.compile(r"(?:(?<=://)|(?<=:/)(?!/))(?:[^/:\s]*:(?!\d+[/?])\S*|[^/?\s]*)@")
@@ -14,7 +14,7 @@ MARK = "?redacted-"
 
 
 def redact(value: Any) -> Any:
-    """A text, or a nest of dicts and lists, with every URL in it redacted."""
+    """Redact every URL in a string, or in nested dicts and lists."""
     if isinstance(value, dict):
         return {key: redact(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

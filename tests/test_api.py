@@ -18,8 +18,8 @@ import sample
 import steadygpt
 from model import GPT
 from steadygpt.data.tokenizer import ByteTokenizer
+from steadygpt.fast.checks import close
 from steadygpt.fast.matmul import product
-from steadygpt.fast.stand_in import close
 
 PROMPTS = ["a", "the king and ", "a", "", prose(4)]  # the last is longer than the context
 

@@ -126,7 +126,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from steadygpt.distributed import whole
+from steadygpt.distributed import gather_full
 
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (3,))
@@ -136,7 +136,7 @@ values += [value.to(dtype) for value in values[-3:] for dtype in (torch.bfloat16
 tensors = [(distribute_tensor(value, mesh, [how]), value) for value in values for how in (Shard(0), Replicate())]
 with torch.profiler.profile() as profile:
     for tensor, value in tensors:
-        torch.testing.assert_close(whole(tensor), value, rtol=0, atol=0)
+        torch.testing.assert_close(gather_full(tensor), value, rtol=0, atol=0)
 print(*{event.name for event in profile.events() if "c10d" in event.name})
 dist.destroy_process_group()
 """

@@ -38,10 +38,10 @@ from model import GPT
 from steadygpt.api import PreparedModel
 from steadygpt.device import Device
 from steadygpt.errors import BadInput, RunFailed, exit_status
-from steadygpt.fast.attention import CAUSAL, FLASH, FLEX, REPEATED_HEADS, QuickAttention, attend_with, candidates
+from steadygpt.fast.attention import CAUSAL, FLASH, FLEX, REPEATED_HEADS, FastAttention, attend_with, candidates
+from steadygpt.fast.checks import check_fast_path, random_copy
 from steadygpt.fast.compile import checkpoint_activations, compile_model, flops_worth_compiling
-from steadygpt.fast.inference import InferenceSettings, lazy_trial, round_up_for_mps, use_kernels
-from steadygpt.fast.stand_in import passes, stand_in
+from steadygpt.fast.inference import InferenceSettings, lazy_reference, round_up_for_mps, use_kernels
 from steadygpt.fast.training import speed_up_evaluation
 from steadygpt.run.start import open_run
 from steadygpt.settings import read_command
@@ -107,7 +107,7 @@ def test_float32_gets_no_flash_attention_and_the_plain_path_no_tf32(plug_in):
     device = Device("cuda", "float32")
     assert candidates(device, 1024, training=True) == [CAUSAL, REPEATED_HEADS]
     assert not allows_tf32(device, plain_path=True) and allows_tf32(device)
-    assert passes("a check", lambda: torch.get_float32_matmul_precision() == "highest", CPU)
+    assert check_fast_path("a check", lambda: torch.get_float32_matmul_precision() == "highest", CPU)
     assert torch.get_float32_matmul_precision() == "high"
 
 
@@ -130,7 +130,7 @@ def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsy
     real_compile = torch.compile
     torch.compiler.reset()
     model, plain = (random_model(n_head=2, n_kv_head=1).train().requires_grad_(False) for _ in range(2))
-    attend_with(model, QuickAttention([FLEX, REPEATED_HEADS]))
+    attend_with(model, FastAttention([FLEX, REPEATED_HEADS]))
     monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=fail))
     compile_model(model, CPU.where)
     tokens = torch.arange(64).view(2, 32)
@@ -196,7 +196,9 @@ class OnAGpu(TorchFunctionMode):
 def test_a_gpu_never_holds_the_fp32_weights_beside_the_rounded_ones(for_a_task, plug_in, monkeypatch, capsys):
     plug_in("H100")
     monkeypatch.setattr(Device, "keeping_random_state", lambda self: contextlib.nullcontext())
-    monkeypatch.setattr("steadygpt.fast.inference.stand_in", lambda model, _: stand_in(model, CPU.where))  # it is small
+    monkeypatch.setattr(
+        "steadygpt.fast.inference.random_copy", lambda model, _: random_copy(model, CPU.where)
+    )  # it is small
     model, tokens, settings = random_model(n_layer=8), torch.arange(32)[None], InferenceSettings("cuda")
     with OnAGpu() as gpu:
         prepared = PreparedModel(model, None, settings, 1).model if for_a_task else settings.prepare(model)[0]
@@ -259,7 +261,7 @@ def test_grouped_heads_reach_torch_only_where_flash_attention_takes_them(kind, p
     """Anywhere else they would go to its math kernel. A card's kernels run here on the CPU."""
     device, plain, tokens = plug_in(kind), random_model(n_head=4, n_kv_head=2), torch.arange(64).view(2, 32)
     model = random_model(n_head=4, n_kv_head=2)
-    attend_with(model, QuickAttention(candidates(device, 32, training=True)))
+    attend_with(model, FastAttention(candidates(device, 32, training=True)))
     calls = calls_to_torch(monkeypatch)
     for positions in (None, tokens % 10):
         torch.testing.assert_close(
@@ -268,7 +270,7 @@ def test_grouped_heads_reach_torch_only_where_flash_attention_takes_them(kind, p
     assert set(calls) == {(4, 2 if kind == "H100" else 4, False), (4, 4, True)}
 
     calls.clear()
-    use_kernels(model, candidates(device, 32, training=False), lazy_trial(model, True, CPU), CPU)
+    use_kernels(model, candidates(device, 32, training=False), lazy_reference(model, True, CPU), CPU)
     calls.clear()  # of the trial
     settings = {"temperature": 0, "max_new_tokens": 20, "num_samples": 2}
     assert generated(model, [1, 2, 3], **settings) == generated(plain, [1, 2, 3], **settings)
@@ -285,13 +287,13 @@ def test_a_forward_pass_an_update_and_a_draw_run_on_fake_cuda_tensors(kind, plug
         with device.where:
             model = GPT(train.GPTConfig(n_kv_head=2, vocab_size=5000))
             tokens, slots = torch.zeros(2, 64, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int64)
-        attend_with(model, QuickAttention(candidates(device, 64, training=True)))
+        attend_with(model, FastAttention(candidates(device, 64, training=True)))
         losses = [model(tokens, tokens, positions) for positions in (None, tokens)]
         update = optimizer_for(model, device.dtype)
         for p in model.parameters():
             p.grad = torch.empty_like(p)
         norm = apply_gradients(update)
-        attend_with(model, QuickAttention(candidates(device, 64, training=False)))
+        attend_with(model, FastAttention(candidates(device, 64, training=False)))
         logits = sample.next_logits(model, model.new_cache(2, 64, torch.float32), tokens[:, :1], slots)
         drawn = sample.draw(logits, sample.Sampling(top_p=0.9), None)
     assert all(result.is_cuda for result in (*losses, norm, drawn)) and drawn.shape == (2, 1)

@@ -17,7 +17,7 @@ from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput
 
 Loaded = tuple[dict[str, Any], dict[str, Tensor], Tokenizer]
-# The values of each option that the model can express. An absent option is the first.
+# The values of each config.json option that model.py supports. A missing option has the first value.
 SUPPORTED: dict[str, list[Any]] = {
     "model_type": ["gpt2", "llama", "mistral", "qwen2", "qwen3"],
     "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu"],
@@ -130,14 +130,14 @@ def weight_files(folder: Path) -> list[Path]:
     names = sorted(set(map(str, read_json(index).get("weight_map", {}).values())))
     for name in names:
         if PureWindowsPath(name).name != name:  # which knows both kinds of slash
-            raise BadInput(f"{index} names {name}. A shard must lie in the same folder, under a plain file name.")
+            raise BadInput(f"{index} names {name}. A shard must be in the same folder, under a plain file name.")
     return [folder / name for name in names]
 
 
 def convert(
     tensors: dict[str, Tensor], config: dict[str, Any], tokenizer: Tokenizer, transposed: bool
 ) -> dict[str, Tensor]:
-    """Stock names and layouts to ours. Trims `config`'s vocabulary to the ids that the tokenizer has."""
+    """Convert transformers' weight names and layouts to ours, and trim `config`'s vocabulary to the tokenizer's."""
     if tokenizer.vocab_size > config["vocab_size"]:
         raise BadInput(
             f"The tokenizer has {tokenizer.vocab_size} ids, and the model {config['vocab_size']}. Use its own."
@@ -158,11 +158,11 @@ def convert(
     tables = ["embed.weight"] if config["tie_embeddings"] else ["embed.weight", "head.weight"]
     if left or not weights.keys() >= set(tables):
         detail = f"has {', '.join(list(left)[:4])}" if left else "lacks its embedding or head"
-        raise BadInput(f"The model {detail}, unlike a stock language model of its kind. Use the original files.")
+        raise BadInput(f"The model {detail}, unlike a standard language model of its kind. Use the original files.")
     if config["tie_embeddings"] and "head.weight" in weights:
         if torch.equal(weights["head.weight"], weights["embed.weight"]):
             del weights["head.weight"]
-        else:  # the file outranks the config, as it does in transformers
+        else:  # the weights override the config, as it does in transformers
             config["tie_embeddings"] = False
             tables.append("head.weight")
     return weights | {name: F.pad(weights[name][:size], (0, 0, 0, -size % 64)) for name in tables}

@@ -31,17 +31,17 @@ def read_nanogpt(path: Path, dataset: Path | None = None) -> Loaded:
 
 
 def find_tokenizer(checkpoint: Path, vocab_size: int, places: list[Path]) -> Tokenizer:
-    """The checkpoint knows only how many ids it has."""
-    misfit = ""
+    """A nanoGPT checkpoint stores only its vocabulary's size, so use the first meta.pkl that has that size."""
+    mismatch = ""
     for meta in (place / "meta.pkl" for place in places):
         if tokenizer := meta_tokenizer(meta):
             if tokenizer.vocab_size == vocab_size:
                 notice(f"using the vocabulary in {meta}")
                 return tokenizer
-            misfit = f", and {meta} has {tokenizer.vocab_size}"
+            mismatch = f", and {meta} has {tokenizer.vocab_size}"
     if vocab_size in (50257, 50304):
         return named_tokenizer("gpt2")
     raise BadInput(
-        f"{checkpoint} has a vocabulary of its own, of {vocab_size} ids{misfit}. Copy its meta.pkl into "
-        f"{checkpoint.parent}, or in train.py and eval.py pass the folder of that as --dataset."
+        f"{checkpoint} has a vocabulary of its own, of {vocab_size} ids{mismatch}. Copy its meta.pkl into "
+        f"{checkpoint.parent}, or in train.py and eval.py pass that file's folder as --dataset."
     )

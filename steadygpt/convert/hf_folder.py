@@ -1,4 +1,4 @@
-"""Writing a model's folder in Hugging Face's layout, in place of any earlier export."""
+"""Writing a model's folder in Hugging Face's layout, replacing any earlier export."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def is_export(folder: Path) -> bool:
     return (folder / EXPORTED).exists()
 
 
-def is_vacant(path: Path) -> bool:
+def is_missing_or_empty(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
@@ -91,11 +91,11 @@ def write_folder(
 
 
 def replace_files(new: Path, to: Path) -> None:
-    """Whatever else a loader would read in `to` is deleted. The user's other files, such as a README, stay."""
+    """Move the new files in, and delete any old ones that a loader would read. Other files, such as a README, stay."""
     to.mkdir(exist_ok=True)
     patterns = [*MODEL_FILES, WRAPPER, "model.py"] if (to / WRAPPER).exists() else MODEL_FILES
     stale = [path for pattern in patterns for path in to.glob(pattern) if not (new / path.name).exists()]
     for path in stale:
         path.unlink()
-    for path in sorted(new.iterdir(), key=lambda path: path.name == "config.json"):  # that one last
+    for path in sorted(new.iterdir(), key=lambda path: path.name == "config.json"):  # config.json goes last
         commit(path, to / path.name)

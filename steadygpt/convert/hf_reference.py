@@ -1,4 +1,4 @@
-"""The stock transformers classes GPT2, Llama and Qwen3: their weights' names, and what they compute."""
+"""transformers' stock classes GPT2, Llama and Qwen3: their weights' names, and a reference for their logits."""
 
 import math
 import re
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# Our layer, and the stock layers that it stacks. N stands for a block's number.
+# Each of our layers, and the stock layers that are concatenated to make it. N stands for a block's number.
 NAMES = {
     "gpt2": {
         "embed": ["transformer.wte"],
@@ -57,7 +57,7 @@ def rotary_frequencies(config: dict[str, Any]) -> Tensor:
 
 
 def rotary_divisors(config: dict[str, Any]) -> Tensor:
-    """What Llama 3.1's scaling divides each frequency by: 1 for the quick ones, and `factor` for the slow ones."""
+    """What Llama 3.1's scaling divides each frequency by: 1 for the high ones, and `factor` for the low ones."""
     scaling = config["rope_scaling"]
     turns = rotary_frequencies(config) * scaling["original_max_position_embeddings"] / (2 * math.pi)
     edges = scaling["low_freq_factor"], scaling["high_freq_factor"]
@@ -65,42 +65,42 @@ def rotary_divisors(config: dict[str, Any]) -> Tensor:
 
 
 def stock_logits(config: dict[str, Any], weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
-    """What the stock class would answer for one row of tokens. It shares no code with model.py,
-    so an export can tell whether an edited model still is one."""
-    classic = config["model_type"] == "gpt2"
-    n_layer = config["n_layer" if classic else "num_hidden_layers"]
-    size = config["n_embd"] // config["n_head"] if classic else config["head_dim"]
-    names = layer_names("gpt2" if classic else "modern", n_layer)
+    """The stock class's logits for one row of tokens. This shares no code with model.py, so an export can use it to
+    check that an edited model still matches the stock class."""
+    is_gpt2 = config["model_type"] == "gpt2"
+    n_layer = config["n_layer" if is_gpt2 else "num_hidden_layers"]
+    size = config["n_embd"] // config["n_head"] if is_gpt2 else config["head_dim"]
+    names = layer_names("gpt2" if is_gpt2 else "modern", n_layer)
 
     def linear(x: Tensor, layer: str) -> Tensor:
         parts = [(weights[f"{name}.weight"], weights.get(f"{name}.bias")) for name in names[layer]]
-        return torch.cat([F.linear(x, weight.T if classic else weight, bias) for weight, bias in parts], -1)
+        return torch.cat([F.linear(x, weight.T if is_gpt2 else weight, bias) for weight, bias in parts], -1)
 
     def norm(x: Tensor, layer: str) -> Tensor:
         gain, bias = (weights.get(f"{names[layer][0]}.{kind}") for kind in ("weight", "bias"))
-        if classic:
+        if is_gpt2:
             return F.layer_norm(x, x.shape[-1:], gain, bias, config["layer_norm_epsilon"])
         return x if gain is None else F.rms_norm(x, x.shape[-1:], gain, config["rms_norm_eps"])
 
-    def turned(x: Tensor) -> Tensor:
+    def rotate(x: Tensor) -> Tensor:
         frequencies = rotary_frequencies(config) / (rotary_divisors(config) if "rope_scaling" in config else 1)
         angles = torch.arange(len(tokens))[:, None] * frequencies
         pairs = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
         return torch.cat([pairs.real, pairs.imag], -1)
 
     table = weights[f"{names['embed'][0]}.weight"]
-    x = table[tokens] + (weights["transformer.wpe.weight"][: len(tokens)] if classic else 0)
+    x = table[tokens] + (weights["transformer.wpe.weight"][: len(tokens)] if is_gpt2 else 0)
     for block in (f"blocks.{i}" for i in range(n_layer)):
         heads = linear(norm(x, f"{block}.attn_norm"), f"{block}.attn.qkv").unflatten(1, (-1, size)).transpose(0, 1)
-        if classic:
+        if is_gpt2:
             q, k, v = heads.chunk(3)
         else:
             q, k, v = heads.split([config["num_attention_heads"], *[config["num_key_value_heads"]] * 2])
-            q, k = turned(norm(q, f"{block}.attn.q_norm")), turned(norm(k, f"{block}.attn.k_norm"))
+            q, k = rotate(norm(q, f"{block}.attn.q_norm")), rotate(norm(k, f"{block}.attn.k_norm"))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + linear(mixed.transpose(0, 1).flatten(1), f"{block}.attn.out")
         hidden = linear(norm(x, f"{block}.mlp_norm"), f"{block}.mlp.up")
-        if classic:
+        if is_gpt2:
             hidden = F.gelu(hidden, approximate="none" if config["activation_function"] == "gelu" else "tanh")
         else:
             hidden = F.silu(hidden.chunk(2, -1)[0]) * hidden.chunk(2, -1)[1]

@@ -3,15 +3,15 @@
 from typing import Any
 
 from steadygpt.data.model_tokenizer import special_token_entry
-from steadygpt.data.tokenizer import BYTE_LEVEL, Tokenizer, gpt2_pattern, spell
+from steadygpt.data.tokenizer import BYTE_LEVEL, Tokenizer, gpt2_pattern, to_byte_level
 from steadygpt.data.vocabularies import words_file
 
-# For a vocabulary with no special token. If a character padded, transformers would drop it from every output.
+# For a vocabulary with no special token. If we padded with a real character, transformers would drop it from outputs.
 PAD = "<|pad|>"
 
 
 def named_ids(tokenizer: Tokenizer) -> dict[str, int]:
-    """The model's own bos_token, eos_token, pad_token and the like. End-of-text ends and pads if nothing else does."""
+    """The model's own bos_token, eos_token, pad_token and the like. eos and pad default to end-of-text."""
     ids = {} if tokenizer.eot is None else {"eos_token": tokenizer.eot, "pad_token": tokenizer.eot}
     if tokenizer.document_opening:
         ids["bos_token"] = tokenizer.document_opening[-1]
@@ -22,7 +22,7 @@ def tokenizer_settings(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
     """The contents of a tokenizer_config.json."""
     names = tokenizer.special_names
     settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # unnamed, the model's own class would tokenize differently
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the model's default class would tokenize differently
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
@@ -36,7 +36,7 @@ def tokenizer_settings(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
 
 
 def merges_of(pieces: list[bytes]) -> list[tuple[bytes, bytes]]:
-    """tiktoken stores no merges. A token's is the last that BPE makes on its bytes, with the earlier tokens alone."""
+    """tiktoken stores no merges. To recover a token's merge, run BPE on its bytes until two parts are left."""
     ranks = {piece: rank for rank, piece in enumerate(pieces) if piece}
     merges = []
     for piece, rank in ranks.items():
@@ -59,7 +59,7 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
     if spec["kind"] == "ids":
         return words_file([str(i) for i in range(tokenizer.vocab_size)])
     splitter: dict[str, Any] | None = BYTE_LEVEL
-    names = [spell(piece) or f"<|unused{i}|>" for i, piece in enumerate(tokenizer.pieces)]
+    names = [to_byte_level(piece) or f"<|unused{i}|>" for i, piece in enumerate(tokenizer.pieces)]
     if spec["kind"] == "char":
         splitter, names = None, [piece.decode() for piece in tokenizer.pieces]
     elif spec["kind"] == "tiktoken" and spec["pattern"] != gpt2_pattern():
@@ -68,7 +68,11 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
         splitter = {"type": "Sequence", "pretokenizers": [split, BYTE_LEVEL | {"use_regex": False}]}
     for name, i in tokenizer.specials.items():
         names[i] = name
-    merges = [] if spec["kind"] == "char" else [f"{spell(a)} {spell(b)}" for a, b in merges_of(tokenizer.pieces)]
+    merges = (
+        []
+        if spec["kind"] == "char"
+        else [f"{to_byte_level(a)} {to_byte_level(b)}" for a, b in merges_of(tokenizer.pieces)]
+    )
     return {
         "version": "1.0",
         "added_tokens": [special_token_entry(name, i) for name, i in tokenizer.specials.items()],
@@ -86,7 +90,7 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def with_opening(file: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """So that every text starts as the training documents did. A model's own template expects its own opening."""
+    """Make the tokenizer start each text as training did, unless the model has a chat template of its own."""
     if tokenizer.opening == tokenizer.bos or isinstance(tokenizer.chat, str):
         return file
     names = [tokenizer.special_names.get(i, "") for i in tokenizer.opening]

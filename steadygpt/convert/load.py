@@ -1,4 +1,4 @@
-"""One way to turn a run, a folder, a nanoGPT checkpoint or a hub name into a config, weights and a tokenizer."""
+"""Loading a config, weights and a tokenizer from a run, a Hugging Face model or a nanoGPT checkpoint."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO
 from steadygpt.optim.lora import merge_adapters
 from steadygpt.run.checkpoint import MANIFEST, MODEL, TOKENIZER, Checkpoint, find_checkpoint, latest_run
-from steadygpt.run.state import put_together
+from steadygpt.run.state import unflatten_state
 
 if TYPE_CHECKING:
     from model import GPT
 
 HUB_FILES = [*TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json", "model.py"]
-USE_ITS_CODE = "To run that, read it, and copy it over the model.py of your clone."
+USE_ITS_CODE = "To use that file, read it first, and copy it over the model.py of your clone."
 HUB_ADVICE = "Check the name; without a network, pass a local folder."
 
 
@@ -38,18 +38,18 @@ class LoadSettings:
     """Model"""
 
     out_dir: str = AUTO  # a run, or one checkpoint's folder. Default: the most recent run under out/
-    checkpoint: str = "best"  # best, last or a step
-    init_from: str = "resume"  # in place of out_dir: gpt2, a hub name, a model's folder or a nanoGPT ckpt.pt
+    checkpoint: str = "best"  # which of the run's checkpoints: best, last or a step
+    init_from: str = "resume"  # instead of out_dir: gpt2, a Hugging Face model's name or folder, or a nanoGPT ckpt.pt
 
     def build(self, model_class: type[GPT]) -> tuple[GPT, Tokenizer]:
-        """The model and its tokenizer. The weights that were read are let go."""
+        """The model and its tokenizer. The loaded state dict isn't kept, which frees its memory."""
         saved = self.load()
         return saved.build(model_class), saved.tokenizer
 
     def load(self, dataset: Path | None = None) -> SavedModel:
         if self.init_from != "resume":
             if self.out_dir:
-                notice("warning: out_dir has no effect beside init_from.")
+                notice("warning: out_dir has no effect with init_from.")
             return load_saved(self.init_from, self.checkpoint, dataset)
         run = Path(self.out_dir).expanduser() if self.out_dir else latest_run()
         if not run.exists():
@@ -58,7 +58,7 @@ class LoadSettings:
 
 
 class NoRandomWeights(TorchFunctionMode):
-    """Skips the random initialisation of parameters, which are all about to be replaced. A buffer may not be."""
+    """Skips the random initialisation of parameters, which are all about to be replaced. Buffers may not be."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -93,7 +93,7 @@ class SavedModel:
             if "allocate" in str(error):
                 raise
             if self.checkpoint:
-                raise self.checkpoint.misfit(error) from None
+                raise self.checkpoint.mismatch_error(error) from None
             advice = f"They were saved with {self.code}. {USE_ITS_CODE}" if self.code else "Undo any edit to either."
             raise BadInput(f"These weights don't fit model.py. {advice} {str(error)[:500]}") from None
         self.warn_if_edited(source_of(model))
@@ -109,7 +109,7 @@ class SavedModel:
 
 
 def source_of(model: GPT) -> Path:
-    """Its model.py."""
+    """The path of the model.py that defines this model."""
     return Path(inspect.getfile(model.from_weights))
 
 
@@ -118,13 +118,13 @@ def file_or_none(path: Path) -> Path | None:
 
 
 def grow_table(table: Tensor, vocab_size: int) -> Tensor:
-    """Each new row is the mean of the old ones, so a new token is never the likeliest. It is padded as in model.py."""
+    """Each new row is the mean of the old ones, so a new token is never the most likely. Padding is as in model.py."""
     new_rows = table.mean(0).expand(vocab_size - len(table), -1)
     return F.pad(torch.cat([table, new_rows]), (0, 0, 0, -vocab_size % 64))
 
 
 def load_saved(name: str, which: str = "best", dataset: Path | None = None) -> SavedModel:
-    """`dataset` is a folder in which a nanoGPT checkpoint may find its characters."""
+    """`dataset` is a folder in which a nanoGPT checkpoint may find its meta.pkl."""
     if "://" in name:
         raise BadInput(f"init_from takes no URL. Download {name} first, or pass a hub name as OWNER/NAME.")
     path = Path(name).expanduser()
@@ -162,11 +162,11 @@ def load_run(run: Path, which: str) -> SavedModel:
         saved = find_checkpoint(run, which, (MODEL, TOKENIZER))
         try:
             with saved.open(MODEL) as file:
-                weights = put_together(file, file.get_tensor)
+                weights = unflatten_state(file, file.get_tensor)
             tokenizer = saved.tokenizer()
             break
         except (OSError, SafetensorError, BadInput):
-            if saved.folder.exists():  # else a live trainer has just pruned it
+            if saved.folder.exists():  # otherwise a running trainer has just pruned it
                 raise
     notice(f"using {saved.folder}")
     merge_adapters(weights)

@@ -22,7 +22,7 @@ class SteadyGPTConfig(PretrainedConfig):
 
 class SteadyGPTForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = SteadyGPTConfig
-    base_model_prefix = "gpt"  # the weights' file has model.py's own names, without this
+    base_model_prefix = "gpt"  # the saved weights have model.py's own names, without this prefix
     accepts_loss_kwargs = False  # the loss is a mean, so the Trainer must divide it by the accumulation steps
 
     def __init__(self, config: SteadyGPTConfig) -> None:

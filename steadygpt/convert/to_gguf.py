@@ -13,7 +13,7 @@ from steadygpt.data.tokenizer import BYTE_TOKEN, Tokenizer
 from steadygpt.data.vocabularies import MARKS_PATTERN
 from steadygpt.errors import BadInput, notice, require
 
-# llama.cpp knows splitting rules by name alone. Here each is told by its steps in a tokenizer.json.
+# llama.cpp knows pre-tokenizers only by name. This maps the steps in a tokenizer.json to that name.
 QWEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 SPLITTERS = {
     ("ByteLevel",): "gpt-2",
@@ -62,7 +62,7 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, kinds: Any) -> None:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(splitter_name(file))
         writer.add_token_merges([" ".join(pair) for pair in merges] or ["never used"])  # llama.cpp wants one
-    for i in tokenizer.added_ids:  # these stand for their text, though no merge makes them
+    for i in tokenizer.added_ids:  # added tokens match their text directly, without merges
         types[i] = kinds.USER_DEFINED
     writer.add_token_list(names)
     writer.add_token_types(
@@ -72,7 +72,7 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, kinds: Any) -> None:
 
 def adds_a_space(file: dict[str, Any], tokenizer: Tokenizer) -> bool:
     """Whether a SentencePiece tokenizer puts a space before a text."""
-    splitter = file["pre_tokenizer"] or {"type": "Metaspace", "split": False}  # with none, the normalizer spells spaces
+    splitter = file["pre_tokenizer"] or {"type": "Metaspace", "split": False}  # if none, the normalizer adds the ▁
     if splitter["type"] != "Metaspace" or splitter.get("split", True):
         raise BadInput(f"GGUF can't express this tokenizer's rule for splitting text. {USE_TRANSFORMERS}")
     if splitter.get("prepend_scheme") == "first" and tokenizer.chat:
@@ -104,11 +104,11 @@ def add_conventions(writer: Any, tokenizer: Tokenizer) -> None:
         notice(f"note: GGUF has room for three end tokens, so llama.cpp may not stop at the ids {ends[3:]}.")
 
 
-def stored(gguf: Any, name: str, tensor: Tensor, dtype: str) -> tuple[Any, Any]:
-    """A tensor's bytes and their type. llama.cpp adds vectors and positions to fp32 values, so those stay in it."""
+def encode_tensor(gguf: Any, name: str, tensor: Tensor, dtype: str) -> tuple[Any, Any]:
+    """A tensor's bytes and their type. llama.cpp adds vectors and positions to fp32 values, so those stay fp32."""
     if tensor.ndim == 1 or name.startswith("position_embd"):
         dtype = "float32"
-    elif dtype == "q8_0" and tensor.size(-1) % 32:  # its blocks don't fit the rows
+    elif dtype == "q8_0" and tensor.size(-1) % 32:  # q8_0 needs rows that are a multiple of 32
         dtype = "float16"
     if dtype == "float16":
         rounded(tensor, dtype)  # which refuses an overflow
@@ -125,18 +125,18 @@ def write_gguf(
     if config.get("activation_function") == "gelu":
         notice("note: llama.cpp has only the tanh GELU, so its logits will differ slightly from this model's.")
     writer = gguf.GGUFWriter(None, kind)
-    classic = kind == "gpt2"
+    is_gpt2 = kind == "gpt2"
     layers, heads = (
-        config[key] for key in (("n_layer", "n_head") if classic else ("num_hidden_layers", "num_attention_heads"))
+        config[key] for key in (("n_layer", "n_head") if is_gpt2 else ("num_hidden_layers", "num_attention_heads"))
     )
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "float32" else f"MOSTLY_{TYPES[dtype]}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_block_count(layers)
     writer.add_head_count(heads)
-    writer.add_context_length(config["n_positions" if classic else "max_position_embeddings"])
-    writer.add_embedding_length(config["n_embd" if classic else "hidden_size"])
-    writer.add_feed_forward_length(config["n_inner" if classic else "intermediate_size"])
-    if classic:
+    writer.add_context_length(config["n_positions" if is_gpt2 else "max_position_embeddings"])
+    writer.add_embedding_length(config["n_embd" if is_gpt2 else "hidden_size"])
+    writer.add_feed_forward_length(config["n_inner" if is_gpt2 else "intermediate_size"])
+    if is_gpt2:
         writer.add_layer_norm_eps(config["layer_norm_epsilon"])
     else:
         writer.add_head_count_kv(config["num_key_value_heads"])
@@ -148,11 +148,11 @@ def write_gguf(
     add_conventions(writer, tokenizer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
     for name, tensor in weights.items():
-        if kind == "llama" and (".q_proj" in name or ".k_proj" in name):  # its rotary pairs are neighbours
+        if kind == "llama" and (".q_proj" in name or ".k_proj" in name):  # llama.cpp rotates adjacent pairs
             tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
         tensor = tensor.T if is_transposed(name) else tensor
         theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        data, data_type = stored(gguf, theirs, tensor, dtype)
+        data, data_type = encode_tensor(gguf, theirs, tensor, dtype)
         writer.add_tensor(theirs, data, raw_dtype=data_type)
     if "rope_scaling" in config:
         writer.add_tensor("rope_freqs.weight", rotary_divisors(config).numpy())

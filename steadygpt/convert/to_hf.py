@@ -1,7 +1,8 @@
-"""A model as one of transformers' stock classes, which load with no custom code."""
+"""Exporting for transformers: as one of its stock classes, or with the model's own model.py."""
 
 from __future__ import annotations
 
+import ast
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from steadygpt.convert.hf_folder import write_folder
+from steadygpt.convert.from_hf import OWN_TYPE
+from steadygpt.convert.hf_folder import WRAPPER, write_folder
 from steadygpt.convert.hf_reference import is_transposed, layer_names, stock_logits
 from steadygpt.convert.hf_tokenizer import named_ids
 from steadygpt.data.tokenizer import Tokenizer
@@ -62,7 +64,7 @@ def stock_config(ours: Any) -> dict[str, Any]:
 @torch.no_grad()
 def stock_model(model: GPT) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The stock config and weights, checked to give the model's own logits."""
-    ours: Any = model.config  # every key of model.py's own design
+    ours: Any = model.config  # typed as Any, since a fork may change its fields
     if ours.arch == "speedrun":
         raise BadInput(f"No stock class has the lookup tables of arch=speedrun. {USE_OWN_CODE}")
     config, left = stock_config(ours), dict(model.state_dict())
@@ -108,8 +110,42 @@ def write_stock(to: Path, config: dict[str, Any], weights: dict[str, Tensor], to
 
 
 def with_pad_row(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The new row is the mean of the others, so it is never the likeliest."""
+    """The new row is the mean of the others, so it is never the most likely."""
     names = layer_names("gpt2" if config["model_type"] == "gpt2" else "modern", 1)
     tables = [name for layer in ("embed", "head") if (name := f"{names[layer][0]}.weight") in weights]
     grown = {name: torch.cat([weights[name], weights[name].mean(0, keepdim=True)]) for name in tables}
     return config | {"vocab_size": config["vocab_size"] + 1}, weights | grown
+
+
+def write_with_code(
+    to: Path, config: dict[str, Any], weights: dict[str, Tensor], tokenizer: Tokenizer, dtype: str, source: Path
+) -> None:
+    """`source` is the model.py, and `config` and `weights` are as its GPT.from_weights takes them."""
+    module = WRAPPER.removesuffix(".py")
+    hf_config = {
+        "model_type": OWN_TYPE,
+        "architectures": ["SteadyGPTForCausalLM"],
+        "auto_map": {
+            "AutoConfig": f"{module}.SteadyGPTConfig",
+            "AutoModelForCausalLM": f"{module}.SteadyGPTForCausalLM",
+        },
+        "vocab_size": config["vocab_size"],
+        "max_position_embeddings": config["block_size"],
+        "gpt": config,
+    }
+    # safetensors takes no shared tensors, so a tied weight is stored under each of its names.
+    copies = {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in weights.items()
+    }
+    code = {"model.py": source, WRAPPER: Path(__file__).with_name(WRAPPER)}
+    write_folder(to, hf_config, copies, tokenizer, dtype, code)
+
+
+def refuse_own_imports(source: Path) -> None:
+    """A module that lies beside model.py wouldn't be there when transformers loads it."""
+    for node in ast.walk(ast.parse(source.read_bytes())):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
+        for top in (name.partition(".")[0] for name in names):
+            if source.with_name(f"{top}.py").exists() or source.with_name(top).is_dir():
+                raise BadInput(f"{source} imports {top}, which the export wouldn't have. Move that code into it.")

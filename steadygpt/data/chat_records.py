@@ -1,4 +1,4 @@
-"""What a record's fields mean: a text, or a chat in the form that templates expect. Unused fields are counted."""
+"""Turning a record into a text or a chat, by the names of its fields. Fields that aren't used are counted."""
 
 import functools
 import itertools
@@ -23,15 +23,15 @@ class Chat(NamedTuple):
     responses: list[int]  # which of them the loss counts
     tools: Any
 
-    def words(self) -> str:
-        """As plain text, the same for every model."""
+    def plain_text(self) -> str:
+        """The chat as plain text. It doesn't depend on the model's template, so neither does the validation split."""
         headings = HEADINGS | {"assistant": HEADINGS["assistant"] + "{}"}
         return "".join(headings.get(m["role"], "{}").replace("{}", m["content"]) for m in self.messages)
 
 
 @functools.lru_cache
-def plain(name: str) -> str:
-    """A field's name as it is compared."""
+def normalise_name(name: str) -> str:
+    """Field names are compared without regard to case, spaces or hyphens."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -41,7 +41,7 @@ def is_filled(value: Any) -> bool:
 
 def is_chat(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and bool({"role", "from"} & set(map(plain, first)))
+    return isinstance(first, dict) and bool({"role", "from"} & set(map(normalise_name, first)))
 
 
 def is_pairs(value: Any) -> bool:
@@ -82,9 +82,9 @@ def history_of(turns: list[Any]) -> list[Message]:
 
 
 def message_of(item: Any) -> Message:
-    """In the form that templates expect."""
+    """Normalise a message to the role and content that templates expect."""
     pairs = item.items() if isinstance(item, dict) else ()
-    fields = {MESSAGE_FIELDS.get(plain(name), plain(name)): value for name, value in pairs}
+    fields = {MESSAGE_FIELDS.get(normalise_name(name), normalise_name(name)): value for name, value in pairs}
     role, content = ROLES.get(str(fields.get("role")).strip().lower()), fields.get("content")
     if not role or not fields.keys() & {"content", "tool_calls"}:
         roles = ", ".join(dict.fromkeys(ROLES.values()))
@@ -120,23 +120,23 @@ RESPONSES = ("response", "completion", "output", "answer")
 LAYOUTS: list[Keys] = [  # in order of preference
     *[(name,) for name in CHATS],
     *itertools.product(("prompt", "instruction"), RESPONSES),
-    ("text",),  # which in Alpaca only repeats those two
+    ("text",),  # it comes after those, because Alpaca's `text` only repeats the prompt and the response
     *itertools.product(("question", "input"), RESPONSES),
     ("query", "response"),
     ("problem", "solution"),
     *[(name,) for name in ("content", "body", "document", "story", "sentence")],
-    ("input_ids",),  # which is refused for what it is
+    ("input_ids",),  # listed so that token ids get their own error message
 ]
 KNOWN_FIELDS = {name for keys in LAYOUTS for name in keys}
-FIRST_HALVES = {keys[0] for keys in LAYOUTS if len(keys) == 2} | {"inputs", "choices", "options"}
-SECOND_HALVES = {*RESPONSES, "solution", "answers", "reply", "summary", "target", "targets"}
-HALVES = FIRST_HALVES | SECOND_HALVES
-# A chat's other parts: their fields, and the values that suit. Material follows the prompt, in the same turn.
-COMPANIONS: dict[str, tuple[Keys, Callable[[Any], bool]]] = {
+PROMPT_FIELDS = {keys[0] for keys in LAYOUTS if len(keys) == 2} | {"inputs", "choices", "options"}
+RESPONSE_FIELDS = {*RESPONSES, "solution", "answers", "reply", "summary", "target", "targets"}
+PAIRED_FIELDS = PROMPT_FIELDS | RESPONSE_FIELDS
+# A chat's optional parts: their field names, and a test for a valid value. Context is appended to the prompt.
+OPTIONAL_PARTS: dict[str, tuple[Keys, Callable[[Any], bool]]] = {
     "system": (("system", "system_prompt"), lambda value: isinstance(value, str)),
     "history": (("history",), lambda value: is_chat(value) or is_pairs(value)),
     "tools": (("tools",), lambda value: isinstance(value, list) or is_json_list(value)),
-    "material": (("input", "context", "passage"), lambda value: isinstance(value, str | int | float)),
+    "context": (("input", "context", "passage"), lambda value: isinstance(value, str | int | float)),
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
 NUMBER = re.compile(r"[\d.,:/+-]+([ T]\d+:[\d:.]+Z?)?")  # or a date, with its time
@@ -145,7 +145,11 @@ SEVERAL_WORDS = re.compile(r"[^\W\d],? +[^\W\d]")
 
 def fields_of(record: Any) -> dict[str, Any]:
     """A bare value is a record of one field."""
-    return {plain(name): value for name, value in record.items()} if isinstance(record, dict) else {"value": record}
+    return (
+        {normalise_name(name): value for name, value in record.items()}
+        if isinstance(record, dict)
+        else {"value": record}
+    )
 
 
 @functools.lru_cache
@@ -164,12 +168,12 @@ def find_keys(sample: Iterable[Any]) -> Keys:
         return known
     found = [name for name in columns if any(map(is_chat, columns[name]))] or text_fields(columns) or list(columns)
     if len(found) != 1:
-        raise ValueError(f"can't tell which field holds the text. {advice(columns)}")
+        raise ValueError(f"can't tell which field holds the text. {fields_advice(columns)}")
     return tuple(found)
 
 
 def text_fields(columns: dict[str, list[Any]]) -> list[str]:
-    """Those that mostly have several words, and the longest. Where none has, all but those of numbers."""
+    """The fields that mostly have several words, and the longest field. If none has, all that aren't numbers."""
     texts = {name: [str(value) for value in values if is_filled(value)] for name, values in columns.items()}
     records = max(map(len, columns.values()), default=0)
     names = [name for name in texts if not all(map(NUMBER.fullmatch, texts[name]))]
@@ -179,7 +183,7 @@ def text_fields(columns: dict[str, list[Any]]) -> list[str]:
     return list({*wordy, max(names, key=lambda name: max(map(len, texts[name])))})
 
 
-def advice(fields: Iterable[str]) -> str:
+def fields_advice(fields: Iterable[str]) -> str:
     return (
         f"Its fields are: {brief_list(fields)}. Name a prompt and its response with --prompt_key and --response_key, "
         "or one text or chat with --text_key."
@@ -187,7 +191,7 @@ def advice(fields: Iterable[str]) -> str:
 
 
 class RecordReader:
-    """Reads one file's records: by the keys that were named, else by a known layout, else as the sample suggests."""
+    """Reads one file's records: by the user's keys, or else by a known layout, or else by the first records."""
 
     def __init__(self, named: Keys, sample: Iterable[Any], tally: Counter[str]) -> None:
         self.named, self.sample, self.tally = named, sample, tally
@@ -208,14 +212,14 @@ class RecordReader:
             present = tuple([name for name, value in fields.items() if value is not None])
             keys = first_layout(present, filled) or self.keys_of_sample
         if missing := [key for key in keys if key not in fields]:
-            raise ValueError(f"no field {missing[0]}. {advice(fields)}")
+            raise ValueError(f"no field {missing[0]}. {fields_advice(fields)}")
         left = dict(fields)
         content = self.content(left, keys)
         if not content:
             self.tally["records without a text or a response skipped"] += 1
             return None
         unused = [name for name in left if name in filled]
-        if unused and not self.named and not HALVES.isdisjoint(fields):
+        if unused and not self.named and not PAIRED_FIELDS.isdisjoint(fields):
             refuse_half_example(fields, keys, unused, content)
         self.tally[f"records read from {' and '.join(keys)}"] += 1
         for name in unused:
@@ -223,7 +227,7 @@ class RecordReader:
         return content
 
     def content(self, fields: dict[str, Any], keys: Keys) -> str | Chat | None:
-        """Takes what it uses out of `fields`."""
+        """Build the text or chat, and remove the fields that it uses from `fields`."""
         values = [map_strings(fields[key], self.replace_surrogates) for key in keys]
         for key in keys:
             fields.pop(key, None)
@@ -237,15 +241,15 @@ class RecordReader:
         return text if text.strip() else None
 
     def take(self, fields: dict[str, Any], part: str) -> list[Any]:
-        """The companions that play this part, and are of a kind that can."""
-        names, suits = COMPANIONS[part]
+        """Remove and return the valid values of one of OPTIONAL_PARTS."""
+        names, suits = OPTIONAL_PARTS[part]
         values = [fields.pop(name) for name in names if suits(fields.get(name))]
         return map_strings([value for value in values if is_filled(value)], self.replace_surrogates)
 
     def prompt(self, fields: dict[str, Any], value: Any) -> list[Message]:
         if is_messages(value):
             return turns_of(value, "user")
-        parts = [text_of(part) for part in (value, *self.take(fields, "material"))]
+        parts = [text_of(part) for part in (value, *self.take(fields, "context"))]
         return turns_of("\n\n".join(part for part in parts if part), "user")
 
     def chat(self, fields: dict[str, Any], prompt: list[Message], rest: list[Message]) -> Chat | None:
@@ -283,19 +287,19 @@ class RecordReader:
     def replace_surrogates(self, text: str) -> str:
         if not text.isascii():
             text, count = SURROGATE.subn("\ufffd", text)
-            self.tally["halves of broken characters replaced by U+FFFD"] += count
+            self.tally["unpaired surrogates replaced by U+FFFD"] += count
         return text
 
 
 def refuse_half_example(fields: dict[str, Any], keys: Keys, unused: list[str], content: str | Chat) -> None:
-    """A field that is named like a prompt or a response may be left unused only if it repeats what is read."""
+    """A field that is named like a prompt or a response may be ignored only if it repeats text that is used."""
     if isinstance(content, str):
-        text, halves = content, set(unused) if keys[0] in FIRST_HALVES else HALVES
+        text, halves = content, set(unused) if keys[0] in PROMPT_FIELDS else PAIRED_FIELDS
     else:  # it has its response, and a list of messages has its prompt too
-        text, halves = content.words(), FIRST_HALVES if len(keys) == 2 else set()
+        text, halves = content.plain_text(), PROMPT_FIELDS if len(keys) == 2 else set()
     for name in unused:
         if name in halves and str(fields[name]).strip() not in text:
             raise ValueError(
                 f"reading {' and '.join(keys)} would drop {name}, which looks like a part of the same example. "
-                f"{advice(fields)}"
+                f"{fields_advice(fields)}"
             )

@@ -1,7 +1,11 @@
-"""Rendering a chat in the model's template, and masking all but its responses.
+"""Rendering a chat with the model's template, and masking the loss on everything except its responses.
 
-Rendered text is "marked": in it, a special token's name means that token. A user's words are escaped before they join
-it, with a character that Unicode leaves unassigned. That is taken out again after the real tokens have been found.
+Rendered text is called "marked": in it, a special token's name, or marker, means that token. To keep a name in a user's
+message as plain text, we insert BREAK, a Unicode noncharacter, between its letters. It is removed again after the real
+special tokens have been found.
+
+Only a model's default template is used, and variables such as enable_thinking can't be set. A template that writes
+today's date gets the date on which the tokens are prepared.
 """
 
 from __future__ import annotations
@@ -23,10 +27,10 @@ if TYPE_CHECKING:
     from steadygpt.data.tokenizer import Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
-BREAK, KEEP = "\ufdd0", "\ufdd1"  # a BREAK that is the text's own is followed by KEEP
+BREAK, KEEP = "\ufdd0", "\ufdd1"  # a BREAK that was already in the text is escaped as BREAK + KEEP
 RESTORING = {f"{BREAK}(?!{KEEP})": "", BREAK + KEEP: BREAK}  # replacements, in order
 MAX_DEPTH = 64  # levels of lists and objects in a field that is read
-FEW_TURNS = 8  # responses in a chat. Up to so many, rendering the chat again for each one is cheap.
+FEW_TURNS = 8  # responses in a chat. Up to this many, rendering the chat again for each one is cheap.
 MARKERS_READ = "special tokens read from their names"  # one of preparation's counts
 Message = dict[str, Any]  # its role, its content, and whatever else a template may read
 Format = str | dict[str, str]  # a model's own Jinja template, or steadygpt's heading for each role
@@ -35,12 +39,12 @@ NO_MASK = "so its responses can't be told apart. Take the template out of a copy
 
 
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
-    """The longest that matches, as its one group. With no names, it never matches."""
+    """A pattern that captures the longest of these names. With no names, it never matches."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True))) or '(?!)'})")
 
 
 def as_marked(text: str) -> str:
-    """For text whose markers are meant."""
+    """Mark text as it is, so that its special tokens' names mean those tokens."""
     return text.replace(BREAK, BREAK + KEEP)
 
 
@@ -58,7 +62,7 @@ def restore(text: str) -> str:
 
 
 def map_strings(value: Any, change: Callable[[str], str], levels: float = MAX_DEPTH) -> Any:
-    """Throughout a nest of dicts and lists, which may be this many levels deep."""
+    """Apply `change` to every string in nested dicts and lists, which may be `levels` deep."""
     if isinstance(value, str):
         return change(value)
     if not isinstance(value, dict | list | tuple):
@@ -86,12 +90,12 @@ def from_headings(opening: str, end: str, **headings: str) -> str:
 
 
 def render_template(source: str, is_ours: bool, messages: Sequence[Message], variables: dict[str, Any]) -> str:
-    """Refuses tools that the template has no place for, since they would vanish."""
+    """This refuses a chat with tools if the template doesn't support them, since they would silently vanish."""
     calls = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
     if (calls and "tool_calls" not in source) or (variables.get("tools") and "tools" not in source):
         raise BadInput(
-            "This chat uses tools, and the model's template has no place for them. "
-            "Use a model whose template has, or write the calls and their results into the messages' text."
+            "This chat uses tools, and the model's template doesn't support them. "
+            "Use a model whose template does, or write the calls and their results into the messages' text."
         )
     render = render_here if is_ours else render_within_limits
     try:
@@ -108,8 +112,8 @@ class Example(NamedTuple):
 
 
 def examples_of(chat: Chat, tokenizer: Tokenizer, tally: Counter[str]) -> list[Example]:
-    """Each response comes after the very prompt that it would get in sampling. That takes one example, unless the
-    template rewrites earlier turns as the chat grows, as Qwen3's drops their reasoning."""
+    """Each response is trained after exactly the prompt that it would get in sampling. Usually that is one example. A
+    template that rewrites earlier turns, as Qwen3's drops their reasoning, needs several."""
     turns = chat.responses
     if turns[0] == 0 and isinstance(tokenizer.chat, str):
         tally["responses with no prompt, not scored"] += 1
@@ -122,7 +126,7 @@ def examples_of(chat: Chat, tokenizer: Tokenizer, tally: Counter[str]) -> list[E
         examples.append(Example(text, responses))
     if len(examples) > 1:
         tally["chats made into several examples, since the template rewrites earlier turns"] += 1
-    count_what_is_missing(chat, restore("".join(example.text for example in examples)), tally)
+    count_dropped_content(chat, restore("".join(example.text for example in examples)), tally)
     return examples
 
 
@@ -138,8 +142,8 @@ def render_last_response(messages: list[Message], tools: Any, tokenizer: Tokeniz
 
 
 def render_at_once(chat: Chat, turns: list[int], tokenizer: Tokenizer) -> list[Example]:
-    """In linear time. Each exchange is rendered straight after the first one, and must look the same in the whole chat.
-    Otherwise the result is empty."""
+    """Find a long chat's responses in linear time. Each exchange is rendered right after the first one, and must look
+    the same as it does in the whole chat. If one doesn't, the result is empty."""
     first = next(i for i, message in enumerate(chat.messages) if i and message["role"] == "assistant")
     opening = chat.messages[: first + 1]
     whole = tokenizer.render(chat.messages, chat.tools, asks=False)
@@ -157,7 +161,7 @@ def render_at_once(chat: Chat, turns: list[int], tokenizer: Tokenizer) -> list[E
     return [Example(whole, responses)] if whole.startswith(opening_text) else []
 
 
-def count_what_is_missing(chat: Chat, rendered: str, tally: Counter[str]) -> None:
+def count_dropped_content(chat: Chat, rendered: str, tally: Counter[str]) -> None:
     at = 0  # where the last text was found. The next one is usually just after it.
     for message in chat.messages:
         for key in message.keys() - {"role", "tool_calls"}:
@@ -172,9 +176,9 @@ def count_what_is_missing(chat: Chat, rendered: str, tally: Counter[str]) -> Non
 
 
 def encode_example(example: Example, tokenizer: Tokenizer) -> tuple[list[int], bytes]:
-    """The ids of the text as a whole, and a mask. A token that is part prompt and part response is counted."""
+    """Return the ids and the loss mask. A token that is part prompt and part response is scored."""
     text, ids = example.text, tokenizer.encode_marked(example.text)
-    places = {0: 0}  # how many tokens come before some of the characters: those on either side of a special token
+    places = {0: 0}  # maps the character offset on each side of a special token to its token offset
     edges, token = [0], 0
     for marker in tokenizer.markers.finditer(text):
         token = ids.index(tokenizer.specials[marker[0]], token) + 1

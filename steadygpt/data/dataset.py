@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from steadygpt import old_formats
-from steadygpt.atomic import building, clear_abandoned, fingerprint, own_folder, sha256
+from steadygpt.atomic import atomic_path, claim_folder, clear_abandoned, fingerprint, sha256
 from steadygpt.cli import build
 from steadygpt.data import sources
 from steadygpt.data.chat_template import MARKERS_READ
-from steadygpt.data.opening import ending
+from steadygpt.data.opening import extension
 from steadygpt.data.prepare import prepare
 from steadygpt.data.readers import Reader
-from steadygpt.data.record_files import RECORD_ENDINGS
+from steadygpt.data.record_files import RECORD_EXTENSIONS
 from steadygpt.data.splits import Splits, find_splits
 from steadygpt.data.token_files import (
     HASHED_BYTES,
@@ -30,11 +30,11 @@ from steadygpt.keys import AUTO, DataSettings
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key special_tokens"
 NO_DATA = "No data was named. Pass --dataset=my.txt, or a config: try `quickstart`."
-MOST_COUNTS = 20  # lines of what was skipped that a start prints
+MAX_COUNTS = 20  # the most lines to print about what was skipped
 
 
 class Text:
-    """Source files as they are at this moment, and how they are to be read and split."""
+    """A dataset's source files, and the options for reading and splitting them."""
 
     def __init__(self, settings: DataSettings, splits: Splits) -> None:
         self.name, self.fraction = sources.short_name(settings.dataset), settings.val_fraction
@@ -47,7 +47,7 @@ class Text:
         self.stamps = self.take_stamps()
 
     def take_stamps(self) -> dict[Path, tuple[int, int, str]]:
-        """Each file's size, its time and, unless that would be slow, its hash."""
+        """Each file's size and modification time, and its hash if the files are small enough to hash quickly."""
         found = {path: path.stat() for path in self.files + self.val_files}
         small = sum(found[path].st_size for path in self.files + self.val_files) <= HASHED_BYTES
         return {path: (stat.st_size, stat.st_mtime_ns, sha256(path) if small else "") for path, stat in found.items()}
@@ -57,7 +57,7 @@ class Text:
         return (span.text for path in reader.readable(files) for span in reader.spans(path))
 
     def count_bytes(self, files: list[Path], limit: float) -> int:
-        """Of the text that is read from these files. Counting stops once it has passed the limit."""
+        """The size of the text that is read from these files. Counting stops once it has passed the limit."""
         count = 0
         for text in self.read(files):
             count += len(text.encode())
@@ -71,9 +71,9 @@ class Text:
     def fingerprint(self, tokenizer: Tokenizer | str = "", version: int = old_formats.DATA_VERSION) -> str:
         def identify(path: Path) -> tuple[str, Any]:
             size, time, digest = self.stamps[path]
-            # The hub's cache links to a file that hasn't changed from the folder of each commit.
+            # In the hub's cache, an unchanged file has a different symlink for each commit, so follow the link.
             place = path.resolve() if path.is_symlink() else path
-            return ending(path), digest or (str(place), size, time)
+            return extension(path), digest or (str(place), size, time)
 
         sources = [[identify(path) for path in group] for group in (self.files, self.val_files)]
         vocabulary = tokenizer if isinstance(tokenizer, str) else tokenizer.spec
@@ -83,7 +83,7 @@ class Text:
         return fingerprint(shaping)[:12]
 
     def find_in(self, cache: Path, tokenizer: Tokenizer | str, name: str | None) -> Dataset | None:
-        """A run's own tokens lie under its tokenizer's `name`, and those for a pretrained model under its content."""
+        """Find cached tokens. They are keyed by the tokenizer's `name`, or for a pretrained model by its vocabulary."""
         if isinstance(tokenizer, Tokenizer) and name and (own := cache / self.folder_name(name)).exists():
             data = open_prepared(own)
             if data.tokenizer.spec == tokenizer.spec:
@@ -92,14 +92,14 @@ class Text:
         return open_prepared(folder) if folder.exists() else None
 
     def prepare_in(self, cache: Path, tokenizer: Tokenizer | str) -> Dataset:
-        folder = own_folder(cache, "data_dir") / self.folder_name(tokenizer)
-        with building(folder) as temporary:
+        folder = claim_folder(cache, "data_dir") / self.folder_name(tokenizer)
+        with atomic_path(folder) as temporary:
             if temporary:
                 temporary.mkdir()
                 try:
                     prepare(temporary, self.files, self.val_files, Reader(**self.options), self.fraction, tokenizer)
                 finally:
-                    self.refuse_if_changed()  # which would also be the real cause of an error
+                    self.refuse_if_changed()  # if preparing failed, a changed file is the real cause
         return open_prepared(folder)
 
     def refuse_if_changed(self) -> None:
@@ -114,7 +114,7 @@ def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
     """Paths become absolute, and a named dataset fills in the keys that are unset. A model has its own tokenizer."""
     if not settings.dataset:
         raise BadInput(NO_DATA)
-    dataset = sources.anchored(settings.dataset, settings.data_dir)
+    dataset = sources.absolute_source(settings.dataset, settings.data_dir)
     named = sources.description(dataset, settings.data_dir)
     if has_model:
         named.pop("tokenizer", None)
@@ -122,7 +122,7 @@ def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
     values |= {key: value for key, value in vars(settings).items() if value not in (AUTO, "")}
     values["dataset"] = dataset
     if settings.val_dataset:
-        values["val_dataset"] = sources.anchored(settings.val_dataset, settings.data_dir)
+        values["val_dataset"] = sources.absolute_source(settings.val_dataset, settings.data_dir)
     return build(DataSettings, values)
 
 
@@ -135,7 +135,7 @@ def open_dataset(
 ) -> Dataset:
     """With a model's tokenizer, the tokens are that one's. `whole` makes all of the data validation.
     Tokens that aren't prepared yet go to `scratch`, if given, and not to data_dir.
-    `run` is the manifest of a run that was trained on this data, and holds it to that run's commits on the hub.
+    `run` is the manifest of a run that was trained on this data, which pins the dataset's commits on the hub.
     """
     settings, run = complete_settings(settings, has_model=bool(model_tokenizer)), run or {}
     commits = dict(run.get("commits", {}))
@@ -151,14 +151,14 @@ def open_dataset(
         if not old_formats.has_old_tokens(run):
             splits.announce(found.train + found.val + skipped)
         if find_token_files(splits.train + splits.val):
-            data = open_ready(settings, splits, model_tokenizer, has_trained_on_it=bool(run))
+            data = open_bin_files(settings, splits, model_tokenizer, has_trained_on_it=bool(run))
         else:
             data = open_tokenized(settings, splits, found, model_tokenizer, scratch, run)
         data.unused = [*data.unused, (splits.val, "val_fraction", "on data with a validation split")]
     data.commits = commits
     announce_counts(data)
     if model_tokenizer:
-        adopt(data, model_tokenizer)
+        use_model_tokenizer(data, model_tokenizer)
     return data
 
 
@@ -169,7 +169,7 @@ def list_files(settings: DataSettings, commits: dict[str, str]) -> tuple[Splits,
 
 
 def choose_files(found: Splits, whole: bool = False) -> Splits:
-    """Ready-made tokens, if there are any, and else text."""
+    """Choose the .bin files of tokens if there are any, and otherwise the text files."""
     tokens, val_tokens = find_token_files(found.train), find_token_files(found.val)
     if found.val and bool(tokens) != bool(val_tokens):
         raise BadInput("dataset and val_dataset must both be text, or both be .bin files of tokens.")
@@ -180,13 +180,13 @@ def choose_files(found: Splits, whole: bool = False) -> Splits:
 def announce_counts(data: Dataset) -> None:
     """A table may have hundreds of unused fields, so those come last."""
     counts = sorted(data.counts.items(), key=lambda item: item[0].endswith("is not used"))
-    for what, count in counts[:MOST_COUNTS]:
+    for what, count in counts[:MAX_COUNTS]:
         notice(f"{what}: {count:,}")
-    if len(counts) > MOST_COUNTS:
-        notice(f"{data.folder / 'meta.json'} has {len(counts) - MOST_COUNTS:,} more counts of what was not used.")
+    if len(counts) > MAX_COUNTS:
+        notice(f"{data.folder / 'meta.json'} has {len(counts) - MAX_COUNTS:,} more counts of what was not used.")
 
 
-def adopt(data: Dataset, model_tokenizer: Tokenizer) -> None:
+def use_model_tokenizer(data: Dataset, model_tokenizer: Tokenizer) -> None:
     if data.tokenizer.pieces != model_tokenizer.pieces:
         raise BadInput(
             f"The tokens in {data.folder} were made by another tokenizer ({data.tokenizer.vocab_size:,} ids) than "
@@ -206,21 +206,21 @@ def find_text(settings: DataSettings, commits: dict[str, str]) -> Text | None:
     return None if find_token_files(splits.train + splits.val) else Text(settings, splits)
 
 
-def open_ready(
+def open_bin_files(
     settings: DataSettings, splits: Splits, model_tokenizer: Tokenizer | None, has_trained_on_it: bool
 ) -> Dataset:
-    """Ready-made tokens. Their vocabulary is the first of: a meta.pkl's strings, the run's, the named tokenizer, ids of
-    a given number, and GPT-2's."""
+    """Open .bin files of tokens. Their vocabulary is the first of these that applies: the strings in a meta.pkl, the
+    model's tokenizer, --tokenizer, bare ids up to --vocab_size, and GPT-2's."""
     folder = splits.train[0].parent
     if is_prepared(folder):
         raise BadInput(f"{folder} is prepared and split already. Pass that folder as it is, or the text itself.")
     meta = meta_tokenizer(folder / "meta.pkl")
     size = settings.vocab_size or (meta and meta.vocab_size)
     has_strings = meta and not isinstance(meta, IdTokenizer)
-    unused = [(True, TEXT_KEYS, "on ready-made tokens"), (has_strings, "vocab_size", "beside a meta.pkl")]
+    unused = [(True, TEXT_KEYS, "on .bin files"), (has_strings, "vocab_size", "with a meta.pkl")]
     if meta and has_strings:
         tokenizer = meta
-        unused.append((settings.tokenizer != "char", "tokenizer", "beside a meta.pkl"))
+        unused.append((settings.tokenizer != "char", "tokenizer", "with a meta.pkl"))
         settings = replace(settings, tokenizer="char" if settings.tokenizer == "char" else AUTO)
     elif model_tokenizer and (size == model_tokenizer.vocab_size or (has_trained_on_it and not settings.vocab_size)):
         tokenizer = model_tokenizer
@@ -230,11 +230,13 @@ def open_ready(
         )
     elif settings.tokenizer:
         tokenizer = named_tokenizer(settings.tokenizer)
-        unused.append((True, "vocab_size", "beside a tokenizer"))
+        unused.append((True, "vocab_size", "with a tokenizer"))
     elif size:
         tokenizer = id_tokenizer(size)
     else:
-        notice(f"note: the ids in {folder} are taken for GPT-2's. If they aren't, pass --vocab_size or --tokenizer.")
+        notice(
+            f"note: the ids in {folder} are assumed to be GPT-2's. If they aren't, pass --vocab_size or --tokenizer."
+        )
         settings, tokenizer = replace(settings, tokenizer="gpt2"), named_tokenizer("gpt2")
     return replace(open_in_place(*splits, settings.val_fraction, tokenizer), settings=settings, unused=unused)
 
@@ -263,17 +265,17 @@ def open_tokenized(
         old_formats.keep_old_batches(run, data)
     if isinstance(tokenizer, Tokenizer):
         data.tokenizer.inherit(tokenizer)
-    are_records = [ending(path) in RECORD_ENDINGS for path in text.files + text.val_files]
+    are_records = [extension(path) in RECORD_EXTENSIONS for path in text.files + text.val_files]
     data.settings = settings
     data.unused = [
         (True, "vocab_size", "on text. For a vocabulary of that size, use --tokenizer=bpe:N"),
         (all(are_records), "documents", "on records, each of which is a document"),
         (not any(are_records), "text_key prompt_key response_key", "on plain text"),
-        (MARKERS_READ not in data.counts, "special_tokens", "on this data, which names none outside messages"),
+        (MARKERS_READ not in data.counts, "special_tokens", "on this data, which has none outside chat messages"),
     ]
     return data
 
 
 def is_one_text(splits: Splits) -> bool:
-    has_records = any(ending(path) in RECORD_ENDINGS for path in splits.train + splits.val)
+    has_records = any(extension(path) in RECORD_EXTENSIONS for path in splits.train + splits.val)
     return len(splits.train) == 1 and len(splits.val) <= 1 and not has_records

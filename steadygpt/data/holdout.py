@@ -1,7 +1,7 @@
-"""Which documents are validated on. Validation is text that the model never trains on.
+"""Choosing the validation split, so that the model never trains on a validation document.
 
-Documents are compared by a hash of their text, with its white space normalised. So copies go to the same split, and
-neither the seed nor the model plays a part.
+Documents are compared by a hash of their text, with its white space normalised. So duplicates go to the same split, and
+neither the seed nor the model affects it. Text that only overlaps a document isn't detected.
 """
 
 import hashlib
@@ -23,23 +23,23 @@ from steadygpt.progress_bar import Bar
 
 TRAIN, VAL = 0, 1
 BUCKETS = 1 << 16  # a hash's first two bytes. Sizes are summed by bucket, so memory doesn't grow with the documents.
-TOLERANCE = 0.2  # by how much of val_fraction the share that is held out may miss it
-SHORTEST_CUT, SHORTEST_TAIL = 100, 200  # characters in a text that may be cut, and in a tail that is worth scoring
-DOCUMENT = struct.Struct("<H?q?")  # on disk between the two readings: its Group, its size, and whether it is left out
+TOLERANCE = 0.2  # the held-out share may differ from val_fraction by this fraction of it
+SHORTEST_CUT, SHORTEST_TAIL = 100, 200  # in characters: the shortest document to cut, and the shortest tail to score
+DOCUMENT = struct.Struct("<H?q?")  # a scratch file's record: a document's Group, its size, and whether it is left out
 MARKERS_IN_CHATS = "special tokens' names in messages, where they are always text"
 MARKERS_KEPT = "special tokens' names kept as text (--special_tokens=true reads them as tokens)"
 NOT_ASCII, TO_SPACES = bytes(range(128, 256)), bytes.maketrans(b"\t\n\v\f\r", b"     ")
 SPACES = re.compile(b"  +")
 OTHER_SPACE = re.compile("[\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]")  # Unicode's
 Group = tuple[int, bool]  # documents that are held out together: their bucket, and whether they may be cut
-Sided = tuple[int, Span]  # TRAIN or VAL, and some text
+LabelledSpan = tuple[int, Span]  # TRAIN or VAL, and some text
 
 
 def choose_shares(sizes: Counter[Group], fraction: float) -> dict[Group, float]:
     """The groups that are held out, with the share of each: 1 for whole documents, and less for their tails.
 
-    A text that is too large to be held out whole gives its tail. Then come the groups in the lowest `fraction` of the
-    buckets. Groups are skipped, or the next ones added, to keep the total near the target.
+    A text that is too large to be held out whole has its tail held out. Then come the groups in the lowest `fraction`
+    of the buckets. Groups are skipped, or the next ones added, to keep the total near the target.
     """
     if len(sizes) == 1 or fraction == 1:
         return dict.fromkeys(sizes, fraction)
@@ -71,13 +71,13 @@ def choose_shares(sizes: Counter[Group], fraction: float) -> dict[Group, float]:
 
 
 def normalise(text: str) -> bytes:
-    """With one space for each run of white space. This takes a third of the time of splitting it into words."""
+    """Replace each run of white space by one space. This takes a third of the time of splitting it into words."""
     text = text if text.isascii() else OTHER_SPACE.sub(" ", text)
     return SPACES.sub(b" ", text.encode().translate(TO_SPACES))
 
 
 class Corpus:
-    """The files' text. It is read once to choose the validation text, and then again with each span's split."""
+    """The files' text. split() reads it once to choose the validation text. Iterating reads it again, with labels."""
 
     def __init__(self, reader: Reader, scratch: IO[bytes], markers: re.Pattern[str], needs_alphabet: bool) -> None:
         """`scratch` is an empty file, and `markers` finds the special tokens' names."""
@@ -85,18 +85,18 @@ class Corpus:
         self.files: list[tuple[int, Path]] = []
         self.shares: dict[Group, float] = {}
         self.alphabet: set[str] = set()
-        self.known_ascii = b""  # of the alphabet. Deleting these from a text is much quicker than adding them again.
+        self.known_ascii = b""  # the alphabet's ASCII characters. Skipping them is much faster than adding them again.
         self.length, self.has_chats, self.has_documents = 0, False, bool(reader.documents)
 
     def split(self, files: list[Path], val_files: list[Path], fraction: float) -> None:
         """A fraction of 1 puts everything into validation."""
         val_hashes = set()
         is_one_document = not (val_files or self.has_documents or self.reader.special_tokens)
-        for digest, group, size in self.survey(VAL, val_files) if val_files else ():
+        for digest, group, size in self.scan(VAL, val_files) if val_files else ():
             val_hashes.add(digest)
             self.scratch.write(DOCUMENT.pack(*group, size, False))
         sizes: Counter[Group] = Counter()
-        for digest, group, size in self.survey(TRAIN, files, compares=not is_one_document):
+        for digest, group, size in self.scan(TRAIN, files, compares=not is_one_document):
             self.scratch.write(DOCUMENT.pack(*group, size, digest in val_hashes))
             if digest in val_hashes:
                 self.reader.tally["training documents left out, since they are also in validation"] += 1
@@ -108,12 +108,12 @@ class Corpus:
         if self.has_documents:
             self.reader.tally["documents whose tails are held out"] += sum(share < 1 for share in self.shares.values())
 
-    def survey(self, side: int, files: list[Path], compares: bool = True) -> Iterator[tuple[bytes, Group, int]]:
+    def scan(self, split: int, files: list[Path], compares: bool = True) -> Iterator[tuple[bytes, Group, int]]:
         """Each document's hash, group and size in characters."""
         length_before = self.length
         with Bar("reading", None, "char") as bar:
             for path in self.reader.readable(files):
-                self.files.append((side, path))
+                self.files.append((split, path))
                 hasher, size, normal_size, documents = hashlib.sha256(), 0, 0, 0
                 for span in self.reader.spans(path):
                     self.count_contents(span)
@@ -124,7 +124,7 @@ class Corpus:
                         normal = normalise(text).rstrip()
                         hasher.update(normal)
                         normal_size += len(normal)
-                    if not span.goes_on:
+                    if not span.continues:
                         digest, may_be_cut = hasher.digest(), not span.chat and normal_size >= SHORTEST_CUT
                         yield digest, (int.from_bytes(digest[:2]), may_be_cut), size
                         hasher, size, normal_size, documents = hashlib.sha256(), 0, 0, documents + 1
@@ -144,23 +144,23 @@ class Corpus:
             fate = MARKERS_IN_CHATS if span.chat else MARKERS_READ if self.reader.special_tokens else MARKERS_KEPT
             self.reader.tally[fate] += len(markers)
 
-    def __iter__(self) -> Iterator[Sided]:
+    def __iter__(self) -> Iterator[LabelledSpan]:
         self.scratch.seek(0)
-        reader = replace(self.reader, tally=Counter())  # the survey has counted already
-        for side, path in self.files:
-            opens = True
+        reader = replace(self.reader, tally=Counter())  # the first reading has counted already
+        for split, path in self.files:
+            starts_document = True
             for span in reader.spans(path):
-                if opens:
+                if starts_document:
                     bucket, may_be_cut, size, is_left_out = DOCUMENT.unpack(self.scratch.read(DOCUMENT.size))
-                    share = 1 if side == VAL else self.shares.get((bucket, may_be_cut), 0)
+                    share = 1 if split == VAL else self.shares.get((bucket, may_be_cut), 0)
                     cut = int(size * (1 - share)) if share else sys.maxsize  # where validation starts
                 if not is_left_out:
                     yield from cut_at(span, cut)
                 cut -= len(span.text)
-                opens = not span.goes_on
+                starts_document = not span.continues
 
 
-def cut_at(span: Span, cut: int) -> list[Sided]:
+def cut_at(span: Span, cut: int) -> list[LabelledSpan]:
     if cut <= 0:
         return [(VAL, span)]
     if cut > len(span.text):

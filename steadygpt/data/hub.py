@@ -16,7 +16,7 @@ PASS_A_FILE = "Without a network, download it elsewhere and pass the file: --dat
 
 
 @contextlib.contextmanager
-def asking(repo: str, repo_type: str, advice: str) -> Iterator[None]:
+def explaining_hub_errors(repo: str, repo_type: str, advice: str) -> Iterator[None]:
     from huggingface_hub.errors import GatedRepoError
 
     try:
@@ -42,7 +42,7 @@ def hub_folder(repo: str, patterns: list[str], repo_type: str, advice: str, **op
             if self.format_dict["elapsed"] > 1:
                 super().refresh(*args, **kwargs)
 
-    with asking(repo, repo_type, advice):
+    with explaining_hub_errors(repo, repo_type, advice):
         return Path(snapshot_download(repo, repo_type=repo_type, allow_patterns=patterns, tqdm_class=Bar, **options))
 
 
@@ -50,12 +50,12 @@ class HubFiles:
     """What hf://datasets/OWNER/NAME@REVISION/FILES names, at one commit. The FILES are read as a local glob is."""
 
     def __init__(self, source: str, commits: dict[str, str]) -> None:
-        """`commits` holds the commit that each repository is pinned to, and this one's is added to it."""
+        """`commits` holds the commit that each repository is pinned to. A new repository's latest is added to it."""
         from huggingface_hub import resolve_revision
 
         self.repo, revision, self.pattern = parse(source)
         name = f"{self.repo}@{revision}" if revision else self.repo
-        with asking(self.repo, "dataset", PASS_A_FILE):
+        with explaining_hub_errors(self.repo, "dataset", PASS_A_FILE):
             if name not in commits:
                 commits[name] = resolve_revision(self.repo, repo_type="dataset", revision=revision).resolved
             self.commit = commits[name]
@@ -73,7 +73,7 @@ class HubFiles:
         return all(isinstance(path, str) for path in found)
 
     def fetch(self) -> Path:
-        """Returns the repository's folder. The hub's own * crosses folders, so what it would add is named."""
+        """Returns the repository's folder. The hub's * also matches slashes, so the extra files are excluded."""
         loose = self.pattern.replace("**/", "*") or "*"
         patterns = [loose, f"{loose}/*"]
         others = [path for path in self.everything if path not in self.sizes]

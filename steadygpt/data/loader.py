@@ -19,7 +19,7 @@ from steadygpt.data.token_files import Dataset, Split, check_ids
 from steadygpt.errors import BadInput
 from steadygpt.keys import DataSettings, Settings
 
-IGNORE = -1  # a target that the loss leaves out, as in model.py
+IGNORE = -1  # a target that the loss ignores, as in model.py
 
 
 def check_data_fits(data: Dataset, batching: str, block_size: int) -> None:
@@ -35,17 +35,17 @@ def check_data_fits(data: Dataset, batching: str, block_size: int) -> None:
 
 class Batch(NamedTuple):
     inputs: Tensor  # (B, T)
-    targets: Tensor  # (B, T), int64, IGNORE where the loss doesn't look
+    targets: Tensor  # (B, T), int64, IGNORE where there is no loss
     positions: Tensor | None  # (B, T) in packed rows: 0 at each document's start
 
 
 def row_lengths(targets: Tensor) -> Tensor:
-    """The tokens of each row, up to its last target. Nothing is learnt from the rest, so it counts as padding."""
+    """Each row's length, up to its last target. Nothing is learnt from the rest, so it counts as padding."""
     columns = torch.arange(1, targets.size(1) + 1, device=targets.device)
     return (columns * (targets != IGNORE)).amax(1)
 
 
-def mix(*numbers: int) -> int:
+def derive_seed(*numbers: int) -> int:
     """A 63-bit seed from integers of any size."""
     return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:8]) >> 1
 
@@ -64,7 +64,7 @@ def shuffled(index: int, count: int, key: int) -> int:
             return index
 
 
-Row = Sequence[Sequence[int]]  # pieces (start, length), or (start, length, how many first targets to ignore)
+Row = Sequence[Sequence[int]]  # pieces of a split: (start, length), or (start, length, leading targets to ignore)
 
 
 class Rows:
@@ -85,17 +85,17 @@ class Rows:
     def training_row(self, n: int, seed: int, step_rows: int) -> Row:
         count, size, length = self.per_epoch(step_rows), self.block_size, self.split.length
         epoch, index = divmod(n, count)
-        group = step_rows if self.batching == "bucketed" else 1  # neighbours in length stay together
-        row = shuffled(index // group, count // group, mix(seed, epoch)) * group + index % group
+        group = step_rows if self.batching == "bucketed" else 1  # rows of similar length stay in one step
+        row = shuffled(index // group, count // group, derive_seed(seed, epoch)) * group + index % group
         if self.plan is not None:
             return self.plan[row] if row < self.count else []
         # Each epoch treats the text as a ring, and cuts it into windows from a new offset. The last window
         # overlaps the one before, and ignores the targets that they share.
         overlap = max(0, (row + 1) * size - length)
-        return [((mix(seed, epoch, 1) + row * size - overlap) % length, size, overlap)]
+        return [((derive_seed(seed, epoch, 1) + row * size - overlap) % length, size, overlap)]
 
     def spread(self, limit: int) -> Iterator[Row]:
-        """At most `limit` rows, evenly spaced and always the same. All of them cover each target once."""
+        """At most `limit` evenly spaced rows, always the same. With no limit, they cover each target exactly once."""
         limit = min(limit, self.count)
         for row in (i * self.count // limit for i in range(limit)):
             if self.plan is not None:
@@ -123,7 +123,7 @@ class Rows:
             at = 0
             for start, length, *ignored in row:
                 spans = [(start, min(start + length + 1, split.length))]
-                if start + length + 1 > split.length:  # round the ring
+                if start + length + 1 > split.length:  # wrap around to the start
                     spans.append((0, start + length + 1 - split.length))
                 ids = np.concatenate([split.read(*span) for span in spans])
                 place = i, slice(at, at + length)
@@ -138,7 +138,7 @@ class Rows:
 
 
 class Data:
-    """A dataset in a run's rows, as train.py sees it."""
+    """A dataset cut into rows of block_size tokens. This is `data` in train.py."""
 
     def __init__(self, dataset: Dataset, cfg: Settings) -> None:
         self.dataset, self.cfg, self.tokenizer = dataset, cfg, dataset.tokenizer
@@ -168,7 +168,8 @@ class Data:
         return self.train.assemble([self.train.training_row(n, self.cfg.seed, self.cfg.rows_per_step) for n in rows])
 
     def open(self, name: str, **keys: Any) -> "Data":
-        """Another dataset, in the same tokens and with the same batching. `keys` are Data keys, such as text_key."""
+        """Open another dataset, with the same tokenizer and batching. `keys` are Data keys, such as text_key. A resume
+        doesn't check that this dataset is unchanged."""
         settings = DataSettings(dataset=name, data_dir=self.cfg.data_dir, **keys)
         if settings not in self.others:
             dataset = open_dataset(settings, self.tokenizer)

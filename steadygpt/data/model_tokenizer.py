@@ -1,4 +1,8 @@
-"""The tokenizer in a Hugging Face model's folder, read as transformers' AutoTokenizer reads it."""
+"""The tokenizer in a Hugging Face model's folder, read as transformers' AutoTokenizer reads it.
+
+There is one difference. In transformers 5.27, AutoTokenizer drops SmolLM2's rule for digits, so its ids differ where
+several spaces or newlines precede a digit. We follow tokenizer.json, as PreTrainedTokenizerFast does.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,11 +13,11 @@ from steadygpt.data.tokenizer import (
     BYTE_LEVEL,
     HubTokenizer,
     Tokenizer,
+    from_byte_level,
     gpt2_pattern,
     load_tokenizer,
     new_engine,
     tiktoken_tokenizer,
-    unspell,
 )
 from steadygpt.errors import BadInput, brief_list, notice
 
@@ -45,7 +49,7 @@ def folder_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
     if (folder / EXPORTED).is_file():
         tokenizer = exported_tokenizer(folder, file, tokenizer)
     elif is_plain_gpt2(tokenizer) and holds_gpt2(folder):
-        tokenizer = gpt2_tokenizer(folder)  # which is quicker, and shares its prepared tokens with --tokenizer=gpt2
+        tokenizer = gpt2_tokenizer(folder)  # tiktoken is faster, and shares its prepared tokens with --tokenizer=gpt2
 
     chat = read_template(folder, settings)
     exported_chat = tokenizer.chat_source() if tokenizer.chat else None
@@ -61,8 +65,8 @@ def folder_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
 
 
 def exported_tokenizer(folder: Path, file: dict[str, Any], stock: Tokenizer) -> Tokenizer:
-    """The run's own tokenizer knows more, such as how its prompts are laid out. It is used unless the export's
-    vocabulary has been edited. `file` and `stock` are what the other files say."""
+    """An export also stores the run's own tokenizer, which knows how its prompts are formatted. It is used unless the
+    export's vocabulary has been edited. `file` and `stock` come from the folder's other files."""
     own = load_tokenizer(folder / EXPORTED)
     saved_hash = read_json(folder / EXPORTED).get("vocabulary")  # exports of 0.1 and 0.2 have none
     has_same_file = saved_hash is None or saved_hash == fingerprint(file)
@@ -159,10 +163,10 @@ def file_tokenizer(file: dict[str, Any], settings: dict[str, Any], ends: list[in
         notice(f"warning: the model has no row for {brief_list(lost)}, so these tokens are read as plain text.")
 
     ids = {token["content"]: token["id"] for token in added}
-    has_end = ends and ends[0] < engine.get_vocab_size()  # else it is a class's default, left in the config
+    has_end = ends and ends[0] < engine.get_vocab_size()  # a larger id is a leftover class default
     eot = ends[0] if has_end else ids.get(named.get("eos_token", END_OF_TEXT))
     bos = ids_before_text(engine)
-    # A document opens as any text does. If the model's BOS is its end-of-text token, as in GPT-2, it opens with that.
+    # A document starts with whatever the tokenizer adds. Failing that, use BOS if it is end-of-text, as in GPT-2.
     opening = bos or [i for name, i in ids.items() if name == named.get("bos_token") and i == eot]
     spec = {"kind": "hub", "file": file | {"added_tokens": added}, "eot": eot, "bos": bos, "opening": opening}
     return HubTokenizer(spec)
@@ -218,4 +222,4 @@ def holds_gpt2(folder: Path) -> bool:
 def gpt2_tokenizer(folder: Path) -> Tokenizer:
     vocab = read_json(folder / "vocab.json")
     eot = vocab.pop(END_OF_TEXT)
-    return tiktoken_tokenizer({unspell(name): i for name, i in vocab.items()}, gpt2_pattern(), eot)
+    return tiktoken_tokenizer({from_byte_level(name): i for name, i in vocab.items()}, gpt2_pattern(), eot)

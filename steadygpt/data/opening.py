@@ -13,11 +13,11 @@ from steadygpt.errors import BadInput
 CHUNK = 1 << 18  # characters read at a time
 MAX_RECORD = 1 << 26  # characters in one JSON record or CSV cell
 MAX_EXPANSION = 200  # bytes of content for each byte of a compressed file. Real text has 3 to 10.
-FREE_BYTES = 1 << 25  # of content, before that limit applies
+FREE_BYTES = 1 << 25  # of decompressed content are allowed before that limit applies
 MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf", ".mp3", ".wav", ".mp4", ".arrow")
 
 
-def ending(path: Path) -> str:
+def extension(path: Path) -> str:
     """`.csv` for `a.CSV.gz`."""
     return Path(re.sub(r"\.(gz|zst|xz|bz2)$", "", path.name.lower())).suffix
 
@@ -28,7 +28,7 @@ def check_expansion(path: Path, compressed: int, content: int) -> None:
 
 
 class Decompressed(io.RawIOBase):
-    """A file's content. The limit is checked at each read, so that a small file can't cost hours or fill the disk."""
+    """A file's decompressed content. The limit is checked at each read, so a small file can't take hours."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         from xopen import xopen
@@ -82,14 +82,16 @@ def first_undecodable_line(path: Path, encoding: str) -> int:
 
 
 def is_binary(path: Path, encoding: str) -> bool:
-    """Its start has NUL characters, and over 1% of it is those or doesn't decode."""
+    """Whether it is a media file, or starts with text that has NULs and is over 1% NULs or undecodable."""
     with open_text(path, encoding, errors="replace") as file:
         start = file.read(8000)
-    return ending(path) in MEDIA or ("\0" in start and start.count("\0") + start.count("\ufffd") > 1 + len(start) / 100)
+    return extension(path) in MEDIA or (
+        "\0" in start and start.count("\0") + start.count("\ufffd") > 1 + len(start) / 100
+    )
 
 
 def check_first_megabyte(path: Path) -> None:
-    """So that a file that expands beyond the limit is refused at once, and not after its records have been parsed."""
+    """Refuse a file that expands beyond the limit immediately, before its records are parsed."""
     with open_bytes(path) as content:
         while content.file.tell() < 1 << 20 and content.read(CHUNK):
             pass

@@ -1,6 +1,6 @@
-"""Which pieces of which documents make up each row. The plan is made once and kept beside the tokens.
+"""Packing documents into rows. The plan of which pieces go in each row is made once, and cached with the tokens.
 
-A chat is trained whole or not at all, since a response that is cut off from its prompt teaches nothing good.
+A chat is trained whole or not at all, since a response without its prompt would teach the wrong thing.
 """
 
 import bisect
@@ -15,12 +15,20 @@ from pathlib import Path
 import numpy as np
 
 from steadygpt.atomic import commit, is_writable
-from steadygpt.data.token_files import DamagedData, Dataset, DiskArray, Split, checksums_of, open_array, write_checksums
+from steadygpt.data.token_files import (
+    DamagedData,
+    Dataset,
+    DiskArray,
+    Split,
+    checksum_path,
+    open_array,
+    write_checksums,
+)
 from steadygpt.errors import BadInput, notice
 
 WINDOW = 1 << 16  # documents planned together: enough to fit well, and memory stays flat
-OUTLIER = 4  # times the length that holds 99% of the chats. One stray record mustn't make every row slow.
-UNIT = 64
+OUTLIER = 4  # a chat over this many times the 99th percentile doesn't set block_size, or every row would be slow
+UNIT = 64  # a fitted block_size is a multiple of this
 
 
 def pack(lengths: list[int], capacity: int) -> Iterator[list[int]]:
@@ -56,7 +64,7 @@ def pieces_of(bounds: np.ndarray, whole: np.ndarray, block_size: int) -> np.ndar
 
 
 def document_windows(ends: DiskArray, whole: DiskArray | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The bounds of some documents at a time, and whether each must stay whole."""
+    """Yield the boundaries of WINDOW documents at a time, and whether each document must stay whole."""
     for first in range(0, len(ends), WINDOW):
         before, last = ends.read(first - 1, first) if first else [0], min(first + WINDOW, len(ends))
         flags = np.zeros(last - first, bool) if whole is None else whole.read(first, last) > 0
@@ -73,7 +81,7 @@ def write_plan(ends: DiskArray, whole: DiskArray | None, block_size: int, packed
             for bounds, flags in document_windows(ends, whole):
                 longer += int((np.diff(bounds)[~flags] > block_size).sum())
                 pieces = pieces_of(bounds, flags, block_size)
-                pieces = pieces[np.argsort(pieces[:, 0] * 2654435761 % 2**32)]  # part the file's neighbours
+                pieces = pieces[np.argsort(pieces[:, 0] * 2654435761 % 2**32)]  # shuffle adjacent documents apart
                 rows = list(pack(pieces[:, 1].tolist(), block_size)) if packed else None
                 order = np.concatenate(rows) if rows else np.argsort(pieces[:, 1], kind="stable")
                 sizes = [len(row) for row in rows] if rows else [1] * len(pieces)
@@ -82,15 +90,15 @@ def write_plan(ends: DiskArray, whole: DiskArray | None, block_size: int, packed
                 written += len(pieces)
         for source, path in zip(temporary, paths, strict=True):
             write_checksums(source)
-            commit(checksums_of(source), checksums_of(path))
+            commit(checksum_path(source), checksum_path(path))
             commit(source, path)
     if longer:
         notice(f"{longer:,} {ends.paths[0].stem} documents exceed block_size={block_size}, and are split.")
 
 
 def open_plan(paths: list[Path]) -> tuple[DiskArray, DiskArray] | None:
-    """Nothing, if it is missing or damaged."""
-    if not all(path.exists() and checksums_of(path).exists() for path in paths):
+    """Return None if the plan is missing or damaged."""
+    if not all(path.exists() and checksum_path(path).exists() for path in paths):
         return None
     with contextlib.suppress(DamagedData):
         return open_array(paths[0], "<i8"), open_array(paths[1], "<i8")
@@ -99,9 +107,9 @@ def open_plan(paths: list[Path]) -> tuple[DiskArray, DiskArray] | None:
 
 
 @functools.cache
-def stand_in_for(folder: Path) -> tempfile.TemporaryDirectory[str]:
-    """It lasts as long as the process."""
-    notice(f"note: {folder} is read-only, so its rows are planned at each start, until a run may write there.")
+def temporary_plan_folder(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    """A place for the plans of a read-only folder. It lasts as long as the process."""
+    notice(f"note: {folder} is read-only, so its documents are packed again at each start.")
     return tempfile.TemporaryDirectory()
 
 
@@ -114,7 +122,7 @@ class Plan:
         paths = [folder / f"{stem}.{kind}" for kind in ("pieces", "rows")]
         found = open_plan(paths)
         if not found and not is_writable(folder):
-            paths = [Path(stand_in_for(folder.absolute()).name, path.name) for path in paths]
+            paths = [Path(temporary_plan_folder(folder.absolute()).name, path.name) for path in paths]
             found = open_plan(paths)
         if not found:
             write_plan(ends, whole, block_size, packed, paths)
@@ -140,7 +148,7 @@ def chat_lengths(split: Split) -> np.ndarray:
 
 
 def fitting_block_size(data: Dataset) -> int:
-    """One that holds all the chats but outliers, or 0 if the data has none."""
+    """A block_size that fits all the chats except outliers, or 0 if the data has no chats."""
     lengths = np.concatenate([chat_lengths(data.train), chat_lengths(data.val)])
     if not len(lengths):
         return 0

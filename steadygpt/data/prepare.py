@@ -1,4 +1,8 @@
-"""Text to token files, in two streaming passes: one to validate and split it, and one to tokenize on every core."""
+"""Text to token files, in two streaming passes: one to validate and split it, and one to tokenize on every core.
+
+The output is the same on any number of cores, and memory doesn't grow with the text. But under a BPE each core holds a
+copy of the vocabulary, and training a BPE holds every distinct word.
+"""
 
 import contextlib
 import copy
@@ -16,7 +20,7 @@ import numpy as np
 
 from steadygpt.data.chat_records import Chat
 from steadygpt.data.chat_template import END_OF_TEXT, HEADINGS, any_of, as_marked, encode_example, examples_of, restore
-from steadygpt.data.holdout import TRAIN, Corpus, Sided
+from steadygpt.data.holdout import TRAIN, Corpus, LabelledSpan
 from steadygpt.data.opening import CHUNK
 from steadygpt.data.readers import Reader, Span
 from steadygpt.data.token_files import fingerprint_of, write_checksums
@@ -31,8 +35,8 @@ MAX_WORD = 1 << 17  # characters. A longer run with no space or punctuation is t
 
 class Tokens(NamedTuple):
     ids: bytes  # as in the file
-    scored: bytes  # 1 for each that the loss counts
-    opens: bool  # a document; else they go on with one
+    scored: bytes  # 1 for each token that the loss counts
+    starts_document: bool  # false if they continue one
     whole: bool  # their document may not be split
 
 
@@ -51,7 +55,7 @@ class Writer:
 
     def add(self, tokens: Tokens) -> None:
         ids, scored = tokens.ids, tokens.scored
-        if tokens.opens and "ends" in self.files:
+        if tokens.starts_document and "ends" in self.files:
             self.start_document(ids[: len(self.eot)])
             ids, scored = ids[len(self.eot) :], scored[1:]
             if "whole" in self.files:
@@ -79,22 +83,22 @@ class Writer:
 
 
 class Item(NamedTuple):
-    side: int
+    split: int
     span: Span
-    opens: bool  # a document; else it follows a cut
+    starts_document: bool  # false if it continues one
 
 
 class Encoder:
-    """One job's spans to tokens, with a tally of its own, since jobs run side by side."""
+    """Tokenizes one job's spans. It has its own tally, since jobs run in parallel."""
 
     def __init__(self, tokenizer: Tokenizer, special_tokens: bool, job: list[Item]) -> None:
         self.tokenizer, self.special_tokens = tokenizer, special_tokens
         self.tally: Counter[str] = Counter()
         self.characters = sum(len(item.span.text) for item in job)
-        self.tokens: list[tuple[int, Tokens]] = []  # with their side
-        for side, span, opens in job:
-            for tokens in self.chat(span.chat, span) if span.chat else [self.text(span, opens)]:
-                self.tokens.append((side, tokens))
+        self.tokens: list[tuple[int, Tokens]] = []  # each with TRAIN or VAL
+        for split, span, starts_document in job:
+            for tokens in self.chat(span.chat, span) if span.chat else [self.text(span, starts_document)]:
+                self.tokens.append((split, tokens))
 
     def chat(self, chat: Chat, span: Span) -> list[Tokens]:
         try:
@@ -105,39 +109,43 @@ class Encoder:
         for example in examples:
             ids, scored = encode_example(example, self.tokenizer)
             self.count_lost(restore(example.text), ids, is_marked=True)
-            found.append(Tokens(np.array(ids, self.tokenizer.id_type).tobytes(), scored, opens=True, whole=True))
+            found.append(
+                Tokens(np.array(ids, self.tokenizer.id_type).tobytes(), scored, starts_document=True, whole=True)
+            )
         return found
 
-    def text(self, span: Span, opens: bool) -> Tokens:
+    def text(self, span: Span, starts_document: bool) -> Tokens:
         tokenizer = self.tokenizer
         is_marked = self.special_tokens and bool(tokenizer.markers.search(span.text))
         if is_marked:
-            ids = np.array(tokenizer.encode_marked(as_marked(span.text), continued=not opens))
+            ids = np.array(tokenizer.encode_marked(as_marked(span.text), continued=not starts_document))
         else:
-            ids = tokenizer.encode(span.text, continued=not opens)
+            ids = tokenizer.encode(span.text, continued=not starts_document)
         self.count_lost(span.text, ids, is_marked)
-        opening = tokenizer.opening_for(ids[:1].tolist()) if opens else []
+        opening = tokenizer.opening_for(ids[:1].tolist()) if starts_document else []
         closes_itself = is_marked and span.text.rstrip().endswith(tuple(tokenizer.specials))
-        closing = [tokenizer.eot] if tokenizer.documents and not span.goes_on and not closes_itself else []
+        closing = [tokenizer.eot] if tokenizer.documents and not span.continues and not closes_itself else []
         dtype = tokenizer.id_type
         everything = packed(dtype, *opening) + ids.astype(dtype).tobytes() + packed(dtype, *closing)
-        unscored = max(1, len(opening)) if opens else 0  # nothing of this document comes before its first token
+        unscored = (
+            max(1, len(opening)) if starts_document else 0
+        )  # nothing of this document comes before its first token
         scored = bytes(unscored).ljust(len(opening) + len(ids) + len(closing), b"\1")
-        return Tokens(everything, scored, opens, whole=False)
+        return Tokens(everything, scored, starts_document, whole=False)
 
     def count_lost(self, text: str, ids: Any, is_marked: bool) -> None:
-        """Some pretrained tokenizers have no id for some bytes, and drop them unasked."""
+        """Some pretrained tokenizers have no id for some bytes, and silently drop them."""
         if isinstance(self.tokenizer, HubTokenizer):
             text = self.tokenizer.markers.sub(" ", text) if is_marked else text  # a special token counts as one byte
             lost = len(text.encode()) - int(self.tokenizer.byte_lengths[ids].sum())
             self.tally["bytes dropped by the model's tokenizer"] += max(lost, 0)
 
 
-def recut(spans: Iterable[Sided], tokenizer: Tokenizer) -> Iterator[Item]:
-    """Move the cuts in long texts to places where they change no token."""
-    held, opens = "", True
-    for side, span in spans:
-        if span.goes_on:
+def move_cuts(spans: Iterable[LabelledSpan], tokenizer: Tokenizer) -> Iterator[Item]:
+    """A long text is read in chunks. Move each cut to a place where it doesn't change the tokens."""
+    held, starts_document = "", True
+    for split, span in spans:
+        if span.continues:
             text = held + span.text
             cut = tokenizer.last_cut(text)
             if len(text) - cut > MAX_WORD:
@@ -147,8 +155,8 @@ def recut(spans: Iterable[Sided], tokenizer: Tokenizer) -> Iterator[Item]:
                 continue
         elif held:
             span, held = span._replace(text=held + span.text), ""
-        yield Item(side, span, opens)
-        opens = not span.goes_on
+        yield Item(split, span, starts_document)
+        starts_document = not span.continues
 
 
 def jobs(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -168,7 +176,7 @@ def make_tokenizer(name: str, corpus: Corpus) -> Tokenizer:
     if not name.startswith("bpe:"):
         return named_tokenizer(name)
     notice(f"training the {name} tokenizer")
-    return train_bpe((span.text for side, span in corpus if side == TRAIN), int(name[4:]), corpus.alphabet)
+    return train_bpe((span.text for split, span in corpus if split == TRAIN), int(name[4:]), corpus.alphabet)
 
 
 def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path, workers: int) -> None:
@@ -178,7 +186,7 @@ def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path, workers: in
 
     def in_order(pool: ThreadPoolExecutor) -> Iterator[Encoder]:
         pending: deque[Future[Encoder]] = deque()
-        for job in jobs(recut(corpus, tokenizer)):
+        for job in jobs(move_cuts(corpus, tokenizer)):
             pending.append(pool.submit(Encoder, tokenizer, special_tokens, job))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
@@ -193,10 +201,10 @@ def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path, workers: in
         # A document's first token isn't scored, unless it is the end-of-text token that closes the one before.
         opens_otherwise = special_tokens or tokenizer.opening[:1] != [tokenizer.eot]
         masks = corpus.has_chats or (corpus.has_documents and opens_otherwise)
-        writers = [Writer(folder / side, tokenizer, masks, stack) for side in ("train", "val")]
+        writers = [Writer(folder / split, tokenizer, masks, stack) for split in ("train", "val")]
         for job in in_order(pool):
-            for side, tokens in job.tokens:
-                writers[side].add(tokens)
+            for split, tokens in job.tokens:
+                writers[split].add(tokens)
             corpus.reader.tally.update(job.tally)
             bar.advance(job.characters)
         for writer in writers:
@@ -216,7 +224,7 @@ def prepare(
             raise BadInput(
                 "This model's tokenizer has no end-of-text token to mark documents. Pass one plain text file."
             )
-        chosen = laid_out(chosen, corpus)
+        chosen = with_text_format(chosen, corpus)
         write_tokens(corpus, chosen, folder, cores())
     (folder / "tokenizer.json").write_text(chosen.to_json(), encoding="utf-8")
     written = sorted(folder.iterdir())
@@ -232,8 +240,8 @@ def prepare(
     (folder / "meta.json").write_text(json.dumps(meta, indent=1), encoding="utf-8")
 
 
-def laid_out(tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
-    """A copy that says how this text is laid out, and holds nothing that doesn't shape its tokens."""
+def with_text_format(tokenizer: Tokenizer, corpus: Corpus) -> Tokenizer:
+    """A copy that records whether this text is documents or chats, and drops whatever doesn't affect its tokens."""
     tokenizer = copy.copy(tokenizer)
     tokenizer.documents = corpus.has_documents
     tokenizer.template = tokenizer.chat = (tokenizer.chat or HEADINGS) if corpus.has_chats else None

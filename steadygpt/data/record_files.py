@@ -7,28 +7,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from steadygpt.data.chat_records import KNOWN_FIELDS, is_chat, plain
+from steadygpt.data.chat_records import KNOWN_FIELDS, is_chat, normalise_name
 from steadygpt.data.chat_template import MAX_DEPTH
-from steadygpt.data.opening import CHUNK, MAX_RECORD, check_expansion, ending, open_text
+from steadygpt.data.opening import CHUNK, MAX_RECORD, check_expansion, extension, open_text
 from steadygpt.data.tables import TOO_LARGE, table_records
 from steadygpt.errors import BadInput, require
 
 JSONL, TABLES = (".jsonl", ".ndjson", ".jsonlines"), (".csv", ".tsv")
-RECORD_ENDINGS = (*JSONL, *TABLES, ".json", ".parquet")
+RECORD_EXTENSIONS = (*JSONL, *TABLES, ".json", ".parquet")
 BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their byte-order marks
 Records = Iterator[tuple[int, Any]]
 
 
 def read_records(path: Path, encoding: str, keys: set[str], tally: Counter[str]) -> Records:
     """`keys` are the fields that the user has named, if any."""
-    if ending(path) == ".parquet":
+    if extension(path) == ".parquet":
         yield from parquet_records(path)
         return
     with open_text(path, encoding) as file:
-        if ending(path) in TABLES:
+        if extension(path) in TABLES:
             yield from table_records(path, file, keys, tally)
             return
-        strings_are_records = ending(path) == ".json"
+        strings_are_records = extension(path) == ".json"
         for line, value in json_records(path, file):
             if has_field(value, keys):
                 yield line, value
@@ -38,7 +38,7 @@ def read_records(path: Path, encoding: str, keys: set[str], tally: Counter[str])
 
 def has_field(value: Any, keys: set[str]) -> bool:
     """One that the user has named, or else a known one."""
-    return isinstance(value, dict) and not (keys or KNOWN_FIELDS).isdisjoint(map(plain, value))
+    return isinstance(value, dict) and not (keys or KNOWN_FIELDS).isdisjoint(map(normalise_name, value))
 
 
 def unwrap(value: Any, keys: set[str], strings_are_records: bool, tally: Counter[str]) -> list[Any]:
@@ -60,7 +60,7 @@ def unwrap(value: Any, keys: set[str], strings_are_records: bool, tally: Counter
 def json_records(path: Path, file: TextIO) -> Records:
     """The items of a JSON array, or values one after another: a line each or spread over several."""
     decoder, text, start, line = json.JSONDecoder(strict=False), "", 0, 1
-    is_jsonl, in_array = ending(path) in JSONL, False
+    is_jsonl, in_array = extension(path) in JSONL, False
     while True:
         at = BETWEEN_RECORDS.match(text, start).end()  # type: ignore[union-attr]
         start, line = at, line + text.count("\n", start, at)

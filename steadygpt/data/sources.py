@@ -1,4 +1,4 @@
-"""From what the user calls a dataset to files on this disk: a name, a path, a glob, a URL or a hub repository."""
+"""Finding or downloading a dataset's files, given a name, a path, a glob, a URL or a Hugging Face repository."""
 
 import contextlib
 import glob
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadygpt import urls
-from steadygpt.atomic import MARKER, building, own_folder, sha256
+from steadygpt.atomic import MARKER, atomic_path, claim_folder, sha256
 from steadygpt.cli import HOME, drop_auto, read_yaml
 from steadygpt.data.hub import PASS_A_FILE, HubFiles
 from steadygpt.errors import BadInput, notice
@@ -37,7 +37,7 @@ class DatasetFile(DataSettings):
 
 
 def description(name: str, data_dir: str) -> dict[str, Any]:
-    """The dataset.yaml of a named dataset, or nothing."""
+    """The keys in a named dataset's dataset.yaml. It is empty for any other dataset."""
     for folder in (Path(data_dir), HOME / "data"):
         if "://" not in name and (path := folder / name / "dataset.yaml").is_file():
             found = drop_auto(read_yaml(path, [DatasetFile]), [DatasetFile])
@@ -47,13 +47,13 @@ def description(name: str, data_dir: str) -> dict[str, Any]:
     return {}
 
 
-def anchored(name: str, data_dir: str) -> str:
+def absolute_source(name: str, data_dir: str) -> str:
     """A local path made absolute, so that a run resumes from any folder. Names and URLs stay as they are."""
     if not name or "://" in name or (description(name, data_dir) and not Path(name).is_dir()):
         return name
     path = Path(name).expanduser()
     if not path.exists() and (Path(data_dir) / name).is_dir():
-        path = Path(data_dir) / name  # nanoGPT's habit: --dataset=NAME means data/NAME
+        path = Path(data_dir) / name  # as in nanoGPT, --dataset=NAME means data/NAME
     return os.path.abspath(path)
 
 
@@ -76,11 +76,11 @@ def matches(source: str) -> list[Path]:
 
 
 def dataset_folder(asked: Mapping[str, Any]) -> Path | None:
-    """Where the dataset that a command names lies, if it is on this disk."""
+    """The folder of the dataset that a command names, if it is on this disk."""
     if not asked.get("dataset") or "://" in asked["dataset"]:
         return None
     data_dir = asked.get("data_dir", DataSettings.data_dir)
-    path = Path(data_dir, anchored(asked["dataset"], data_dir))
+    path = Path(data_dir, absolute_source(asked["dataset"], data_dir))
     return path if path.is_dir() else path.parent
 
 
@@ -88,19 +88,19 @@ def source_of(name: str, data_dir: str) -> tuple[str, str]:
     """A path, a glob or a URL, and the SHA-256 that a named dataset expects of it."""
     named = description(name, data_dir)
     source = named.get("source", name)
-    if named and "://" not in source and "{" not in source:  # a path counts from the dataset's own folder
+    if named and "://" not in source and "{" not in source:  # a path is relative to the dataset's own folder
         source = str(Path(data_dir) / name / source)
     return source, named.get("sha256", "")
 
 
 def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
-    names = [anchored(name, settings.data_dir) for name in (settings.dataset, settings.val_dataset) if name]
+    names = [absolute_source(name, settings.data_dir) for name in (settings.dataset, settings.val_dataset) if name]
     found = [path for name in names for path in matches(source_of(name, settings.data_dir)[0])]
     return any(folder.resolve().is_relative_to(path.resolve()) for path in found)
 
 
 def find_files(key: str, settings: DataSettings, skipped: list[Path], commits: dict[str, str]) -> list[Path]:
-    """Of `dataset` or `val_dataset`. Hidden files and their like go to `skipped`. For `commits`, see HubFiles."""
+    """`key` is dataset or val_dataset. Hidden files are added to `skipped`. For `commits`, see HubFiles."""
     if not getattr(settings, key):
         return []
     source, checksum = source_of(getattr(settings, key), settings.data_dir)
@@ -109,7 +109,7 @@ def find_files(key: str, settings: DataSettings, skipped: list[Path], commits: d
     if source.startswith("hf://"):
         remote = HubFiles(source, commits)
         source = os.path.join(glob.escape(str(remote.fetch())), remote.pattern)
-        skipped = []  # the hub's own dot files are no news
+        skipped = []  # don't report the hub's own dot files
     found = matches(source)
     if not found:
         names = ", ".join(sorted(path.parent.name for path in (HOME / "data").glob("*/dataset.yaml")))
@@ -120,7 +120,7 @@ def find_files(key: str, settings: DataSettings, skipped: list[Path], commits: d
     files = list(dict.fromkeys(file for match in found for file in walk(match, skipped, set())))
     if not files and (found[0] / MARKER).exists():
         raise BadInput(
-            f"{found[0]} was given to steadygpt to write in, so it isn't read as data. "
+            f"{found[0]} is a folder that steadygpt writes in, so it isn't read as data. "
             f"Move the text out of it, or move steadygpt's files out, {MARKER} too."
         )
     if not files:
@@ -129,7 +129,7 @@ def find_files(key: str, settings: DataSettings, skipped: list[Path], commits: d
 
 
 def walk(path: Path, skipped: list[Path], seen: set[Path]) -> list[Path]:
-    """It skips hidden files, devices, links that lead round in a circle, and folders that steadygpt writes in."""
+    """It skips hidden files, devices, circular links, and folders that steadygpt writes in."""
     if path.is_file():
         return [path]
     if (path / MARKER).exists() or not path.is_dir() or path.resolve() in seen:
@@ -150,7 +150,7 @@ def url_name(url: str) -> str:
 
 
 @contextlib.contextmanager
-def fetching(url: str, method: str) -> Iterator["Response"]:
+def open_url(url: str, method: str) -> Iterator["Response"]:
     import requests
     import urllib3
 
@@ -159,7 +159,7 @@ def fetching(url: str, method: str) -> Iterator["Response"]:
             f"{url} was saved without its query or password, and its download isn't here. "
             "Pass the whole URL again, as --dataset or --val_dataset."
         )
-    headers = {"Accept-Encoding": "identity"}  # the file's own bytes, which the checksum is of
+    headers = {"Accept-Encoding": "identity"}  # get the file's own bytes, so that the checksum matches
     try:
         with requests.request(method, url, headers=headers, stream=True, timeout=TIMEOUT) as response:
             if not response.ok:
@@ -178,12 +178,12 @@ def download(url: str, cache: Path, checksum: str) -> Path:
     path = download_path(url, cache, checksum)
     if path.exists():
         return path
-    own_folder(cache, "data_dir")
+    claim_folder(cache, "data_dir")
     path.parent.mkdir(exist_ok=True)
-    with building(path) as temporary:
+    with atomic_path(path) as temporary:
         if temporary:
             notice(f"downloading {url}")
-            with fetching(url, "GET") as response, temporary.open("wb") as file:
+            with open_url(url, "GET") as response, temporary.open("wb") as file:
                 shutil.copyfileobj(response.raw, file)
             if checksum and sha256(temporary) != checksum:
                 raise BadInput(f"The SHA-256 of {url} is not the one that its dataset.yaml states. {PASS_A_FILE}")

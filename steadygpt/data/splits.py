@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from steadygpt.data.opening import MEDIA, ending
-from steadygpt.data.record_files import RECORD_ENDINGS
+from steadygpt.data.opening import MEDIA, extension
+from steadygpt.data.record_files import RECORD_EXTENSIONS
 from steadygpt.errors import brief_list, notice
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
@@ -43,13 +43,17 @@ def find_splits(files: list[Path], val_files: list[Path]) -> Splits:
 
 
 def group_by_name(files: list[Path]) -> tuple[list[Path], list[Path], list[Path]]:
-    """The training, validation and test files. A file belongs to the split that its path names. Those that name none
-    are trained on, unless they are a few beside both training files and held-out ones."""
+    """Return the training, validation and test files. A file belongs to the split that a word in its path names.
+
+    Files that name no split are trained on, unless they are at most half of all and others name both a training split
+    and a held-out one. If most files are plain text that names no split, as in a folder of notes, names are ignored.
+    If nothing is left to train on, the validation files are used for that, or else the test files.
+    """
     names = relative_names(files)
-    data = [path for path in files if not SIDE_FILE.fullmatch(names[path].lower()) and ending(path) not in MEDIA]
+    data = [path for path in files if not SIDE_FILE.fullmatch(names[path].lower()) and extension(path) not in MEDIA]
     splits = {path: split_of(name) for path, name in relative_names(data or files).items()}
     train, val, test, unnamed = ([path for path in splits if splits[path] == s] for s in ("train", "val", "test", None))
-    is_notes_or_code = sum(ending(path) not in RECORD_ENDINGS for path in unnamed) > len(splits) / 2
+    is_notes_or_code = sum(extension(path) not in RECORD_EXTENSIONS for path in unnamed) > len(splits) / 2
     if not train or len(unnamed) > len(splits) / 2:
         train = sorted(train + unnamed)
     if not train:
@@ -58,9 +62,9 @@ def group_by_name(files: list[Path]) -> tuple[list[Path], list[Path], list[Path]
 
 
 def split_of(name: str) -> str | None:
-    """By the outermost folder that names one, or else by the file's own name. train.py and train.md are no splits."""
+    """The split that the outermost folder names, or else the file's own name. train.py and train.md don't count."""
     *folders, file = name.split("/")
-    for part in folders if ending(Path(file)) in (".py", ".md") else [*folders, file]:
+    for part in folders if extension(Path(file)) in (".py", ".md") else [*folders, file]:
         words = [re.sub("(set|data)$", "", word.lower()) for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", part)]
         if found := [SPLITS[word] for word in words if word in SPLITS]:
             return found[-1]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from steadygpt.data.chat_records import KNOWN_FIELDS, plain
+from steadygpt.data.chat_records import KNOWN_FIELDS, normalise_name
 from steadygpt.data.opening import MAX_RECORD
 from steadygpt.errors import BadInput, brief_list
 
@@ -33,7 +33,7 @@ def table_records(
         delimiter, start = find_layout(path, head, keys)
         header = next(itertools.islice(csv.reader(head, delimiter=delimiter), start, None))
         refuse_duplicate_columns(path, header, keys)
-        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # else a cell's space is its own
+        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # as in "a, b, c"
         reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         for index, row in enumerate(reader):
             cells = width(row)
@@ -47,7 +47,7 @@ def table_records(
                 raise csv.Error(f"{cells} cells under a header of {len(header)}")
             elif row == header and len(row) > 1:
                 tally["repeated headers skipped"] += 1
-            elif delimiter == "\t" and swallows_rows(row, len(header)):
+            elif delimiter == "\t" and has_unclosed_quote(row, len(header)):
                 raise csv.Error("a quote opens here, and closes in what looks like a later row")
             else:
                 tally["rows that span several lines"] += reader.line_num > line
@@ -59,7 +59,7 @@ def table_records(
 
 
 def width(row: Row) -> int:
-    """Without the empty cells at its end, with which a spreadsheet pads a title."""
+    """A row's length, without the trailing empty cells that a spreadsheet adds to a title."""
     count = len(row)
     while count and not row[count - 1].strip():
         count -= 1
@@ -72,7 +72,9 @@ def find_layout(path: Path, head: list[str], keys: set[str]) -> tuple[str, int]:
     rows = list(csv.reader(head, delimiter=delimiter, skipinitialspace=True))
     if (start := find_header(rows, keys)) is not None:
         return delimiter if len(rows[start]) > 1 else NO_DELIMITER, start
-    if plain(head[0]) in (keys or KNOWN_FIELDS):  # it is a single column, and the delimiters are part of its text
+    if normalise_name(head[0]) in (
+        keys or KNOWN_FIELDS
+    ):  # it is a single column, and the delimiters are part of its text
         return NO_DELIMITER, 0
     first_row = next((row for row in rows if width(row)), [])
     raise BadInput(
@@ -83,7 +85,7 @@ def find_layout(path: Path, head: list[str], keys: set[str]) -> tuple[str, int]:
 
 
 def find_delimiter(head: list[str]) -> str:
-    """The one that splits the most rows evenly, if it splits the first row or most of the others."""
+    """The delimiter that gives the most rows the same length. It must be in the first row, or in most others."""
     even_rows = {NO_DELIMITER: 0}
     for delimiter in "\t;,|":
         lengths = [len(row) for row in csv.reader(head, delimiter=delimiter, skipinitialspace=True) if width(row)]
@@ -98,14 +100,14 @@ def find_header(rows: list[Row], keys: set[str]) -> int | None:
     widths = [width(row) for row in rows if width(row)] or [1]
     usual = max(statistics.median_low(widths), min(max(widths), 2))
     wide = [i for i, row in enumerate(rows) if width(row) >= usual][:5]
-    named = [i for i, row in enumerate(rows[:20]) if keys.intersection(map(plain, row))]
+    named = [i for i, row in enumerate(rows[:20]) if keys.intersection(map(normalise_name, row))]
     votes = {i: count_votes(rows[i], rows[i + 1 : i + 100]) for i in wide + named}
     if named := [i for i in named if votes[i] >= 0 or i in wide[:1]]:
         return max(named, key=lambda i: width(rows[i]))
 
     scores = {}
     for place, i in enumerate(wide):
-        is_known = not KNOWN_FIELDS.isdisjoint(map(plain, rows[i]))  # which only breaks a tie
+        is_known = not KNOWN_FIELDS.isdisjoint(map(normalise_name, rows[i]))  # which only breaks a tie
         may_follow_title = not width(rows[i - 1]) or votes[i] > 1 or (is_known and place == usual == 1)
         if place == 0 or (may_follow_title and rows[i] != rows[wide[0]]):
             scores[i] = votes[i] + is_known / 2
@@ -114,8 +116,8 @@ def find_header(rows: list[Row], keys: set[str]) -> int | None:
 
 
 def count_votes(row: Row, below: list[Row]) -> int:
-    """A column votes for a short name above its sentences, and twice for one above its numbers. It votes against a
-    cell that is like those below it."""
+    """How much a row looks like a header. Each column adds 1 for a short name above sentences, and 2 for one above
+    numbers. It subtracts for a cell that looks like those below it."""
     votes = 0
     for i, top in enumerate(row):
         column = [cells[i] for cells in below if i < len(cells) and cells[i].strip() and cells != row]
@@ -135,13 +137,13 @@ def is_name(cell: str) -> bool:
 
 
 def refuse_duplicate_columns(path: Path, header: Row, keys: set[str]) -> None:
-    names = [plain(name) for name in header if name.strip()]
+    names = [normalise_name(name) for name in header if name.strip()]
     for name in keys or KNOWN_FIELDS.intersection(names) or names:
         if names.count(name) > 1:
             raise BadInput(f"{path} has two columns called {name}. Rename one.")
 
 
-def swallows_rows(row: Row, columns: int) -> bool:
+def has_unclosed_quote(row: Row, columns: int) -> bool:
     """Many TSV files quote nothing. Then a text that starts with a quotation mark seems to run on over whole rows."""
     lines = "\t".join(row).split("\n")
     return min(len(lines), columns) > 1 and all(line.count("\t") == columns - 1 and line[0] != "\t" for line in lines)

@@ -22,28 +22,28 @@ from steadygpt.errors import BadInput
 from steadygpt.keys import DataSettings
 
 BLOCK = 1 << 14  # bytes under one checksum
-SAMPLES = 64  # places, evenly spread, at which a file is looked at when it is opened
+SAMPLES = 64  # how many evenly spaced places in a file are checked when it is opened
 HASHED_BYTES = 1 << 28  # files up to this size in all are quick to hash at each start
 SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32s that head an llm.c shard
 
 
 class DamagedData(BadInput):
     def __init__(self, path: Path) -> None:
-        """A prepared folder, or a file in one."""
+        """`path` is a prepared folder, or a file in one."""
         folder = path if path.is_dir() else path.parent
         super().__init__(
             f"{path} is damaged. Restore it from a copy, or delete {folder} and pass the text again, "
-            "which prepares it anew."
+            "which prepares it again."
         )
 
 
-def checksums_of(path: Path) -> Path:
+def checksum_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.crc")
 
 
 def write_checksums(path: Path) -> None:
     """The file's size in 8 bytes, then each block's CRC-32 in 4."""
-    with path.open("rb") as file, checksums_of(path).open("wb") as sums:
+    with path.open("rb") as file, checksum_path(path).open("wb") as sums:
         sums.write(path.stat().st_size.to_bytes(8, "little"))
         while block := file.read(BLOCK):
             sums.write(zlib.crc32(block).to_bytes(4, "little"))
@@ -89,12 +89,12 @@ class CheckedArray(DiskArray):
 
     def __init__(self, path: Path, dtype: DTypeLike) -> None:
         super().__init__([path], dtype)
-        self.sums = DiskArray([checksums_of(path)], "<u4", header=8)
+        self.sums = DiskArray([checksum_path(path)], "<u4", header=8)
         self.per_block = BLOCK // self.dtype.itemsize
         size = path.stat().st_size
         blocks = (size + BLOCK - 1) // BLOCK
-        with checksums_of(path).open("rb") as file:
-            if file.read(8) != size.to_bytes(8, "little") or checksums_of(path).stat().st_size != 8 + 4 * blocks:
+        with checksum_path(path).open("rb") as file:
+            if file.read(8) != size.to_bytes(8, "little") or checksum_path(path).stat().st_size != 8 + 4 * blocks:
                 raise DamagedData(path)
         self.checked = bytearray(blocks)
         for block in range(blocks - 1, -1, -max(1, blocks // SAMPLES)):  # wide damage is found before the run starts
@@ -115,7 +115,7 @@ class CheckedArray(DiskArray):
 
 
 def open_array(path: Path, dtype: DTypeLike) -> DiskArray:
-    return CheckedArray(path, dtype) if checksums_of(path).exists() else DiskArray([path], dtype)
+    return CheckedArray(path, dtype) if checksum_path(path).exists() else DiskArray([path], dtype)
 
 
 @dataclass
@@ -136,7 +136,7 @@ class Dataset:
     train: Split
     val: Split
     tokenizer: Tokenizer
-    fingerprint: str  # of the tokens, wherever they lie
+    fingerprint: str  # of the tokens, so it is the same if they move
     folder: Path
     version: int = old_formats.DATA_VERSION
     counts: dict[str, int] = field(default_factory=dict)  # of what its preparation read, skipped and replaced
@@ -153,14 +153,14 @@ class Dataset:
 
 
 def is_prepared(folder: Path) -> bool:
-    """Even if a file is missing, so that what is left isn't taken for nanoGPT's tokens."""
+    """This is true even if a file is missing, so that the rest isn't mistaken for nanoGPT's tokens."""
     whole = all((folder / name).is_file() for name in ("meta.json", "tokenizer.json", "train.bin"))
     listed = (folder / "meta.json").is_file() and b'"train.bin": ' in (folder / "meta.json").read_bytes()
-    return whole or listed or checksums_of(folder / "train.bin").is_file()
+    return whole or listed or checksum_path(folder / "train.bin").is_file()
 
 
 def read_meta(folder: Path) -> dict[str, Any]:
-    """It also checks that each file is there, and has its size."""
+    """Read meta.json, and check that each file that it lists exists and has the right size."""
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
         old_formats.refuse_newer(folder, "data", meta["version"], old_formats.DATA_VERSION)
@@ -183,22 +183,22 @@ def open_prepared(folder: Path) -> Dataset:
     open_array(folder / "tokenizer.json", "u1").read(0, sizes["tokenizer.json"])  # which checks it
     tokenizer = load_tokenizer(folder / "tokenizer.json")
 
-    def split(side: str) -> Split:
-        tokens = open_array(folder / f"{side}.bin", tokenizer.id_type)
-        ends = open_array(folder / f"{side}.ends", "<i8") if tokenizer.documents else None
-        has_masks = tokenizer.template or f"{side}.scored" in sizes
-        scored = open_array(folder / f"{side}.scored", "u1") if has_masks else None
-        whole = open_array(folder / f"{side}.whole", "u1") if f"{side}.whole" in sizes else None
+    def open_split(name: str) -> Split:
+        tokens = open_array(folder / f"{name}.bin", tokenizer.id_type)
+        ends = open_array(folder / f"{name}.ends", "<i8") if tokenizer.documents else None
+        has_masks = tokenizer.template or f"{name}.scored" in sizes
+        scored = open_array(folder / f"{name}.scored", "u1") if has_masks else None
+        whole = open_array(folder / f"{name}.whole", "u1") if f"{name}.whole" in sizes else None
         return Split(tokens, 0, len(tokens), ends, scored, whole)
 
-    train, val = split("train"), split("val")
+    train, val = open_split("train"), open_split("val")
     if not meta["checked"]:
         check_samples([train, val], tokenizer)
     return Dataset(train, val, tokenizer, str(meta["fingerprint"]), folder, meta["version"], meta["counts"])
 
 
 def fingerprint_of(folder: Path, names: Iterable[str]) -> str:
-    """Of the tokens, and not of the marks that only guide their packing."""
+    """The tokens' fingerprint. It leaves out the .whole files, which only affect packing."""
     return fingerprint([sha256(folder / name) for name in sorted(names) if not name.endswith(".whole")])
 
 
@@ -236,7 +236,7 @@ def open_in_place(files: list[Path], val_files: list[Path], val_fraction: float,
 
 
 def check_samples(splits: Sequence[Split], tokenizer: Tokenizer) -> str:
-    """What can be done for tokens with no checksums: reading them all would take minutes. Returns the samples' hash."""
+    """Spot-check tokens that have no checksums, since reading them all would take minutes. Return the samples' hash."""
     digest = hashlib.sha256()
     for split in splits:
         for start in range(0, split.length, max(1 << 16, split.length // SAMPLES)):

@@ -36,11 +36,11 @@ BYTES = {char: byte for byte, char in enumerate(SPELLING)}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 
 
-def spell(piece: bytes) -> str:
+def to_byte_level(piece: bytes) -> str:
     return piece.decode("latin-1").translate(SPELLING)
 
 
-def unspell(name: str) -> bytes:
+def from_byte_level(name: str) -> bytes:
     try:
         return bytes([BYTES[char] for char in name])
     except KeyError:  # an added token, which is spelt as it is
@@ -54,15 +54,15 @@ class Tokenizer:
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
-        self.bos: list[int] = spec.get("bos", [])  # what a pretrained model expects before any text
-        # How the training text was laid out, which a prompt must follow:
+        self.bos: list[int] = spec.get("bos", [])  # the ids that a pretrained model expects before any text
+        # The format of the training text, which a prompt must follow:
         self.documents = False  # it was documents, each closed by an end-of-text token
         self.template: Format | None = None  # it was chats, in this format
-        # What a model keeps, whatever it is trained on next:
+        # What a model keeps through any further training:
         self.chat: Format | None = None  # the format of the chats that it knows
         self.named: dict[str, str] = {}  # its bos_token, eos_token, pad_token and the like
         self.other_ends: list[int] = []  # the tokens besides eot that its files list as ends
-        self.turn_ends: list[int] = []  # the token that ends a turn, if those lack it. Only a chat reveals it.
+        self.turn_ends: list[int] = []  # the token that the template ends a turn with, if it isn't one of those
         self.generation: dict[str, Any] = {}  # its sampling values, which only an export uses
 
     def inherit(self, model: "Tokenizer") -> None:
@@ -70,7 +70,7 @@ class Tokenizer:
         self.turn_ends, self.generation = self.turn_ends or model.turn_ends, model.generation
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
-        """int64 ids of ordinary text, in which special tokens' names are text. `continued`: it follows a cut."""
+        """int64 ids of ordinary text, in which special tokens' names are text. `continued`: it isn't a text's start."""
         raise NotImplementedError
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -82,7 +82,7 @@ class Tokenizer:
 
     @cached_property
     def id_type(self) -> np.dtype[Any]:
-        """In token files."""
+        """The dtype of ids in token files."""
         return np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
 
     @cached_property
@@ -108,12 +108,12 @@ class Tokenizer:
 
     @property
     def document_opening(self) -> list[int]:
-        """An end-of-text token, unless a pretrained model has its own way."""
+        """The ids that start each document: an end-of-text token, unless a pretrained model has its own convention."""
         return self.spec.get("opening", self.bos if self.eot is None else [self.eot, *self.bos])
 
     @property
     def opening(self) -> list[int]:
-        """What came before each text in training. A model's own template brings its own opening."""
+        """The ids that came before each text in training. A model's own chat template adds its own."""
         return self.document_opening if self.documents and not isinstance(self.template, str) else self.bos
 
     @cached_property
@@ -140,7 +140,7 @@ class Tokenizer:
         return ids
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Ids of a prompt, laid out as in training."""
+        """Ids of a prompt, formatted as in training."""
         return self.encode_chat([{"role": "user", "content": text}]) if self.template else self.encode_opening(text)
 
     def encode_opening(self, text: str) -> list[int]:
@@ -149,7 +149,7 @@ class Tokenizer:
         return self.opening_for(ids) + ids or self.ends[:1]
 
     def opening_for(self, ids: Sequence[int]) -> list[int]:
-        """A text that starts with a special token is laid out already, but for a `bos` that it may lack."""
+        """The ids to put before these. If they start with a special token, they need at most a missing `bos`."""
         if ids and ids[0] in self.special_names:
             return [] if ids[0] in self.bos else self.bos
         return self.opening
@@ -170,7 +170,7 @@ class Tokenizer:
                 self.turn_ends = [self.specials[found[0]]]
 
     def render(self, messages: Sequence[Message], tools: Any, asks: bool) -> str:
-        """A chat as marked text. `asks`: it ends with the start of the assistant's turn."""
+        """A chat as marked text. With `asks`, it ends with the start of the assistant's turn."""
         messages, tools = escape_special_tokens([messages, tools], self.markers)
         variables = self.named | {"tools": tools, "add_generation_prompt": asks}
         return chat_template.render_template(self.chat_source(), not isinstance(self.chat, str), messages, variables)
@@ -243,7 +243,7 @@ class TiktokenTokenizer(Tokenizer):
 
     @property
     def encoding(self) -> Any:
-        """One for each thread: threads that share one fight over its regex's scratch space, at up to half the speed."""
+        """One for each thread: threads that share one contend for its regex's memory, and run at half the speed."""
         if not hasattr(self.local, "encoding"):
             self.local.encoding = self.new_encoding()
         return self.local.encoding
@@ -252,7 +252,7 @@ class TiktokenTokenizer(Tokenizer):
         import tiktoken
 
         ranks = {piece: i for i, piece in enumerate(self.pieces) if piece}
-        specials = self.specials  # unused, but with none tiktoken finds an empty one at every character, slowly
+        specials = self.specials  # unused, but without any, tiktoken is slow: it finds an empty one everywhere
         return tiktoken.Encoding("bpe", pat_str=self.spec["pattern"], mergeable_ranks=ranks, special_tokens=specials)
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
@@ -261,7 +261,7 @@ class TiktokenTokenizer(Tokenizer):
         except ValueError as error:
             raise BadInput(
                 f"tiktoken can't split the text that starts {text[:40]!r} ({error}). "
-                "Remove any run of a million like characters, or use --tokenizer=byte."
+                "Remove any run of a million similar characters, or use --tokenizer=byte."
             ) from None
 
 
@@ -274,18 +274,18 @@ class HubTokenizer(Tokenizer):
         super().__init__(spec)
         file, self.eot = spec["file"], spec["eot"]
         self.byte_level = "ByteLevel" in str(file["decoder"])
-        self.is_sentencepiece = "▁" in str(file["decoder"])  # which spells a space so
+        self.is_sentencepiece = "▁" in str(file["decoder"])  # SentencePiece writes a space as ▁
         vocab, added = file["model"]["vocab"], file.get("added_tokens", [])
         if isinstance(vocab, list):  # a Unigram model's, with a score for each token
             vocab = {name: i for i, (name, _) in enumerate(vocab)}
         self.pieces = [b""] * (max([*vocab.values(), *(token["id"] for token in added)]) + 1)
         for name, i in vocab.items():
-            self.pieces[i] = unspell(name) if self.byte_level else self.piece_of(name)
+            self.pieces[i] = from_byte_level(name) if self.byte_level else self.piece_of(name)
         for token in added:
             self.pieces[token["id"]] = b"" if token["special"] else token["content"].encode()
 
     def piece_of(self, name: str) -> bytes:
-        """What a token adds to a text that has begun, such as a space and a word."""
+        """The bytes that a token adds in the middle of a text, such as a space and a word."""
         if BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(name[3:5])
         decoder = self.engine.decoder
@@ -308,8 +308,8 @@ class HubTokenizer(Tokenizer):
 
     @cached_property
     def marked_engine(self) -> Any:
-        """It restores the text itself, once it has found the special tokens. So it sees the whole text, and treats
-        the spaces beside those tokens as it always does."""
+        """A tokenizer for marked text. Its normalizer removes the escapes after the special tokens have been found. So
+        we don't have to split the text, and the spaces next to those tokens are handled as usual."""
         file = self.spec["file"]
         own = [file["normalizer"]] if file.get("normalizer") else []
         steps = [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in RESTORING.items()]
@@ -325,7 +325,7 @@ class HubTokenizer(Tokenizer):
         return self.run_engine(self.marked_engine, text, continued)
 
     def run_engine(self, engine: Any, text: str, continued: bool) -> list[int]:
-        """SentencePiece puts a space before a text. So a continued text is encoded after a newline, which takes it."""
+        """SentencePiece puts a space before a text. To avoid that in mid-text, encode after a newline and drop it."""
         lead = "\n" if continued and self.is_sentencepiece else ""
         try:
             skipped, ids = (e.ids for e in engine.encode_batch_fast([lead, lead + text], add_special_tokens=False))

@@ -26,11 +26,11 @@ from steadygpt.data.tokenizer import (
     HubTokenizer,
     Tokenizer,
     char_tokenizer,
+    from_byte_level,
     gpt2_pattern,
     id_tokenizer,
     load_tokenizer,
     tiktoken_tokenizer,
-    unspell,
 )
 from steadygpt.errors import BadInput
 
@@ -43,12 +43,13 @@ MARKS_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Training takes time in the square of a word's length. So it gets short pieces, which end with a word if they can.
+# BPE training is quadratic in a word's length, so the text is cut into short pieces, at the end of a word if possible.
+# Text without spaces still takes about 70 bytes of memory for each byte.
 PIECE = re.compile(r".{1,256}(?:\Z|(?<=\S)(?=\s))|.{1,256}", re.DOTALL)
 
 
 def is_learnt(name: str) -> bool:
-    """From the text, which has to be read first."""
+    """Whether this tokenizer is learnt from the training text."""
     return name == "char" or name.startswith("bpe:")
 
 
@@ -78,7 +79,7 @@ def needs_no_download(name: str) -> bool:
 
 
 def named_tokenizer(name: str) -> Tokenizer:
-    """Any that isn't learnt from the text."""
+    """Load any tokenizer that isn't learnt from the text."""
     if name == "byte":
         return ByteTokenizer({"kind": "byte"})
     if name in ("gpt2", "r50k_base"):
@@ -100,7 +101,7 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 
 def saved_tokenizer(path: Path) -> Tokenizer:
-    """From a file, a model's folder or a run. A new model needs tokens to open and close its documents, so one with no
+    """Load one from a file, a model's folder or a run. A new model needs to separate its documents, so one with no
     end-of-text token gets one, as its last id."""
     path = max(path.glob("checkpoints/step_*[0-9]/tokenizer.json"), default=path)
     try:
@@ -132,7 +133,7 @@ class DataOnly(pickle.Unpickler):
 
 
 def meta_tokenizer(path: Path) -> Tokenizer | None:
-    """From a meta.pkl's table of strings, itos or stoi, or else from its vocab_size. It may have neither."""
+    """Build a tokenizer from a meta.pkl's itos or stoi, or else from its vocab_size. Return None if it has neither."""
     if not path.is_file():
         return None
     try:
@@ -190,5 +191,5 @@ def train_bpe(texts: Iterable[str], size: int, alphabet: Iterable[str] = ()) -> 
     engine.train_from_iterator(
         pieces(), trainers.BpeTrainer(vocab_size=size - 1, initial_alphabet=all_bytes, show_progress=False)
     )
-    ranks = {unspell(name): i for name, i in engine.get_vocab().items()}
+    ranks = {from_byte_level(name): i for name, i in engine.get_vocab().items()}
     return tiktoken_tokenizer(ranks, MARKS_PATTERN if has_marks else gpt2_pattern(), eot=len(ranks))

@@ -1,1 +1,1 @@
-"""All that exists for speed alone. Each path runs the model's own code, or is checked against it and falls back."""
+"""The fast paths. Each one either runs model.py's own code, or is checked against it and falls back if they differ."""

@@ -1,4 +1,4 @@
-"""Quicker kernels behind the model's one attention call. Each takes the model's own mask, scale and dropout."""
+"""Faster kernels for the model's attention call. Each takes the model's own mask, scale and dropout."""
 
 import math
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention as plain_attention
 
 from steadygpt.device import GPU, Device, current_gpu
 
-LONG = 256  # keys from which cutting the queries into strips pays
-SHORT = 512  # keys up to which the written-out formula wins in bf16
+LONG = 256  # from this many keys, attention in strips is faster
+SHORT = 512  # up to this many keys, written-out attention is faster in bf16
 
 
 class Call(NamedTuple):
@@ -46,13 +46,13 @@ class Call(NamedTuple):
 
 class Kernel(NamedTuple):
     name: str
-    applies: Callable[[Call], bool]  # judged by shapes and types alone
+    applies: Callable[[Call], bool]  # looks only at shapes and dtypes
     run: Callable[[Call], Tensor]
     assumes: Callable[[Tensor], Tensor] | None = None  # what must hold of the mask's values
 
 
 def one_token(c: Call) -> Tensor:
-    """Products and sums: in bf16 on a CPU, matmuls this thin are slow."""
+    """Uses elementwise products and sums, because one-row bf16 matmuls are slow on a CPU."""
     q = c.q.unflatten(1, (c.k.size(1), -1))  # (B, kv heads, group, 1, D)
     scores = (q * c.k[:, :, None]).sum(-1) * c.scale  # (B, kv heads, group, S)
     weights = torch.where(c.mask, scores, -math.inf).softmax(-1)
@@ -67,7 +67,7 @@ def written_out(c: Call) -> Tensor:
 
 
 def strips(c: Call) -> Tensor:
-    """The CPU's kernel computes what the mask hides, so each quarter of the queries gets keys only up to its end."""
+    """The CPU's kernel also computes masked scores. So give each quarter of the queries only the keys up to its end."""
     mask, parts = c.additive_mask(), []
     for quarter in range(4):
         first, end = c.queries * quarter // 4, c.queries * (quarter + 1) // 4
@@ -87,7 +87,7 @@ def causal(c: Call) -> Tensor:
 
 
 def flex(c: Call) -> Tensor:
-    """Skips the blocks that the mask hides. Unless it is compiled, it builds all the scores."""
+    """Skips the blocks that the mask hides. It must be compiled, or it materialises the full score matrix."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     rows, mask = c.q.size(0), c.mask[:, 0].expand(c.q.size(0), -1, -1)
@@ -96,12 +96,13 @@ def flex(c: Call) -> Tensor:
 
 
 def repeated_heads(c: Call) -> Tensor:
-    """On CUDA, grouped heads together with a mask would go to the kernel that builds all the scores."""
+    """On CUDA, grouped heads together with a mask would use the kernel that materialises all the scores."""
     return c.with_repeated_heads().plain()
 
 
 def stacked_heads(c: Call) -> Tensor:
-    """For one token, the heads that share their keys become one head's queries, so the cache is read only once."""
+    """When decoding one token, treat the heads that share keys as several queries of one head. The cache is then read
+    only once, which matters more as the context grows."""
     rows, heads, _, width = c.q.shape
     stacked = c._replace(q=c.q.reshape(rows, c.k.size(1), -1, width))  # (B, kv heads, group, D)
     return stacked.plain().reshape(rows, heads, 1, -1)
@@ -139,26 +140,26 @@ def stacked_heads_apply(c: Call) -> bool:
     return is_one_token(c) and heads_are_grouped(c)
 
 
-def sees_no_future(mask: Tensor) -> Tensor:
+def hides_the_future(mask: Tensor) -> Tensor:
     return ~mask.triu(1).any()
 
 
-def sees_just_the_past(mask: Tensor) -> Tensor:
+def is_causal(mask: Tensor) -> Tensor:
     return (mask == torch.ones_like(mask).tril()).all()
 
 
 ONE_TOKEN = Kernel("one-token attention", one_token_applies, one_token)
 WRITTEN_OUT = Kernel("written-out attention", written_out_applies, written_out)
-STRIPS = Kernel("attention in strips", strips_apply, strips, sees_no_future)
-FLASH = Kernel("flash attention", flash_applies, flash, sees_just_the_past)
-CAUSAL = Kernel("causal attention", flash_applies, causal, sees_just_the_past)
+STRIPS = Kernel("attention in strips", strips_apply, strips, hides_the_future)
+FLASH = Kernel("flash attention", flash_applies, flash, is_causal)
+CAUSAL = Kernel("causal attention", flash_applies, causal, is_causal)
 FLEX = Kernel("flex attention", flex_applies, flex)
 STACKED_HEADS = Kernel("attention on stacked heads", stacked_heads_apply, stacked_heads)
 REPEATED_HEADS = Kernel("attention on repeated heads", heads_are_grouped, repeated_heads)
 
 
-class QuickAttention:
-    """scaled_dot_product_attention, by the first of some kernels that applies."""
+class FastAttention:
+    """A replacement for scaled_dot_product_attention, which uses the first of its kernels that applies."""
 
     def __init__(self, kernels: list[Kernel]) -> None:
         self.kernels = kernels
@@ -175,7 +176,7 @@ class QuickAttention:
         enable_gqa: bool = False,
         **others: Any,
     ) -> Tensor:
-        if others or attn_mask is None or not is_usual(query, key, attn_mask):
+        if others or attn_mask is None or not has_standard_shapes(query, key, attn_mask):
             return plain_attention(
                 query, key, value, attn_mask, dropout_p, scale=scale, enable_gqa=enable_gqa, **others
             )
@@ -192,13 +193,13 @@ class QuickAttention:
         return call.plain()
 
 
-def is_usual(query: Tensor, key: Tensor, mask: Tensor) -> bool:
+def has_standard_shapes(query: Tensor, key: Tensor, mask: Tensor) -> bool:
     whole_mask = mask.ndim == 4 and mask.shape[2:] == (query.size(-2), key.size(-2))
     return query.ndim == 4 and whole_mask and mask.dtype == torch.bool
 
 
-class Recorder(QuickAttention):
-    """Attends plainly, and keeps the calls."""
+class Recorder(FastAttention):
+    """Runs torch's own attention, and records each call's arguments."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
@@ -208,17 +209,17 @@ class Recorder(QuickAttention):
         return call.with_repeated_heads().plain()
 
 
-def attend_with(model: nn.Module, attend: QuickAttention) -> None:
+def attend_with(model: nn.Module, attend: FastAttention) -> None:
     for module in model.modules():
         current = getattr(module, "attend", None)
-        if current is plain_attention or isinstance(current, QuickAttention):
+        if current is plain_attention or isinstance(current, FastAttention):
             vars(module)["attend"] = attend
 
 
 def candidates(
     device: Device, block_size: int, training: bool, compiled: bool = False, packed: bool = False
 ) -> list[Kernel]:
-    """In order of preference. MPS gets none, and so always the model's own mask."""
+    """The kernels to try on this device, in order of preference. MPS has none."""
     if device.where.type == "cuda" and training:
         return for_training_on(current_gpu(), device.dtype, compiled, packed)
     if device.where.type == "cuda":

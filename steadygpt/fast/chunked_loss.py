@@ -1,4 +1,4 @@
-"""The head and the loss at a large vocabulary, where the logits are the largest tensor of all."""
+"""Computing the head and the loss in chunks. With a large vocabulary, the logits are a step's largest tensor."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from steadygpt.errors import notice_once
-from steadygpt.fast.compile import LARGE_VOCABULARY, Method, in_training, recomputed
+from steadygpt.fast.compile import LARGE_VOCABULARY, Method, recomputed, wrap_in_training
 from steadygpt.fast.matmul import blas_is_slow, matrix_gradient, product
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def chunk_tokens(device: torch.device) -> int:
 
 
 class WithGradients(torch.autograd.Function):
-    """A value whose gradients for some inputs are known already."""
+    """Attaches precomputed gradients to a value, so that backward() passes them on to the inputs."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
@@ -40,8 +40,8 @@ class WithGradients(torch.autograd.Function):
 
 
 def chunked_loss(tokens: int, dtype: str, own_loss: Method, model: GPT, x: Tensor, targets: Tensor) -> Tensor:
-    """The model's own loss, a few rows at a time, so that the (B, T, V) logits never exist together. A chunk has about
-    `tokens` tokens, but a row is never cut, since the loss may look along it."""
+    """The model's own loss, a few rows at a time, so that the (B, T, V) logits never exist all at once. A chunk has
+    about `tokens` tokens, but a row is never cut, since a fork's loss may combine its positions."""
     if targets.numel() <= tokens or not x.requires_grad:
         return own_loss(model, x, targets)
     if len(targets) > 1 and (name := find_batch_tensor(model, targets.shape)):
@@ -56,7 +56,7 @@ def chunked_loss(tokens: int, dtype: str, own_loss: Method, model: GPT, x: Tenso
 
 
 def differentiate_chunks(own_loss: Method, model: GPT, x: Tensor, chunks: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
-    """The summed loss. Each chunk's gradients are taken at once, and kept for the backward pass."""
+    """The summed loss. Each chunk's gradients are computed immediately, and kept for the backward pass."""
     weights = [p for p in model.parameters() if p.requires_grad]
     total, x_grads = x.new_zeros((), dtype=torch.float32), []
     weight_grads: dict[Tensor, Tensor] = {}
@@ -76,8 +76,8 @@ def differentiate_chunks(own_loss: Method, model: GPT, x: Tensor, chunks: Iterab
 
 
 def find_batch_tensor(model: GPT, shape: torch.Size) -> str:
-    """The name of any tensor (B, T, ...) on a module, such as a teacher's probabilities. If the loss read it, now or
-    later in the run, each chunk would meet all of its rows."""
+    """The name of any tensor (B, T, ...) that is stored on a module, such as a teacher's probabilities. The loss might
+    read it, and it wouldn't be cut into chunks with the rest."""
     for module in model.modules():
         for name, value in (vars(module) | module._buffers).items():
             if isinstance(value, Tensor) and value.shape[:2] == shape:
@@ -101,8 +101,8 @@ def differentiate(loss: Tensor, x: Tensor, weights: list[nn.Parameter], sums: di
     return x_grad
 
 
-def in_chunks(model: GPT, tokens: int, dtype: str) -> None:
-    in_training(model, "loss", lambda own_loss: functools.partial(chunked_loss, tokens, dtype, own_loss))
+def use_chunked_loss(model: GPT, tokens: int, dtype: str) -> None:
+    wrap_in_training(model, "loss", lambda own_loss: functools.partial(chunked_loss, tokens, dtype, own_loss))
 
 
 def wants_chunks(model: GPT) -> bool:
@@ -115,8 +115,8 @@ def centred_linear(head: nn.Linear, x: Tensor) -> Tensor:
 
 
 def centre_head(model: GPT) -> None:
-    """GPT-2's logits all lie near -100, where half precision can't tell them apart. So the head gives the same
-    product in two parts, and what all logits share stays in fp32."""
+    """GPT-2's logits are all near -100, where half precision can't tell them apart. So subtract the mean row from the
+    head's weights, and add its contribution back in fp32."""
     if type(model.head) is nn.Linear:
         vars(model.head).setdefault("forward", MethodType(centred_linear, model.head))
 
@@ -146,7 +146,7 @@ class HeadProduct(torch.autograd.Function):
 
 
 class SummedCrossEntropy(torch.autograd.Function):
-    """Its backward pass turns the log-probabilities into the gradient where they lie."""
+    """Its backward pass turns the log-probabilities into the gradient in place."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, ignored: int) -> Tensor:
@@ -160,12 +160,12 @@ class SummedCrossEntropy(torch.autograd.Function):
         log_p, targets = ctx.saved_tensors
         counted = (targets != ctx.ignored)[:, None]
         weight = upstream * counted
-        p = log_p.mul_(math.log2(math.e)).exp2_()  # several times as fast as exp, where that is MKL's on an AMD
+        p = log_p.mul_(math.log2(math.e)).exp2_()  # on AMD CPUs, exp2 is several times as fast as MKL's exp
         return p.mul_(weight).scatter_add_(1, targets[:, None] * counted, -weight), None, None  # p - onehot
 
 
 class LeanOperations(TorchFunctionMode):
-    """The head also leaves out its padding, which spares the copies that cutting it off would make."""
+    """Swaps in those two operations. The head also skips its padding rows, which avoids a copy of the logits."""
 
     def __init__(self, head: Tensor, vocab_size: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""torch.compile and activation checkpointing. Each wraps a block's own forward method, in training alone."""
+"""torch.compile and activation checkpointing. Each wraps a block's own forward method, and only in training."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 
 Method = Callable[..., Any]  # takes the module as its first argument
 LARGE_VOCABULARY = 4096  # above this many ids, the loss is worth chunking and compiling
-WORTH_COMPILING = {"cpu": 3e13, "cuda": 1e15}  # FLOPs of a run that is long enough to win the time back
+WORTH_COMPILING = {"cpu": 3e13, "cuda": 1e15}  # a run with more FLOPs saves more time than compiling costs
 
 
-def in_training(module: Any, name: str, wrap: Callable[[Method], Method]) -> None:
-    """The weights keep their names. Nothing here holds the module itself, so a deep copy runs its own weights."""
+def wrap_in_training(module: Any, name: str, wrap: Callable[[Method], Method]) -> None:
+    """Wrap one of a module's methods, for train mode only. The parameters keep their names. The wrapper doesn't
+    capture the module, so a deep copy runs with its own weights."""
     plain = getattr(module, name).__func__
     wrapped = wrap(plain)
 
@@ -49,13 +50,13 @@ def compiler(device: torch.device) -> Callable[[Method], Method]:
     import torch._functorch.config
     import torch._inductor
 
-    # DDP cuts a graph up so that gradients can leave early. A block's are ready as soon as it ends, so don't.
+    # DDP splits a graph so that it can send gradients early. Our graphs are single blocks, so that isn't needed.
     torch._dynamo.config.optimize_ddp = False
     # Compile the backward pass with the forward, where a failure can still be caught.
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    # Work norms, activations and casts out again there, and don't keep them: on a CPU that costs no time.
+    # Recompute norms, activations and casts in the backward pass. On a CPU that saves memory and costs no time.
     torch._functorch.config.aggressive_recomputation = device.type == "cpu"
-    # GELU's tanh from one exp: a tenth of a small GPT-2 step on a CPU.
+    # Compute GELU's tanh from one exp, which saves a tenth of a small GPT-2 step on a CPU.
     options: dict[str, Any] = {key: True for key in torch._inductor.list_options() if key == "cpp.use_decompose_tanh"}
     failed = False
 
@@ -70,7 +71,7 @@ def compiler(device: torch.device) -> Callable[[Method], Method]:
             except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
                 failed = True
                 reason = str(error).strip().partition("\n")[0][:200]
-                notice(f"warning: compilation failed ({reason}), so the run goes on without compiling any more.")
+                notice(f"warning: compilation failed ({reason}), so the run continues without compiling any more.")
             with torch.compiler.set_stance("eager_on_recompile"):
                 return compiled(*args, **kwargs)
 
@@ -82,16 +83,16 @@ def compiler(device: torch.device) -> Callable[[Method], Method]:
 def compile_model(model: GPT, device: torch.device) -> None:
     """The blocks share one graph, so the cost doesn't grow with the depth."""
     compile_ = compiler(device)
-    for block in dict.fromkeys(model.blocks):  # a block may stand in the list more than once
-        in_training(block, "forward", compile_)
+    for block in dict.fromkeys(model.blocks):  # a block may be in the list more than once
+        wrap_in_training(block, "forward", compile_)
     # A small softmax isn't worth the wait, and on a CPU the chunked loss has leaner operations.
     if model.config.vocab_size > LARGE_VOCABULARY and device.type != "cpu":
-        in_training(model, "loss", compile_)
+        wrap_in_training(model, "loss", compile_)
 
 
 @contextlib.contextmanager
-def as_it_was(buffers: dict[nn.Module, dict[str, Tensor]]) -> Iterator[None]:
-    """The second pass sees the buffers that the first saw, and whatever it stores on a module is dropped."""
+def restoring_state(buffers: dict[nn.Module, dict[str, Tensor]]) -> Iterator[None]:
+    """For the recomputed forward pass: give it the buffers that the first pass saw, and undo any side effects."""
     attributes = {module: dict(vars(module)) for module in buffers}
     for module, earlier in buffers.items():
         vars(module).update({name: value.copy() for name, value in vars(module).items() if type(value) is dict})
@@ -111,10 +112,10 @@ def recomputed(forward: Method, block: nn.Module, *args: Any, **kwargs: Any) -> 
         module: {name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)}
         for module in block.modules()
     }
-    contexts = contextlib.nullcontext(), as_it_was(buffers)
+    contexts = contextlib.nullcontext(), restoring_state(buffers)
     return checkpoint(forward, block, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
 
 def checkpoint_activations(model: GPT) -> None:
-    for block in dict.fromkeys(model.blocks):  # a block may stand in the list more than once
-        in_training(block, "forward", lambda forward: functools.partial(recomputed, forward))
+    for block in dict.fromkeys(model.blocks):  # a block may be in the list more than once
+        wrap_in_training(block, "forward", lambda forward: functools.partial(recomputed, forward))

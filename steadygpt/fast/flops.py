@@ -1,4 +1,9 @@
-"""Counting a model's FLOPs from the products that its own code runs, so that looped and added layers count too."""
+"""Counting a model's FLOPs from the operations that it really runs, so that a fork's edits are counted too.
+
+For the unedited model, a token costs 6 × the matmul weights + 12 × n_layer × n_head × head_dim × the row's length.
+Padding, evaluation, recomputation and a teacher outside the model don't count. The cost is measured once for each
+command, so it misses layers that are frozen later, and hand-written attention counts at the first batch's length.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +16,7 @@ from torch.utils.flop_counter import flop_registry
 
 
 class Flops(NamedTuple):
-    """Of the forward and the backward pass, for one token."""
+    """The FLOPs of the forward and the backward pass, for one token."""
 
     in_layers: int
     per_key: int  # in attention, for each token of the row. What the mask hides counts too.

@@ -1,4 +1,4 @@
-"""Making a trained model quick to decode: its layers, its cache and CUDA graphs."""
+"""The fast paths for decoding: faster linear layers, the KV cache and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -17,30 +17,30 @@ from steadygpt.fast.attention import (
     ONE_TOKEN,
     STACKED_HEADS,
     Call,
+    FastAttention,
     Kernel,
-    QuickAttention,
     Recorder,
     attend_with,
     candidates,
 )
-from steadygpt.fast.linear import CentredHead, Prepacked, quick_linear
-from steadygpt.fast.stand_in import close, copy_with, passes, some_tokens, stand_in
+from steadygpt.fast.checks import check_fast_path, close, copy_with, random_copy, random_tokens
+from steadygpt.fast.linear import CentredHead, PrepackedLinear, fast_linear
 from steadygpt.keys import AUTO
 
 if TYPE_CHECKING:
     from model import GPT
 
-SMALL = 5_000_000  # parameters that fit in a CPU's cache, where half precision only adds casts
-# The most multiplications for which the trial is a whole context long. Else it is a few tokens, and shows less.
-WHOLE_TRIAL = {"cpu": 3e9, "cuda": 2e11}
+SMALL = 5_000_000  # a model with fewer weights fits in a CPU's cache, so half precision would only add casts
+# The checks use a full context if that takes at most this many multiplications. Otherwise they use four tokens.
+MAX_REFERENCE_WORK = {"cpu": 3e9, "cuda": 2e11}
 
 
 @dataclass(frozen=True)
 class InferenceSettings(Device):
     """Device"""
 
-    quantize: Literal["int8"] = AUTO  # int8 weights: faster on a CPU, and slightly less exact; off
-    plain_path: bool = False  # run model.py as it stands, in fp32 and with no cache: the reference
+    quantize: Literal["int8"] = AUTO  # quantize the weights: faster on a CPU, and slightly less exact. Default: off
+    plain_path: bool = False  # turn the fast paths off, and run model.py as written, in fp32 with no cache
 
     def __post_init__(self) -> None:
         if self.plain_path and (self.quantize or self.dtype not in (AUTO, "float32")):
@@ -51,21 +51,20 @@ class InferenceSettings(Device):
         return Device.resolved(replace(self, dtype="float32") if self.plain_path else self, local_rank)
 
     @property
-    def rounds(self) -> bool:
+    def is_low_precision(self) -> bool:
         return self.dtype != "float32" or bool(self.quantize)
 
     def suited_to(self, model: GPT) -> Self:
-        """Resolved. Unless a dtype was named, a small model on a CPU gets float32."""
+        """Like resolved(), but unless a dtype was set, a small model on a CPU gets float32."""
         on_cpu = self.device == "cpu" or (self.device is AUTO and not torch.accelerator.is_available())
         prefers_float32 = self.dtype is AUTO and on_cpu and count_weights(model) < SMALL
         return (replace(self, dtype="float32") if prefers_float32 else self).resolved()
 
     def prepare(self, model: GPT, *, decodes: bool = False, one_row: bool = False) -> tuple[GPT, InferenceSettings]:
-        """A frozen copy on the device, with its linear layers in the chosen precision. The rest stays fp32.
-        With it come the settings that really run, which are float32 if the layers have fallen back.
+        """Return a frozen copy of the model on the device, and the settings that it really runs with.
 
-        For a copy that `decodes`, this also settles whether the cache is used.
-        `one_row`: it will mostly draw one sample at a time.
+        Its linear layers are in the chosen precision, or in float32 if they had to fall back. The rest stays fp32.
+        `decodes`: also check whether it can use the KV cache. `one_row`: it will mostly draw one sample at a time.
         """
         device = self.suited_to(model)
         if device.quantize and device.device != "cpu":
@@ -77,52 +76,56 @@ class InferenceSettings(Device):
             vars(prepared)["uses_cache"] = False
             return prepared.to(device.where), device
 
-        trial = lazy_trial(model, decodes, device)
-        use_kernels(prepared, candidates(device, model.config.block_size, training=False), trial, device)
+        reference = lazy_reference(model, decodes, device)
+        use_kernels(prepared, candidates(device, model.config.block_size, training=False), reference, device)
         if decodes:
-            vars(prepared)["uses_cache"] = check_cache(trial, device, ragged=False)
-        if device.rounds or (device.device == "cpu" and count_weights(model) >= SMALL):
+            vars(prepared)["uses_cache"] = check_cache(reference, device, ragged=False)
+        if device.is_low_precision or (device.device == "cpu" and count_weights(model) >= SMALL):
             one_row = one_row and uses_cache(prepared)  # without a cache, each token reads the whole context
-            quick = copy_with(prepared, lambda p: p.data, source)
-            if passes("each quick linear layer", lambda: device.swap_layers(quick, trial(), one_row), device):
-                return quick, device
+            fast = copy_with(prepared, lambda p: p.data, source)
+            if check_fast_path(
+                "each fast linear layer", lambda: device.swap_layers(fast, reference(), one_row), device
+            ):
+                return fast, device
             device = replace(device, dtype="float32", quantize=AUTO)
         return prepared.to(device.where), device
 
     def as_prepared(self) -> Device:
-        """For code that autocasts: a prepared model casts for itself."""
+        """The device to run a prepared model on. It has no autocast, since the model's layers do their own casts."""
         return Device(self.device, "float32", self.index_dtype)
 
     @torch.no_grad()
-    def swap_layers(self, model: GPT, trial: Trial, one_row: bool) -> bool:
-        """Put in the quick layers, move the model to the device, and return whether it agrees with what it was.
-        This uses the trial up."""
-        # First without rounding, and with random weights, so that the least thing lost with a layer shows.
-        replace_linears(trial.model, lambda linear: Prepacked(linear.weight, linear.bias, torch.float32, pack=False))
-        if not close(trial.model(trial.tokens), trial.logits, 1e-5):
+    def swap_layers(self, model: GPT, reference: Reference, one_row: bool) -> bool:
+        """Swap in the fast linear layers, move the model to the device, and return whether it gives the same results.
+        This changes the reference's model too, so it must be the last check."""
+        # First check in fp32 with random weights, where even a small effect of replacing nn.Linear shows.
+        replace_linears(
+            reference.model, lambda linear: PrepackedLinear(linear.weight, linear.bias, torch.float32, pack=False)
+        )
+        if not close(reference.model(reference.tokens), reference.logits, 1e-5):
             return False
-        # Then the very kernels, where only a gross difference can be told from rounding.
-        tokens, head = trial.tokens[:1, :1], model.head
+        # Then check the real kernels, where rounding hides all but a large difference.
+        tokens, head = reference.tokens[:1, :1], model.head
         expected = model(tokens.to(model.embed.weight.device)).log_softmax(-1).to(self.where)
         outliers = outlier_features(model) if self.quantize else None
-        make = functools.partial(quick_linear, dtype=self.floats, int8=bool(self.quantize), one_row=one_row)
+        make = functools.partial(fast_linear, dtype=self.floats, int8=bool(self.quantize), one_row=one_row)
 
-        def quick(linear: nn.Linear) -> nn.Module:
+        def fast_layer(linear: nn.Linear) -> nn.Module:
             weight = linear.weight.to(self.where)
             bias = None if linear.bias is None else linear.bias.to(self.where)
-            if linear is head and self.rounds:
+            if linear is head and self.is_low_precision:
                 return CentredHead(weight, bias, make, outliers)
             return make(weight, bias)
 
-        replace_linears(model, quick)
+        replace_linears(model, fast_layer)
         model.to(self.where)
-        if uses_cache(model):  # its type must suit the keys and values that the layers now give
+        if uses_cache(model):  # this raises if the cache's dtype doesn't match the new layers' keys and values
             model.features(tokens, torch.zeros_like(tokens).long(), model.new_cache(1, 1, self.floats))
-        return close(model(tokens).float().log_softmax(-1), expected, 0.5 if self.rounds else 1e-3)
+        return close(model(tokens).float().log_softmax(-1), expected, 0.5 if self.is_low_precision else 1e-3)
 
 
-class Trial(NamedTuple):
-    """One plain pass of the model's stand-in, against which fast paths are tried."""
+class Reference(NamedTuple):
+    """One plain forward pass of a copy of the model with random weights. The fast paths are checked against it."""
 
     model: GPT
     tokens: Tensor
@@ -131,32 +134,32 @@ class Trial(NamedTuple):
 
 
 def count_weights(model: GPT) -> int:
-    """Those that each token reads. Of a lookup table it reads only a row."""
+    """The number of weights that each token reads. Embedding tables don't count, since it reads only one row."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     looked_up = sum(table.weight.numel() for table in tables)
     return sum(p.numel() for _, p in model.named_parameters(remove_duplicate=False)) - looked_up
 
 
-def lazy_trial(model: GPT, decodes: bool, device: Device) -> Callable[[], Trial]:
-    """It is made inside the first check that needs it, so a model that can't take it only loses its fast paths."""
+def lazy_reference(model: GPT, decodes: bool, device: Device) -> Callable[[], Reference]:
+    """The reference is computed inside the first check that needs it. If that raises, the path only falls back."""
     block = model.config.block_size
     work = (count_weights(model) + block * model.config.n_embd) * block
-    length = block if decodes and work <= WHOLE_TRIAL.get(device.where.type, WHOLE_TRIAL["cpu"]) else 4
+    length = block if decodes and work <= MAX_REFERENCE_WORK.get(device.where.type, MAX_REFERENCE_WORK["cpu"]) else 4
 
     @functools.cache
     @torch.no_grad()
-    def trial() -> Trial:
-        twin, tokens, recorder = stand_in(model, device.where), some_tokens(model, 2, length, device), Recorder()
-        attend_with(twin, recorder)
-        logits = twin(tokens)
-        attend_with(twin, QuickAttention([]))
-        return Trial(twin, tokens, logits, recorder.calls)
+    def reference() -> Reference:
+        clone, tokens, recorder = random_copy(model, device.where), random_tokens(model, 2, length, device), Recorder()
+        attend_with(clone, recorder)
+        logits = clone(tokens)
+        attend_with(clone, FastAttention([]))
+        return Reference(clone, tokens, logits, recorder.calls)
 
-    return trial
+    return reference
 
 
 def agrees(kernel: Kernel, calls: list[Call]) -> bool:
-    """On each layer's own mask and scale. In fp32, where a small difference shows."""
+    """Whether a kernel matches torch's attention on each layer's own mask and scale, in fp32."""
     for call in calls:
         if kernel in (ONE_TOKEN, STACKED_HEADS):
             call = call._replace(q=call.q[:, :, -1:], mask=call.mask[:, :1, -1:])
@@ -168,21 +171,22 @@ def agrees(kernel: Kernel, calls: list[Call]) -> bool:
 
 
 @torch.no_grad()
-def use_kernels(model: GPT, kernels: list[Kernel], trial: Callable[[], Trial], device: Device) -> None:
+def use_kernels(model: GPT, kernels: list[Kernel], reference: Callable[[], Reference], device: Device) -> None:
     """Give the model those of the kernels that agree with its own attention."""
 
     def usable(kernel: Kernel) -> bool:
-        return passes(kernel.name, lambda: agrees(kernel, trial().calls), device)
+        return check_fast_path(kernel.name, lambda: agrees(kernel, reference().calls), device)
 
     if kernels:
-        attend_with(model, QuickAttention(list(filter(usable, kernels))))
+        attend_with(model, FastAttention(list(filter(usable, kernels))))
 
 
 @torch.no_grad()
-def cache_agrees(trial: Trial, ragged: bool, padded: bool) -> bool:
-    """It doesn't if tokens meet anywhere but in attention, or if forward does more than logits(features).
+def cache_agrees(reference: Reference, ragged: bool, padded: bool) -> bool:
+    """Whether cached decoding matches a plain forward pass. It doesn't if a fork mixes tokens outside attention, or if
+    forward() does more than logits(features()).
     `ragged`: a batch's prompts may differ in length. `padded`: the cache's empty slots are read too, as on a GPU."""
-    model, tokens, length = trial.model, trial.tokens, trial.tokens.size(1)
+    model, tokens, length = reference.model, reference.tokens, reference.tokens.size(1)
     last = [0, 1], [length - 1, length // 2 if ragged else length - 1]  # the token that each row decodes
     slots = torch.arange(length, device=tokens.device)[None]
     cache = model.new_cache(2, 2 * length if padded else length, torch.float32)
@@ -190,39 +194,45 @@ def cache_agrees(trial: Trial, ragged: bool, padded: bool) -> bool:
     stale[last] = (tokens[last] + 1) % model.config.vocab_size  # so that decoding must write its own slot
     model.features(stale, slots, cache[..., :length, :])
     x = model.features(tokens[last][:, None], slots[0, last[1]][:, None], cache)
-    return close(model.logits(x[:, -1]), trial.logits[last], 1e-4)
+    return close(model.logits(x[:, -1]), reference.logits[last], 1e-4)
 
 
-def check_cache(trial: Callable[[], Trial], device: Device, ragged: bool) -> bool:
-    return passes("the KV cache", lambda: cache_agrees(trial(), ragged, padded=device.device != "cpu"), device)
+def check_cache(reference: Callable[[], Reference], device: Device, ragged: bool) -> bool:
+    return check_fast_path(
+        "the KV cache", lambda: cache_agrees(reference(), ragged, padded=device.device != "cpu"), device
+    )
 
 
 @torch.no_grad()
-def head_stands_alone(trial: Trial) -> bool:
+def head_is_separable(reference: Reference) -> bool:
     """Whether the head may be run on just some of the positions."""
-    return close(trial.model.logits(trial.model.features(trial.tokens)[:, -1]), trial.logits[:, -1], 1e-5)
+    return close(
+        reference.model.logits(reference.model.features(reference.tokens)[:, -1]), reference.logits[:, -1], 1e-5
+    )
 
 
-def check_shortcuts(model: GPT, where: str) -> None:
-    """Settle whether the model itself, and not a prepared copy, can use the KV cache and spare its head. The answers
-    don't depend on the weights, so they hold until a module, a method or a hook is changed."""
+def check_cache_and_head(model: GPT, where: str) -> None:
+    """For the Python API: check whether the model can use the KV cache, and run its head on only some positions. The
+    results don't depend on the weights, so they are kept until a module, a method or a hook changes."""
     structure = [
         (id(module), id(vars(module).get("forward")), *module._forward_pre_hooks, *module._forward_hooks)
         for module in model.modules()
     ]
     if vars(model).get("_checked_structure") != structure:
         device = Device(where, "float32")
-        trial = lazy_trial(model, True, device)
+        reference = lazy_reference(model, True, device)
         vars(model).update(
-            uses_cache=check_cache(trial, device, ragged=True),
-            spares_head=passes("the head on scored positions alone", lambda: head_stands_alone(trial()), device),
+            uses_cache=check_cache(reference, device, ragged=True),
+            can_skip_logits=check_fast_path(
+                "the head on scored positions only", lambda: head_is_separable(reference()), device
+            ),
             _checked_structure=structure,
         )
 
 
-def spares_head(model: GPT) -> bool:
+def can_skip_logits(model: GPT) -> bool:
     """Never in train mode, where DDP and the count of FLOPs need model(...) itself to be called."""
-    return getattr(model, "spares_head", False) and not model.training
+    return getattr(model, "can_skip_logits", False) and not model.training
 
 
 def round_up_for_mps(filled: int, device: torch.device) -> int:
@@ -242,15 +252,15 @@ def replace_linears(model: GPT, make: Callable[[nn.Linear], nn.Module]) -> None:
 
 
 def outlier_features(model: GPT) -> Tensor:
-    """Which of the head's inputs are the largest, on some arbitrary tokens."""
+    """The indices of the head's largest inputs, measured on some arbitrary tokens."""
     count, size = min(64, model.config.block_size), model.config.vocab_size
     features = model.features(torch.arange(256, 256 + 7 * count, 7)[None] % size)[0]
     return features.abs().mean(0).topk(min(32, features.size(1) // 8)).indices
 
 
 def cuda_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Record a function of fixed-shape tensors at its first call, and replay it in one launch ever after.
-    That call runs it more than once, so running it twice must do no harm."""
+    """Capture a function of fixed-shape tensors in a CUDA graph at its first call, and replay it in later calls. The
+    first call runs the function more than once, so that must be harmless."""
     graph = torch.cuda.CUDAGraph()
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
@@ -261,7 +271,7 @@ def cuda_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         try:
             with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
                 torch.cuda.set_sync_debug_mode("error")  # a model that reads values on the host can't be recorded
-            with torch.cuda.stream(side):  # nor can libraries setting themselves up on first use
+            with torch.cuda.stream(side):  # a warm-up, since a library's first-use setup can't be recorded
                 function(*inputs)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
@@ -274,7 +284,7 @@ def cuda_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def replay(*args: Tensor) -> Tensor:
         if not inputs:
             inputs.extend(arg.clone() for arg in args)
-            passes("the CUDA graph", record, Device(str(args[0].device)))
+            check_fast_path("the CUDA graph", record, Device(str(args[0].device)))
         if not outputs:
             return function(*args)
         for slot, arg in zip(inputs, args, strict=True):

@@ -14,18 +14,18 @@ from torch.nn import functional as F
 from steadygpt.device import cpu_has_bf16
 
 MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]  # from a weight and a bias
-FEW_ROWS = 32  # with more, a real matmul wins back the time spent widening int8 weights
+FEW_ROWS = 32  # with more rows, it is faster to convert the int8 weights and use an ordinary matmul
 
 
-def quick_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int8: bool, one_row: bool) -> nn.Module:
-    """There are two int8 kernels, since torch's int8 matmul is quick only where bf16 is native."""
+def fast_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, int8: bool, one_row: bool) -> nn.Module:
+    """There are two int8 kernels, since torch's int8 matmul is fast only on CPUs with native bf16."""
     if int8 and older_x86():
-        return Int8Columns(weight, bias, dtype)
+        return Int8BagLinear(weight, bias, dtype)
     if int8 and weight.size(1) % 16 == 0:  # its kernel reads 16 weights at a time
-        return Int8Rows(weight, bias, dtype)
+        return Int8Linear(weight, bias, dtype)
     if one_row and weight.is_cpu and is_x86():
-        return Columns(weight, bias, dtype)
-    return Prepacked(weight, bias, dtype)
+        return BagLinear(weight, bias, dtype)
+    return PrepackedLinear(weight, bias, dtype)
 
 
 def is_x86() -> bool:
@@ -36,8 +36,8 @@ def older_x86() -> bool:
     return is_x86() and not cpu_has_bf16()
 
 
-class Prepacked(nn.Module):
-    """On a CPU, laid out once, where a plain matmul does so on every call: about twice the speed on a few rows."""
+class PrepackedLinear(nn.Module):
+    """On a CPU, it packs the weights once, which a plain matmul does on every call. That pays on a few rows."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, pack: bool = True) -> None:
         super().__init__()
@@ -53,8 +53,8 @@ class Prepacked(nn.Module):
         return F.linear(x.to(self.dtype), self.matrix, self.offsets)
 
 
-class Int8Rows(nn.Module):
-    """A scale for each output, and torch's int8 matmul, which is fast on bf16 inputs alone."""
+class Int8Linear(nn.Module):
+    """int8 weights with a scale for each output. It uses torch's int8 matmul, which is fast only on bf16 inputs."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
@@ -71,12 +71,12 @@ class Int8Rows(nn.Module):
         return (y if self.offsets is None else y.add_(self.offsets)).view(*x.shape[:-1], -1)
 
 
-class Columns(nn.Module):
+class BagLinear(nn.Module):
     """W x is a sum of W's columns, weighted by x, and that is what an embedding bag computes. For one row, its kernel
     reads the weights nearly as fast as memory gives them. The columns are cut into tiles, which the threads share."""
 
     TILE = 128  # outputs
-    MOST_ROWS = 1  # with more, a real matmul is quicker
+    MAX_ROWS = 1  # with more, an ordinary matmul is faster
     SUM_DTYPE: torch.dtype | None = None  # that the kernel takes and gives, if not the layer's own
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
@@ -101,7 +101,7 @@ class Columns(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         *leading, inputs = x.shape
         count, rows = x.numel() // inputs, x.to(self.sum_dtype).reshape(1, -1, inputs)
-        if count <= self.MOST_ROWS:
+        if count <= self.MAX_ROWS:
             y = self.sum_lines(*bags(self.tiles, count, inputs), rows.expand(self.tiles, -1, -1).flatten())
         else:
             y = rows @ self.unpacked().view(self.tiles, inputs, -1)
@@ -110,11 +110,11 @@ class Columns(nn.Module):
         return (y if self.offsets is None else y.add_(self.offsets)).to(self.dtype)
 
 
-class Int8Columns(Columns):
-    """With a scale for each line. Without native bf16, it is twice as fast as Int8Rows."""
+class Int8BagLinear(BagLinear):
+    """The same in int8, with a scale for each line. Without native bf16, it is twice as fast as Int8Linear."""
 
     TILE = 96  # as many as fit in AVX2's registers
-    MOST_ROWS = FEW_ROWS
+    MAX_ROWS = FEW_ROWS
     SUM_DTYPE = torch.float32
 
     def pack(self, lines: Tensor) -> Tensor:
@@ -136,8 +136,8 @@ def bags(tiles: int, count: int, inputs: int) -> tuple[Tensor, Tensor]:
 
 
 class CentredHead(nn.Module):
-    """GPT-2's logits all lie near -100, where bf16 can't tell them apart, so what they share is computed in fp32.
-    In int8 so are the outlier features: a few reach 200, and would magnify the weights' rounding as much."""
+    """GPT-2's logits are all near -100, where bf16 can't tell them apart, so their shared part is computed in fp32.
+    With int8, the outlier features are too: a few reach 200, and would magnify the weights' rounding errors."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, make: MakeLinear, outliers: Tensor | None) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Matmuls by the quicker of torch's two CPU libraries, for the chunked loss and the Python API."""
+"""Matmuls with the faster of torch's two CPU libraries, for the chunked loss and the Python API."""
 
 import functools
 from typing import Any
@@ -13,21 +13,21 @@ from steadygpt.device import cpu_name
 
 @functools.cache
 def blas_is_slow() -> bool:
-    """fp32 matmuls go to Intel's MKL, which keeps its best kernels from AMD's CPUs. oneDNN doesn't,
-    which pays where there is AVX-512."""
+    """torch sends fp32 matmuls to Intel's MKL, which doesn't use its best kernels on AMD's CPUs. If they have AVX-512,
+    oneDNN is faster."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return has_both and "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def product(x: Tensor, matrix: Tensor) -> Tensor:
-    """x @ matrixᵀ, by the quicker library."""
+    """x @ matrixᵀ, with the faster library."""
     if x.is_cpu and x.dtype == torch.float32 and x.numel() and blas_is_slow():
         return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
     return x @ matrix.T
 
 
 def matrix_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """gradᵀ x. oneDNN copies its first factor, so that is the narrower one."""
+    """gradᵀ x. oneDNN copies its first factor, so we pass the narrower one first."""
     grad, x = grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1))
     if x.size(1) < grad.size(1) and x.dtype == torch.float32 and blas_is_slow():
         return product(x.T, grad.T).T
@@ -46,8 +46,8 @@ class Product(torch.autograd.Function):
         return product(grad, matrix.T), matrix_gradient(grad, x) if ctx.needs_input_grad[1] else None
 
 
-class QuickProducts(TorchFunctionMode):
-    """While it is active, linear layers multiply in this dtype, by the quicker library. The model stays as it is.
+class FastMatmuls(TorchFunctionMode):
+    """While it is active, linear layers multiply in this dtype, with the faster library. The model stays as it is.
     Unlike autocast, this casts each weight only once in inference mode too, and leaves the head in fp32."""
 
     def __init__(self, dtype: torch.dtype, head: Tensor) -> None:

@@ -1,7 +1,9 @@
-"""The check of a model on its first real batch: which fast paths match it, whether it leaks, and its FLOPs.
+"""Checking a model on its first real batch: which fast paths match it, whether it can see the future, and its FLOPs.
 
-It runs on a stand-in with random weights, since a new model's zeros would hide both differences and leaks. It takes
-only parts of the batch, so it needs less memory than the step. It runs in fp32, where small differences show.
+The check uses a copy with random weights, since a new model's zeros would hide both differences and leaks. It runs in
+fp32, where small differences show. It uses only parts of the batch, so that it needs less memory than the step, and any
+other tensor shaped (B, T, ...) is cut in the same way. So it can't see what an edit does only later in a run or beyond
+32 tokens. It looks for leaks only in eval mode.
 """
 
 from __future__ import annotations
@@ -19,10 +21,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from steadygpt.data.loader import IGNORE, row_lengths
 from steadygpt.device import Device
-from steadygpt.fast.attention import Call, Kernel, QuickAttention, attend_with
+from steadygpt.fast.attention import Call, FastAttention, Kernel, attend_with
+from steadygpt.fast.checks import close, copy_with, random_copy
 from steadygpt.fast.compile import checkpoint_activations
 from steadygpt.fast.flops import Flops, count_flops
-from steadygpt.fast.stand_in import close, copy_with, stand_in
 
 if TYPE_CHECKING:
     from model import GPT
@@ -37,14 +39,14 @@ class Findings:
     flops: Flops | None = None
     leak: str = ""
     seconds: float = 0.0  # that the check took
-    work: int = 0  # the FLOPs of the model's calls in training, padding included, since the run last took them
+    work: int = 0  # the FLOPs of the model's calls in the current step, padding included
 
 
 class FirstBatch:
     def __init__(self, model: GPT, device: Device, block_size: int, recomputed: bool) -> None:
         """Make this before the model is wrapped or sharded, after which it can't be copied."""
         self.device, self.block_size, self.recomputed = device, block_size, recomputed
-        self.twin = stand_in(model, device.where)
+        self.clone = random_copy(model, device.where)
         self.learning = {name for name, p in model.named_parameters() if p.requires_grad}
         self.modules = dict(model.named_modules())
 
@@ -61,33 +63,33 @@ class FirstBatch:
         return self.arguments[2] is not None
 
     def on_part(self, index: Index) -> tuple[GPT, list[Any]]:
-        """A fresh stand-in in train mode, and its arguments for a part of the batch. It gets the model's public
-        attributes as they are now, and so what train.py has put there for this batch, such as a teacher's output."""
+        """Return a fresh copy in train mode, and its arguments for a part of the batch. The copy gets the model's
+        public attributes, since train.py may have stored something there for this batch, such as a teacher's output."""
 
         def cut(tensor: Tensor) -> Tensor:
             return tensor.detach()[index] if tensor.shape[:2] == self.targets.shape else tensor.detach().clone()
 
-        twin = copy_with(self.twin, lambda p: p.data, self.device.where)
-        copies: dict[int, Any] = {id(self.modules[name]): module for name, module in twin.named_modules()}
-        for name, module in twin.named_modules():
+        clone = copy_with(self.clone, lambda p: p.data, self.device.where)
+        copies: dict[int, Any] = {id(self.modules[name]): module for name, module in clone.named_modules()}
+        for name, module in clone.named_modules():
             own = {key: value for key, value in vars(self.modules[name]).items() if key[0] != "_"}
             own = {key: value for key, value in own.items() if key not in WRAPPERS}
             copies |= {id(leaf): cut(leaf) for leaf in tree_leaves(own) if isinstance(leaf, Tensor)}
             vars(module).update(copy.deepcopy(own, copies))
-        for name, p in twin.named_parameters():
+        for name, p in clone.named_parameters():
             p.requires_grad_(name in self.learning)
-        attend_with(twin, Forced())
+        attend_with(clone, ForcedAttention())
         self.device.seed(0)  # for dropout
-        return twin.train(), tree_map_only(Tensor, cut, list(self.arguments))
+        return clone.train(), tree_map_only(Tensor, cut, list(self.arguments))
 
     @functools.cached_property
     def windows(self) -> Index:
-        """From each of the two rows with the most targets, the tokens up to its last target."""
+        """The index of the last WINDOW tokens, up to the last target, in the two rows with the most targets."""
         rows = (self.targets != IGNORE).sum(1).argsort(descending=True, stable=True).repeat(2)[:2]
         length = min(WINDOW, self.targets.size(1))
         starts = (row_lengths(self.targets)[rows] - length).clamp(min=0)
         columns = starts[:, None] + torch.arange(length, device=rows.device)
-        if len(self.targets) == 1:  # the two must differ all the same
+        if len(self.targets) == 1:  # the row is used twice, so reverse the second to make them differ
             columns[1] = columns[1].flip(0)
         return rows[:, None], columns
 
@@ -97,28 +99,28 @@ class FirstBatch:
         """Each attention mask of an unpacked row. It has block_size tokens, since later batches may be longer."""
         rows, _ = self.windows
         columns = torch.arange(self.block_size, device=rows.device) % self.targets.size(1)
-        twin, (tokens, *_) = self.on_part((rows[:1], columns[None]))
-        attend_with(twin, attention := Forced())
-        twin.features(tokens)
+        clone, (tokens, *_) = self.on_part((rows[:1], columns[None]))
+        attend_with(clone, attention := ForcedAttention())
+        clone.features(tokens)
         return attention.masks
 
     def flops(self) -> Flops:
-        """Those of the logits are counted on a whole row. What the loss adds, such as another head, is counted on a
-        window, which takes less memory."""
+        """The FLOPs up to the logits are counted on a whole row. Any that the loss adds, such as another head's, are
+        counted on a short window, which takes less memory."""
         rows, columns = (part[:1] for part in self.windows)
-        twin, (tokens, _, *others) = self.on_part((rows[:, 0],))
-        of_logits = count_flops(twin, (tokens, None, *others))
-        twin, (tokens, targets, *others) = self.on_part((rows, columns))
-        with_loss, without = (count_flops(twin, (tokens, y, *others)).in_layers for y in (targets, None))
+        clone, (tokens, _, *others) = self.on_part((rows[:, 0],))
+        of_logits = count_flops(clone, (tokens, None, *others))
+        clone, (tokens, targets, *others) = self.on_part((rows, columns))
+        with_loss, without = (count_flops(clone, (tokens, y, *others)).in_layers for y in (targets, None))
         return Flops(of_logits.in_layers + with_loss - without, of_logits.per_key)
 
     def loss_and_gradients(self, install: Callable[[GPT], None]) -> tuple[Tensor, list[Tensor]]:
-        twin, arguments = self.on_part(self.windows)
+        clone, arguments = self.on_part(self.windows)
         arguments[1][1, :-1:2] = IGNORE  # later rows may have unequal numbers of targets
-        install(twin)
+        install(clone)
         if self.recomputed:
-            checkpoint_activations(twin)
-        learning = [p for p in twin.parameters() if p.requires_grad]
+            checkpoint_activations(clone)
+        learning = [p for p in clone.parameters() if p.requires_grad]
         gradients = {id(p): p.new_zeros(p.shape[:-1].numel() if p.ndim > 1 else p.numel()) for p in learning}
 
         def shrink(p: Any) -> None:
@@ -130,16 +132,18 @@ class FirstBatch:
         for p in learning:
             p.register_post_accumulate_grad_hook(shrink)
         with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
-            loss = twin(*arguments)
+            loss = clone(*arguments)
             loss.backward()
-        for module in twin.modules():  # a wrapper refers to its module, and that cycle would keep the weights in memory
+        for (
+            module
+        ) in clone.modules():  # a wrapper refers to its module, and that cycle would keep the weights in memory
             for name in WRAPPERS:
                 vars(module).pop(name, None)
         return loss.detach(), list(gradients.values())
 
     @functools.cached_property
     def plain(self) -> tuple[Tensor, list[Tensor]]:
-        return self.loss_and_gradients(lambda twin: None)
+        return self.loss_and_gradients(lambda clone: None)
 
     def matches(self, install: Callable[[GPT], None]) -> bool:
         """Whether the loss and each parameter's gradient are the plain ones, after `install` has added a fast path."""
@@ -151,39 +155,39 @@ class FirstBatch:
 
     def kernel_matches(self, kernel: Kernel) -> bool:
         suits_masks = not kernel.assumes or all(map(kernel.assumes, self.masks))
-        return suits_masks and self.matches(lambda twin: attend_with(twin, Forced(kernel)))
+        return suits_masks and self.matches(lambda clone: attend_with(clone, ForcedAttention(kernel)))
 
     @torch.no_grad()
     def loss_is_a_mean(self) -> bool:
         """A sum doubles when a row is repeated."""
         losses = []
         for copies in (1, 2):
-            twin, arguments = self.on_part(tuple(part[[0] * copies] for part in self.windows))
-            losses.append(twin.eval()(*arguments))
+            clone, arguments = self.on_part(tuple(part[[0] * copies] for part in self.windows))
+            losses.append(clone.eval()(*arguments))
         return bool(losses[0] > 0) and close(losses[1], losses[0], 1e-3)
 
     @torch.no_grad()
-    def moves(self, index: Index, packed: bool, changed: slice, watched: Tensor) -> bool:
-        """Whether other tokens in the `changed` columns move the logits of the `watched` ones."""
+    def logits_change(self, index: Index, packed: bool, changed: slice, watched: Tensor) -> bool:
+        """Whether changing the tokens in the `changed` columns changes the logits in the `watched` ones."""
         logits = []
         for shift in (0, 1):
-            twin, (tokens, _, _, *others) = self.on_part(index)
-            tokens[:, changed] = (tokens[:, changed] + shift) % twin.config.vocab_size
+            clone, (tokens, _, _, *others) = self.on_part(index)
+            tokens[:, changed] = (tokens[:, changed] + shift) % clone.config.vocab_size
             positions = torch.arange(tokens.size(1) // 2, device=tokens.device).repeat(1, 2) if packed else None
-            logits.append(twin.eval()(tokens, None, positions, *others)[0, watched])
+            logits.append(clone.eval()(tokens, None, positions, *others)[0, watched])
         return not all(close(after, before, 1e-4) for before, after in zip(*logits, strict=True))
 
     def find_leak(self, validates_packed: bool) -> str:
         rows, columns = (part[:1] for part in self.windows)
         scored = (self.targets[rows, columns][0, :-1] != IGNORE).nonzero()[:, 0]
         middle = (len(scored) + 1) // 2
-        for watched in (scored[:middle], scored[: middle + 1]):  # a leak within blocks can't end at both of these cuts
-            if len(watched) and self.moves((rows, columns), False, slice(int(watched[-1]) + 1, None), watched):
-                return "the model's logits depend on later tokens, so it can read the token that it is to predict."
+        for watched in (scored[:middle], scored[: middle + 1]):  # two cuts, as a blockwise leak may end at one of them
+            if len(watched) and self.logits_change((rows, columns), False, slice(int(watched[-1]) + 1, None), watched):
+                return "the model's logits depend on later tokens, so it can see the token that it should predict."
 
         half = torch.arange(columns.size(1) // 2, device=rows.device)  # the row's first tokens, as two documents
-        meets_packed_rows = (validates_packed or self.is_packed) and len(half) > 0
-        if meets_packed_rows and self.moves((rows, half.repeat(1, 2)), True, slice(len(half)), half + len(half)):
+        uses_packed_rows = (validates_packed or self.is_packed) and len(half) > 0
+        if uses_packed_rows and self.logits_change((rows, half.repeat(1, 2)), True, slice(len(half)), half + len(half)):
             return (
                 "in packed rows, the model's logits depend on the previous document. Reset whatever mixes tokens "
                 "where `positions` is 0, or ignore the documents with --batching=stream."
@@ -191,9 +195,9 @@ class FirstBatch:
         return ""
 
 
-class Forced(QuickAttention):
-    """Attends by one kernel wherever the mask allows it, whatever the shapes and the dtype; by default, plainly.
-    It has no dropout, which each kernel would draw in its own way."""
+class ForcedAttention(FastAttention):
+    """Uses the given kernel at any shape and dtype, as long as the mask allows it. With no kernel it uses torch's own.
+    Dropout is turned off, because each kernel would draw it differently."""
 
     def __init__(self, kernel: Kernel | None = None) -> None:
         self.kernel = kernel
@@ -204,4 +208,4 @@ class Forced(QuickAttention):
         call = call._replace(dropout=0.0)
         if self.kernel and (not self.kernel.assumes or self.kernel.assumes(call.mask)):
             return self.kernel.run(call)
-        return call.with_repeated_heads().plain()  # on CUDA, grouped heads would build all the scores
+        return call.with_repeated_heads().plain()  # on CUDA, grouped heads would need far more memory

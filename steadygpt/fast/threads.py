@@ -1,9 +1,10 @@
-"""How torch's CPU threads wait for each other: by spinning on a quiet machine, and asleep on a busy one.
+"""Making torch's CPU threads spin while they wait on a quiet machine, and sleep on a busy one.
 
-A thread that spins for a partner who has lost its core to another program makes small steps three times as slow. One
-that sleeps is slow to wake, which doubles them on a quiet machine. Neither changes how work is split, or any result.
-GNU OpenMP reads its policy once, but cuts its spinning short for as long as it has more threads than there are cores.
-So while other programs need our cores, a second team of threads is kept alive, with nothing to do.
+Spinning makes small steps three times as slow when another program has taken a thread's core. Sleeping makes them twice
+as slow on a quiet machine, because threads are slow to wake. Neither changes any result.
+
+GNU OpenMP reads its wait policy only once, but it stops spinning whenever it has more threads than there are cores. So
+while other programs are using our cores, we keep a second, idle team of OpenMP threads alive. This needs Linux.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from pathlib import Path
 import torch
 
 LOOK_EVERY = 0.2  # seconds
-SHORTAGE = 0.4  # of a core, which is more than the kernel's clock ticks can be off by
+SHORTAGE = 0.4  # how much of a core others must use. It is above the measurement's noise.
 
 
 def others_seconds() -> float:
@@ -31,25 +32,25 @@ def others_seconds() -> float:
     return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
-class Watch:
+class LoadMonitor:
     def __init__(self, spare_cores: int) -> None:
         self.spare_cores, self.ended = spare_cores, threading.Event()
 
-    def next_moment_is_busy(self) -> bool:
+    def measure_is_busy(self) -> bool:
         start, before = time.perf_counter(), others_seconds()
         if self.ended.wait(LOOK_EVERY):
             return False
         return (others_seconds() - before) / (time.perf_counter() - start) > self.spare_cores + SHORTAGE
 
-    def keep_a_team_while_busy(self) -> None:
+    def hold_idle_threads(self) -> None:
         torch.zeros(1 << 18)  # parallel work gives this thread a team, which ends with it
-        while self.next_moment_is_busy():
+        while self.measure_is_busy():
             pass
 
     def run(self) -> None:
         while not self.ended.is_set():
-            if self.next_moment_is_busy():
-                keeper = threading.Thread(target=self.keep_a_team_while_busy)
+            if self.measure_is_busy():
+                keeper = threading.Thread(target=self.hold_idle_threads)
                 keeper.start()
                 keeper.join()
 
@@ -59,11 +60,11 @@ def sharing_cores() -> Iterator[None]:
     if sys.platform != "linux" or torch.get_num_threads() == 1:
         yield
         return
-    watch = Watch(spare_cores=max(0, len(os.sched_getaffinity(0)) - torch.get_num_threads()))
-    watcher = threading.Thread(target=watch.run)
-    watcher.start()
+    monitor = LoadMonitor(spare_cores=max(0, len(os.sched_getaffinity(0)) - torch.get_num_threads()))
+    thread = threading.Thread(target=monitor.run)
+    thread.start()
     try:
         yield
     finally:
-        watch.ended.set()
-        watcher.join()
+        monitor.ended.set()
+        thread.join()

@@ -11,11 +11,11 @@ import torch
 
 from steadygpt.device import Device, current_gpu, keep_freed_memory
 from steadygpt.errors import notice_once
-from steadygpt.fast.attention import Kernel, QuickAttention, attend_with, candidates
-from steadygpt.fast.chunked_loss import centre_head, chunk_tokens, in_chunks, wants_chunks
+from steadygpt.fast.attention import FastAttention, Kernel, attend_with, candidates
+from steadygpt.fast.checks import check_fast_path, describe_error, without_tf32
+from steadygpt.fast.chunked_loss import centre_head, chunk_tokens, use_chunked_loss, wants_chunks
 from steadygpt.fast.compile import checkpoint_activations, compile_model
 from steadygpt.fast.self_check import Findings, FirstBatch
-from steadygpt.fast.stand_in import describe_error, passes, without_tf32
 from steadygpt.keys import Settings
 
 if TYPE_CHECKING:
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 
 def speed_up_evaluation(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> None:
-    """What assumes nothing about the model, and so needn't wait for the first training batch."""
+    """Add the fast paths that assume nothing about the model, and so don't need the first-batch check."""
     if pretrained and device.dtype != "float32":
         centre_head(model)
     if cfg.model.plain_path:
         return
     kernels = candidates(device, cfg.model.block_size, training=True)
-    attend_with(model, QuickAttention([kernel for kernel in kernels if not kernel.assumes]))
+    attend_with(model, FastAttention([kernel for kernel in kernels if not kernel.assumes]))
     if device.where.type == "cuda" and current_gpu().has_tf32:
         torch.set_float32_matmul_precision("high")
     if device.device == "cpu":
@@ -37,8 +37,8 @@ def speed_up_evaluation(model: GPT, cfg: Settings, device: Device, pretrained: b
 
 
 def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Findings:
-    """The model is checked, and gets the fast paths that match it, when it is first called in training. So the check
-    sees the very arguments and attributes that train.py gives it. The findings are filled in then."""
+    """Add a hook that checks the model when it is first called in training, and then adds the fast paths that match
+    it. Waiting lets the check see the real arguments from train.py. The returned Findings are filled in then."""
     findings, signature = Findings(), inspect.signature(type(model).forward)
     waiting = [FirstBatch(model, device, cfg.model.block_size, cfg.activation_checkpointing)]
     speed_up_evaluation(model, cfg, device, pretrained)
@@ -77,7 +77,7 @@ def check(model: GPT, batch: FirstBatch, arguments: Any, cfg: Settings, findings
                 'its gradient are far too small. Return a sum, as with reduction="sum".'
             )
         findings.flops = batch.flops()
-    except Exception as error:  # an edited model can trip the check in any way
+    except Exception as error:  # an edited model can break the check in any way
         notice_once(
             f"warning: the model can't be checked on a part of its first batch ({describe_error(error)}). "
             "It runs without fast paths, a leak may go unnoticed, and its FLOPs aren't counted."
@@ -90,15 +90,15 @@ def check(model: GPT, batch: FirstBatch, arguments: Any, cfg: Settings, findings
 def add_fast_paths(model: GPT, batch: FirstBatch, cfg: Settings) -> None:
     device, kernels = batch.device, []
     for kernel in candidates(device, cfg.model.block_size, training=True, compiled=cfg.compile, packed=batch.is_packed):
-        if passes(kernel.name, functools.partial(batch.kernel_matches, kernel), device):
+        if check_fast_path(kernel.name, functools.partial(batch.kernel_matches, kernel), device):
             kernels.append(only_in_training(kernel) if kernel.assumes else kernel)
-    attend_with(model, QuickAttention(kernels))
+    attend_with(model, FastAttention(kernels))
 
-    row_by_row = functools.partial(in_chunks, tokens=1, dtype=device.dtype)
-    if wants_chunks(model) and passes("the chunked loss", lambda: batch.matches(row_by_row), device):
-        in_chunks(model, chunk_tokens(device.where), device.dtype)
+    row_by_row = functools.partial(use_chunked_loss, tokens=1, dtype=device.dtype)
+    if wants_chunks(model) and check_fast_path("the chunked loss", lambda: batch.matches(row_by_row), device):
+        use_chunked_loss(model, chunk_tokens(device.where), device.dtype)
 
 
 def only_in_training(kernel: Kernel) -> Kernel:
-    """So an evaluation rounds alike, whether or not a step of this command has come before it."""
+    """Keep a kernel out of evaluations, so that they round the same before and after the first-batch check."""
     return kernel._replace(applies=lambda call: torch.is_grad_enabled() and kernel.applies(call))

@@ -1,4 +1,4 @@
-"""AdamW on torch's fused kernel, which can skip a step without asking the host."""
+"""AdamW on torch's fused kernel, which can skip a step without a GPU sync."""
 
 from collections.abc import Iterable
 
@@ -7,20 +7,20 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from steadygpt.distributed import local
-from steadygpt.optim.step import Group, OnDevice
+from steadygpt.optim.step import DeviceOptimizer, Group
 
 
-class AdamW(OnDevice):
+class AdamW(DeviceOptimizer):
     def __init__(self, groups: Iterable[Group], betas: tuple[float, float], fused: bool = True) -> None:
         super().__init__(groups, betas=betas, eps=1e-8)
         self.fused = fused and not any(p.is_mps for p in self.state)
 
     def new_state(self, p: Tensor) -> dict[str, Tensor]:
-        # `updates` is for bias correction alone: a float32 stops counting at 2^24, long after that has reached 1.
+        # `updates` is a float32 and stops counting at 2^24. It is only used for bias correction, which is 1 by then.
         return {"mean": torch.zeros_like(p), "square": torch.zeros_like(p), "updates": torch.zeros((), device=p.device)}
 
     def update(self, group: Group, params: list[Tensor], ok: Tensor) -> None:
-        if not (self.fused or ok):  # only the fused kernel can skip without asking the host
+        if not (self.fused or ok):  # only the fused kernel can skip a step without a GPU sync
             return
         adamw(
             params=[local(p) for p in params],

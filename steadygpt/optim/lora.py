@@ -1,4 +1,7 @@
-"""Low-rank adapters: W x + B A x, in which only A and B learn. Some tokens' rows of the two tables may learn too."""
+"""LoRA (https://arxiv.org/abs/2106.09685): a linear layer becomes W x + B A x, and only A and B are trained.
+
+Some tokens' rows of the embedding and the head can be trained too, for tokens that the base model has never seen.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,10 @@ from torch.nn import functional as F
 if TYPE_CHECKING:
     from model import GPT
 
-LEARNT_IDS = "embed.lora_ids"  # among the weights, the tokens whose rows learn
+LEARNT_IDS = "embed.lora_ids"  # the state dict's key for the ids of those tokens
 
 
-class Adapted(nn.Module):
+class LoRALinear(nn.Module):
     def __init__(self, linear: nn.Linear, rank: int) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias
@@ -27,17 +30,17 @@ class Adapted(nn.Module):
 
 
 def add_adapters(model: GPT, rank: int, token_ids: Sequence[int] = ()) -> None:
-    """Freeze the model, and adapt every linear layer in its blocks. `token_ids` are tokens that it may not know yet."""
+    """Freeze the model, and adapt every linear layer in its blocks. The rows of `token_ids` are trained too."""
     model.requires_grad_(False)
     for name, module in list(model.blocks.named_modules()):
         if isinstance(module, nn.Linear):
-            model.blocks.set_submodule(name, Adapted(module, rank))
+            model.blocks.set_submodule(name, LoRALinear(module, rank))
     if token_ids:
         adapt_rows(model, torch.tensor(token_ids, device=model.embed.weight.device))
 
 
 def adapt_rows(model: GPT, ids: Tensor) -> None:
-    """Learn what to add to these tokens' rows. Training the whole tables would take far more memory."""
+    """Learn an offset for each of these tokens' rows. Training the whole tables would take far more memory."""
     embed, head = model.embed, model.head
     embed.lora_rows = nn.Parameter(embed.weight.new_zeros(len(ids), embed.weight.size(1)))
     head.lora_rows = embed.lora_rows if head.weight is embed.weight else nn.Parameter(torch.zeros_like(embed.lora_rows))
@@ -56,7 +59,7 @@ def add_to_logits(head: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
 
 
 def merge_adapters(weights: dict[str, Tensor]) -> None:
-    """The tensors aren't changed in place, since layers may share them."""
+    """Fold the adapters into a state dict's weights. It makes new tensors, since layers may share the old ones."""
     for layer in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
         b, a = weights.pop(f"{layer}.lora_b"), weights.pop(f"{layer}.lora_a")
         weights[f"{layer}.weight"] = weights[f"{layer}.weight"].addmm(b, a)

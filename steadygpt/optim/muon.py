@@ -1,4 +1,9 @@
-"""Muon: momentum, orthogonalised. Matrices of one shape are batched together, and shared out between ranks."""
+"""Muon, an optimizer for weight matrices: https://kellerjordan.github.io/posts/muon/.
+
+It is SGD with Nesterov momentum, except that each matrix's update is orthogonalised first. A raw gradient is dominated
+by a few directions, and setting all its singular values near 1 lets the others learn as fast.
+Matrices of the same shape are processed as one batch, which is divided between the ranks.
+"""
 
 import math
 from collections import defaultdict
@@ -11,13 +16,13 @@ from torch.nn import functional as F
 
 from steadygpt.distributed import World, is_sharded, local
 from steadygpt.errors import BadInput
-from steadygpt.optim.step import Group, OnDevice
+from steadygpt.optim.step import DeviceOptimizer, Group
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Push the singular values of each matrix in (n, rows, columns) towards 1: five Newton-Schulz steps.
-    Their products are in `dtype`. Even fp16 will do, since after the division no number is far above 1."""
-    a, b, c = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients, with the steepest rise from zero
+    """Push the singular values of each matrix in (n, rows, columns) towards 1, with five Newton-Schulz iterations.
+    The matmuls run in `dtype`. Even fp16 is safe, because no value is far above 1 after normalising."""
+    a, b, c = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients, which raise small singular values fastest
     tall = matrices.size(1) > matrices.size(2)
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     x = x.to(dtype or x.dtype)
@@ -29,7 +34,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def orthogonalize_replicas(matrices: Tensor, rank: int, ranks: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Under DDP every rank holds every matrix. Each does its share, and all gather the results."""
+    """Under DDP every rank holds every matrix. Each orthogonalises some, and they all-gather the results."""
     share = math.ceil(len(matrices) / ranks)
     padded = F.pad(matrices, (0, 0, 0, 0, 0, share * ranks - len(matrices)))
     mine = orthogonalize(padded[rank * share : (rank + 1) * share], dtype).contiguous()
@@ -38,7 +43,8 @@ def orthogonalize_replicas(matrices: Tensor, rank: int, ranks: int, dtype: torch
 
 
 def orthogonalize_shards(shards: Tensor, rows: int, ranks: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Under FSDP every rank holds some rows of every matrix. Trade them for whole matrices, and back."""
+    """Under FSDP every rank holds some rows of every matrix. An all-to-all gives each rank some whole matrices
+    to orthogonalise, and a second one returns the rows."""
     n, my_rows, columns = shards.shape
     share, height = math.ceil(n / ranks), math.ceil(rows / ranks)
     outgoing = F.pad(shards, (0, 0, 0, height - my_rows, 0, share * ranks - n))  # zero rows stay zero
@@ -60,8 +66,8 @@ def block_matrices(blocks: nn.Module) -> set[Tensor]:
     return {p for module in blocks.modules() for p in module.parameters(recurse=False) if is_matrix(module, p)}
 
 
-class Muon(OnDevice):
-    """Momentum, orthogonalised. `dtype` is the run's, and that of the matmuls."""
+class Muon(DeviceOptimizer):
+    """`dtype` is the run's dtype, which the Newton-Schulz matmuls use."""
 
     def __init__(self, groups: Iterable[Group], world: World, dtype: torch.dtype, momentum: float = 0.9) -> None:
         super().__init__(groups, momentum=momentum)
@@ -77,10 +83,10 @@ class Muon(OnDevice):
         by_shape = defaultdict(list)
         for p in params:
             by_shape[p.shape].append(p)
-        for alike in by_shape.values():
-            self.update_alike(group, alike, ok)
+        for same_shape in by_shape.values():
+            self.update_same_shape(group, same_shape, ok)
 
-    def update_alike(self, group: Group, params: list[Tensor], ok: Tensor) -> None:
+    def update_same_shape(self, group: Group, params: list[Tensor], ok: Tensor) -> None:
         first = params[0]
         rows, columns = first.shape[-2:]
         stack = local(first).new_empty((len(params), *local(first).shape), dtype=self.stack_dtype)
@@ -88,7 +94,7 @@ class Muon(OnDevice):
         for slot, p in zip(stack, params, strict=True):
             grad = local(p.grad).nan_to_num_(0, 0, 0)
             momentum = local(self.state[p]["momentum"]).lerp_(grad, share)
-            slot.copy_(grad.lerp(momentum, group["momentum"]))  # Nesterov's look ahead
+            slot.copy_(grad.lerp(momentum, group["momentum"]))  # Nesterov momentum
         matrices = stack.flatten(0, -3)  # each expert of a stack counts as a matrix
         if is_sharded(first) and first.ndim == 2:
             updates = orthogonalize_shards(matrices, rows, self.world.size, self.dtype)

@@ -1,7 +1,7 @@
-"""RMSprop for the n-gram table, of which a step uses few rows.
+"""RMSprop for the n-gram table. Each step uses only a few of the table's rows.
 
-It has no momentum, and one squared-gradient average for each row. So, but for weight decay, a row without a gradient
-doesn't change. A sparse gradient then gives the same update as a dense one, at a cost that doesn't grow with the table.
+It has no momentum, and one squared-gradient average for each row. So a row without a gradient only gets weight
+decay. A sparse gradient then gives the same update as a dense one, at a cost that doesn't grow with the table.
 """
 
 from collections.abc import Iterable
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from steadygpt.distributed import local
-from steadygpt.optim.step import Group, OnDevice
+from steadygpt.optim.step import DeviceOptimizer, Group
 
 
-class RowRMSprop(OnDevice):
+class RowRMSprop(DeviceOptimizer):
     def __init__(self, groups: Iterable[Group], beta: float) -> None:
         super().__init__(groups, beta=beta, eps=1e-8)
 

@@ -1,7 +1,8 @@
-"""Several optimizers as one, with loss scaling for fp16, clipping, and a step that is skipped if it isn't finite.
+"""GuardedOptimizer runs several optimizers as one. It adds fp16 loss scaling and gradient clipping, and skips any step
+whose loss or gradient isn't finite.
 
-Every decision is made on the device, so with Muon and AdamW a step never waits for the host. Those two are no
-torch.optim.Optimizer, because building one imports the compiler: two seconds of every start.
+The decision to skip is made on the device, so a step with our own optimizers needs no GPU sync. They don't subclass
+torch.optim.Optimizer, because constructing one imports the compiler, which adds two seconds to every start.
 """
 
 from __future__ import annotations
@@ -26,7 +27,9 @@ MAX_SKIPS = 5  # non-finite steps in a row that end a run
 GROWTH_INTERVAL = 1000  # good fp16 steps before the loss scale doubles
 
 
-class OnDevice:
+class DeviceOptimizer:
+    """The base class of our own optimizers."""
+
     def __init__(self, groups: Iterable[Group], **defaults: Any) -> None:
         self.param_groups = [defaults | group for group in groups]
         # Under FSDP each tensor is sharded like its parameter.
@@ -39,7 +42,7 @@ class OnDevice:
         raise NotImplementedError
 
     def step(self, ok: Tensor) -> None:
-        """Unless `ok`, a boolean on the device, neither the weights nor the state may change."""
+        """`ok` is a boolean on the device. If it is false, neither the weights nor the state may change."""
         for group in self.param_groups:
             if params := [p for p in group["params"] if p.grad is not None]:
                 self.update(group, params, ok)
@@ -52,13 +55,16 @@ class OnDevice:
             state.update({key: saved[f"{names[p]}/{key}"] for key in state})
 
 
-Optimizer = OnDevice | torch.optim.Optimizer
+Optimizer = DeviceOptimizer | torch.optim.Optimizer
 
 
-class FromTorch:
+class TorchOptimizer:
+    """Adapts a fork's torch.optim.Optimizer. It syncs with the GPU once a step, and can't take a closure, as LBFGS
+    would need."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, label: str, world: World) -> None:
         self.optimizer, self.label, self.world = optimizer, label, world
-        self.params = [p for group in optimizer.param_groups for p in group["params"]]  # as torch numbers them
+        self.params = [p for group in optimizer.param_groups for p in group["params"]]  # in torch's order
         self.first_groups = copy.deepcopy(optimizer.state_dict()["param_groups"])
 
     @property
@@ -72,7 +78,7 @@ class FromTorch:
     def saved(self, names: Mapping[Tensor, str]) -> dict[str, Any]:
         saved = self.optimizer.state_dict()
         state = {names[self.params[number]]: value for number, value in saved["state"].items()}
-        groups = [changed(now, first) for now, first in zip(saved["param_groups"], self.first_groups, strict=True)]
+        groups = [changed_keys(now, first) for now, first in zip(saved["param_groups"], self.first_groups, strict=True)]
         return {self.label: saved | {"state": state, "param_groups": groups}}
 
     def restore(self, saved: Mapping[str, Any], names: Mapping[Tensor, str]) -> None:
@@ -80,21 +86,21 @@ class FromTorch:
         state = {numbers[name]: value for name, value in own["state"].items()}
         groups = [first | now for first, now in zip(self.first_groups, own["param_groups"], strict=True)]
         self.optimizer.load_state_dict(own | {"state": state, "param_groups": groups})
-        # That has cast each tensor to its parameter's type, and has sharded none.
+        # load_state_dict casts each tensor to its parameter's dtype, and doesn't shard it. So set them again.
         for number, values in state.items():
             p = self.params[number]
             for key, value in values.items():
                 if isinstance(value, Tensor) and key != "step":
-                    self.optimizer.state[p][key] = self.beside(p, value)
+                    self.optimizer.state[p][key] = self.place_like(p, value)
 
-    def beside(self, p: Tensor, value: Tensor) -> Tensor:
+    def place_like(self, p: Tensor, value: Tensor) -> Tensor:
         if is_sharded(p) and not is_sharded(value) and value.shape == p.shape:
             return self.world.fill(torch.empty_like(p, dtype=value.dtype), value)
         return value.to(p.device)
 
 
-def changed(now: Group, first: Group) -> Group:
-    """Some optimizers keep state in their groups. What they leave alone is a setting, which a resume may change."""
+def changed_keys(now: Group, first: Group) -> Group:
+    """The entries that an optimizer has changed in its group are state. The rest are settings, and aren't saved."""
     return {
         key: value
         for key, value in now.items()
@@ -106,7 +112,7 @@ class GuardedOptimizer:
     def __init__(self, model: GPT, optimizers: Optimizer | Iterable[Optimizer], cfg: Settings, world: World) -> None:
         self.model, self.world = model, world
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        self.optimizers: list[OnDevice | FromTorch] = []
+        self.optimizers: list[DeviceOptimizer | TorchOptimizer] = []
         self.kinds: list[str] = []  # the optimizer of each group
         for number, optimizer in enumerate([optimizers] if isinstance(optimizers, Optimizer) else optimizers):
             kind = type(optimizer).__name__
@@ -114,10 +120,10 @@ class GuardedOptimizer:
             for group in optimizer.param_groups:
                 group.setdefault("lr_scale", float(group.get("lr", cfg.learning_rate)) / cfg.learning_rate)
                 group["lr"] = cfg.learning_rate * group["lr_scale"]
-            if isinstance(optimizer, OnDevice):
+            if isinstance(optimizer, DeviceOptimizer):
                 self.optimizers.append(optimizer)
             else:
-                self.optimizers.append(FromTorch(optimizer, f"{kind}.{number}", world))
+                self.optimizers.append(TorchOptimizer(optimizer, f"{kind}.{number}", world))
         self.params = [p for group in self.param_groups for p in group["params"]]
         self.check_param_groups()
         self.frozen = self.names.keys() - set(self.params)
@@ -126,8 +132,8 @@ class GuardedOptimizer:
         self.counts = {key: torch.zeros((), dtype=torch.int64, device=device) for key in ("skipped", "streak", "clean")}
         self.counts["loss_scale"] = torch.ones((), device=device)
         self.reset_scale()
-        self.reported = 0  # skips that the user has been told of
-        self.begun = 0  # updates that this process has begun
+        self.reported = 0  # skipped steps that the user has been warned about
+        self.steps_started = 0  # calls of step() in this process, even one that raised an error
 
     @property
     def param_groups(self) -> list[Group]:
@@ -145,11 +151,11 @@ class GuardedOptimizer:
                 )
 
     def describe(self) -> str:
-        """A line for each parameter group, as the optimizers have it."""
+        """One line for each parameter group, with its size, optimizer and learning rate."""
         lines = []
         for kind, group in zip(self.kinds, self.param_groups, strict=True):
             if count := sum(p.numel() for p in group["params"]):
-                rates = f"peak learning rate {group['lr']:.3g}, decay {group.get('weight_decay', 0):.3g}"
+                rates = f"peak learning rate {group['lr']:.3g}, weight decay {group.get('weight_decay', 0):.3g}"
                 lines.append(f"  {group.get('name', 'group'):<9} {count:>13,} parameters: {kind}, {rates}")
         return "\n".join(lines)
 
@@ -157,11 +163,11 @@ class GuardedOptimizer:
         self.counts["loss_scale"].fill_(2.0**16 if self.scales_loss else 1.0)
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss to call backward() on: magnified in fp16, so that small gradients survive."""
+        """The loss to call backward() on. In fp16 it is scaled up, so that small gradients don't underflow."""
         return loss * self.counts["loss_scale"] if self.scales_loss else loss
 
     def gradients(self) -> list[Tensor]:
-        """Under FSDP, this process's shards. Of a sparse gradient, the rows that it has."""
+        """All gradients as dense tensors: this process's shards under FSDP, and the values of a sparse gradient."""
         gradients = []
         for p in self.names:
             if p.grad is not None and p.grad.is_sparse:
@@ -176,7 +182,7 @@ class GuardedOptimizer:
             torch._foreach_div_(self.gradients(), self.counts["loss_scale"])
 
     def clip_gradients(self, max_norm: float) -> Tensor:
-        """Returns their norm before clipping. A `max_norm` of 0 only measures it."""
+        """Return the gradient norm before clipping. A `max_norm` of 0 only measures it."""
         gradients = self.gradients()
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
         if self.world.sharded:
@@ -190,10 +196,13 @@ class GuardedOptimizer:
         """Update the weights, unless the loss or the gradient isn't finite. A step without targets is skipped too:
         momentum and weight decay alone must not move the weights."""
         if thawed := [self.names[p] for p in self.frozen if p.grad is not None]:
-            raise BadInput(f"{thawed[0]} was frozen when the groups were made, so nothing trains it. Freeze it later.")
-        if not self.begun:
+            raise BadInput(
+                f"{thawed[0]} was frozen when the optimizers were made, so none of them trains it. "
+                "Freeze it after make_optimizers."
+            )
+        if not self.steps_started:
             self.warn_about_unused_terms()
-        self.begun += 1
+        self.steps_started += 1
         is_finite = (loss + grad_norm).isfinite()
         for optimizer in self.optimizers:
             optimizer.step(is_finite & has_targets)
@@ -213,13 +222,13 @@ class GuardedOptimizer:
 
     def count(self, ok: Tensor, loss_ok: Tensor) -> None:
         counts, diverged = self.counts, ~ok
-        if self.scales_loss:  # an overflow that a lower scale may cure is routine, and no divergence
+        if self.scales_loss:  # an fp16 overflow is routine while the loss scale can still be lowered
             diverged &= ~loss_ok | (counts["loss_scale"] <= 1)
             counts["clean"].add_(1).mul_(ok)
             change = torch.where(ok, 1.0 + (counts["clean"] % GROWTH_INTERVAL == 0), 0.5)
             counts["loss_scale"].mul_(change).clamp_(1, 2.0**24)
         counts["skipped"].add_(diverged)
-        # A streak that reaches the limit stays there until the host comes to read it.
+        # A good step resets the streak, unless it has reached the limit, which check() must still see.
         counts["streak"].add_(diverged).mul_(diverged | (counts["streak"] >= MAX_SKIPS))
 
     def check(self, step: int) -> None:
@@ -240,7 +249,7 @@ class GuardedOptimizer:
 
     @torch.no_grad()
     def check_replicas(self, step: int) -> None:
-        """DDP relies on every process making the same update. Different machines may round differently."""
+        """DDP relies on every process making the same update. The tolerance allows for rounding differences."""
         sums = torch.stack([p.sum() for p in self.params]).cpu()
         tolerance = 1e-4 * torch.stack(torch._foreach_norm(self.params)).cpu()
         differs = ((sums - self.world.gather(sums)[0]).abs() > tolerance).any()

@@ -1,8 +1,9 @@
 """Fitting a run's length to its --minutes, from the speed of its own steps.
 
 The learning rate is constant until its decay begins, so until then max_iters can change without affecting any step.
-The clock corrects it after each one. When the decay begins the length is fixed, and the run is the same, bit for bit,
-as one that had that length from the start.
+The clock adjusts it after each step. When the decay begins the length is fixed, and the run is the same, bit for bit,
+as one that had that length from the start. So a run ends early or late if the machine's speed changes during the
+decay: dropping steps to catch up would make resuming inexact.
 """
 
 import math
@@ -15,25 +16,25 @@ from steadygpt.errors import notice
 from steadygpt.keys import Settings
 
 Recipe = TypeVar("Recipe", bound=Settings)
-MAX_FINAL_EVAL_SHARE = 0.25  # of the time. Without a limit, a few very slow steps would leave no time for any more.
+MAX_FINAL_EVAL_SHARE = 0.25  # of the time. Without this limit, a few very slow steps would end the run early.
 
 
 @dataclass
 class Clock:
-    deadline: float  # for the last evaluation to be over, on time.perf_counter's clock
+    deadline: float  # when the last evaluation should end, on time.perf_counter's clock
     final_eval_steps: float  # what that evaluation costs, in steps
-    most_steps: int  # at which the run reaches its limit on epochs
+    max_steps: int  # at which the run reaches its limit on epochs
     decay_follows_length: bool  # false if the user has set lr_decay_iters
     world: World
     step_ends: list[float] = field(default_factory=list)
 
     def adjust(self, cfg: Recipe, step: int) -> Recipe:
-        """The settings with the length that fits the time, now that `step` updates are done."""
+        """Return `cfg` with the max_iters that fits the remaining time, now that `step` updates are done."""
         self.step_ends.append(time.perf_counter())
         if len(self.step_ends) < 2 or self.is_fixed(cfg, step - 1):  # the first step is slow, and isn't timed
             return cfg
         steps_left = self.world.min(int(self.steps_left(cfg)))[0]
-        length = max(self.shortest_length(cfg, step), min(step + steps_left, self.most_steps))
+        length = max(self.shortest_length(cfg, step), min(step + steps_left, self.max_steps))
         lr_decay_iters = length if self.decay_follows_length else cfg.lr_decay_iters
         return replace(cfg, max_iters=length, lr_decay_iters=lr_decay_iters)
 
@@ -55,7 +56,7 @@ class Clock:
         return cfg.decay_fraction if cfg.decay_lr and self.decay_follows_length else 0
 
     def shortest_length(self, cfg: Settings, step: int) -> int:
-        """In any shorter run, the decay would have begun before the last update."""
+        """The smallest max_iters for which the decay would not have begun yet."""
         constant_steps = step - 1 - cfg.warmup_iters
         if constant_steps <= 0:
             return step
@@ -73,5 +74,5 @@ class Clock:
         spare_seconds = (step + self.steps_left(cfg) - cfg.max_iters) * self.step_seconds(cfg)
         if spare_seconds < -0.1 * 60 * cfg.minutes:
             notice(f"warning: the run will end about {-spare_seconds:,.0f} s late. It needs more --minutes.")
-        elif spare_seconds > 0.1 * 60 * cfg.minutes and cfg.max_iters == self.most_steps:
+        elif spare_seconds > 0.1 * 60 * cfg.minutes and cfg.max_iters == self.max_steps:
             notice("It will finish early, since more epochs would only memorise this text.")

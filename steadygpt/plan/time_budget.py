@@ -1,7 +1,16 @@
-"""The rules by which --minutes chooses the keys that weren't asked for. docs/minutes.md says how they were fitted.
+"""The rules by which --minutes chooses the keys that the user left unset.
 
-One number drives them: the scale, which is 1 for a quarter of a minute on two CPU cores. The number of steps is only
-estimated here. clock.py corrects it while the run trains.
+They all follow from one number, the scale: the compute available, where 1 is 15 seconds on two CPU cores. The number of
+steps is only estimated here, and clock.py adjusts it during training. With arch=modern, the rules give:
+
+    time                      n_layer  n_embd  block_size  tokens per step  vocabulary
+    15 s on two cores         1        128     64          1,536            2,048
+    5 minutes on two cores    4        128     256         3,584            2,048
+    an hour at 250 TFLOP/s    15       896     2,048       78,848           16,384
+
+They were fitted by eye to about 400 single-seed runs of 5 s to a minute, on Tiny Shakespeare and Python's standard
+library, and to six runs of five minutes. speedrun's were fitted to about 70 runs of 20 s to two minutes. Beyond that
+they are extrapolated, with exponents chosen so that an hour on a large GPU gives about GPT-2's proportions.
 """
 
 import math
@@ -10,12 +19,12 @@ from typing import Any
 
 from steadygpt.cli import keys_of
 from steadygpt.keys import Settings
-from steadygpt.plan.speed import FORWARD_SHARE, START_UP_SECONDS, estimate_step_seconds
+from steadygpt.plan.estimates import FORWARD_SHARE, START_UP_SECONDS, estimate_step_seconds
 from steadygpt.settings import Facts, count_steps_per_epoch, grow_to_fit_chats, resolve
 
 UNIT_FLOPS = 1.8e12  # at a scale of 1: the seconds allowed, times the measured speed
 BYTES_READ, READING_POWER = 1.8e6, 0.55  # a run reads about BYTES_READ × scale ** READING_POWER bytes of text
-PLANNED_EPOCHS = 5  # a model is no larger than one that would have the time for this many
+PLANNED_EPOCHS = 5  # the scale is capped where a run would read its text this many times
 MAX_VOCABULARY, BYTES_PER_ID = 32768, 250  # a BPE has at most one id for that many bytes of text
 BYTES_PER_NGRAM_ROW = 32  # speedrun's table has a row for that many bytes that the run reads
 MAX_BATCH_TOKENS = 1 << 14  # in one forward pass, which bounds the memory
@@ -25,7 +34,7 @@ DECAY_FRACTION = 0.2  # a shorter decay makes a run more punctual, and a longer 
 
 
 def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
-    """The keys to add to `asked`. Like resolve(), it depends on nothing but its arguments."""
+    """Return the keys to add to `asked`. Like resolve(), this is a pure function."""
     unset = keys_of(*facts.groups).keys() - asked.keys()
     chosen: dict[str, Any] = {}
 
@@ -49,9 +58,9 @@ def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
     step_seconds = estimate_step_seconds(cfg, facts)
     if plans_length(asked):
         in_time = int((60 * asked["minutes"] - START_UP_SECONDS) / step_seconds)
-        cfg = choose(max_iters=min(max(4, in_time), most_steps(cfg, facts)))  # the clock needs a few steps to time
-        # Whatever else follows the length is chosen now, since the length will change. A cosine decays from the end
-        # of its warm-up, so only that is left for timing its steps.
+        cfg = choose(max_iters=min(max(4, in_time), max_steps(cfg, facts)))  # the clock needs a few steps to time
+        # Fix the keys whose defaults depend on max_iters, because the clock will change it. A cosine schedule starts
+        # to decay right after its warm-up, so the clock can time only the warm-up.
         decay_fraction = DECAY_FRACTION if cfg.schedule == "linear" else cfg.decay_fraction
         cfg = choose(warmup_iters=cfg.max_iters // 20, decay_fraction=decay_fraction)
 
@@ -71,7 +80,7 @@ def chooses_model(asked: Mapping[str, Any], facts: Facts) -> bool:
 
 
 def is_speedrun(asked: Mapping[str, Any]) -> bool:
-    """It gets a deeper, narrower model, a longer context and a smaller BPE, which did better on code."""
+    """speedrun gets a deeper, narrower model, a longer context and a smaller BPE, which did better on code."""
     return asked.get("arch") == "speedrun"
 
 
@@ -86,13 +95,13 @@ def max_epochs(cfg: Settings, pretrained: bool) -> int:
     return 6 if cfg.model.arch == "speedrun" else 9
 
 
-def most_steps(cfg: Settings, facts: Facts) -> int:
+def max_steps(cfg: Settings, facts: Facts) -> int:
     steps = math.ceil(max_epochs(cfg, bool(facts.base_model)) * count_steps_per_epoch(cfg, facts))
     return steps if facts.base_model else max(20, steps)
 
 
 def find_scale(asked: Mapping[str, Any], facts: Facts, text_bytes: float) -> float:
-    """The time sets it, until a larger model would only memorise the text."""
+    """The scale grows with the time, up to the point where a larger model would only memorise the text."""
     by_time = 60 * asked["minutes"] * facts.speed / UNIT_FLOPS
     by_text = (PLANNED_EPOCHS * max(1, text_bytes) / BYTES_READ) ** (1 / READING_POWER)
     return min(by_time, by_text)
@@ -108,8 +117,8 @@ def enough_text(asked: Mapping[str, Any], facts: Facts) -> float:
 
 
 def choose_tokenizer(asked: Mapping[str, Any], facts: Facts, text_bytes: float) -> str:
-    """It comes before plan(), whose facts need the tokens. Longer tokens get through more text, but rare ones are
-    only memorised."""
+    """This runs before plan(), which needs the tokenized data. A larger vocabulary covers more text in each step, but
+    its rare tokens are only memorised."""
     scale = find_scale(asked, facts, text_bytes)
     size = min(16 * ideal_width(scale), text_bytes / BYTES_PER_ID)
     if is_speedrun(asked) or (bytes_read(scale) > text_bytes and depth(scale) > 2):
@@ -118,7 +127,7 @@ def choose_tokenizer(asked: Mapping[str, Any], facts: Facts, text_bytes: float) 
 
 
 def depth(scale: float) -> int:
-    """A short run learns little more than which token follows which, for which one layer will do."""
+    """A short run learns little more than which token follows which, and one layer is enough for that."""
     return 1 + int(math.log(max(1, scale), 2.5))
 
 

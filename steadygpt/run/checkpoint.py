@@ -1,4 +1,4 @@
-"""The checkpoint format: finding, checking and reading a run's checkpoints. docs/reliability.md describes it."""
+"""The checkpoint format: finding, checking and reading a run's checkpoints. docs/reference.md describes it."""
 
 import contextlib
 import json
@@ -18,12 +18,12 @@ from steadygpt.data.tokenizer import Tokenizer, load_tokenizer
 from steadygpt.distributed import World, local
 from steadygpt.errors import BadInput, notice
 from steadygpt.run.progress import History, Progress
-from steadygpt.run.state import Extras, State, put_together, read_state, take_apart, write_state
+from steadygpt.run.state import Extras, State, flatten_state, read_state, unflatten_state, write_state
 
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
 MODEL, OPTIMIZER, EXTRA = "model.safetensors", "optimizer.safetensors", "extra.safetensors"
-FROZEN = "frozen.safetensors"  # beside adapters, the rest of MODEL. A run's checkpoints are links to one such file.
-FILES = (MANIFEST, MODEL, FROZEN, OPTIMIZER, EXTRA, TOKENIZER)  # EXTRA only if train.py keeps more state
+FROZEN = "frozen.safetensors"  # under LoRA, the frozen weights. All of a run's checkpoints hard-link to one copy.
+FILES = (MANIFEST, MODEL, FROZEN, OPTIMIZER, EXTRA, TOKENIZER)  # EXTRA exists only if a fork saves more state
 OWN_FILES = {"model": MODEL, "optimizer": OPTIMIZER}  # the entries of train.py's state that don't go into EXTRA
 
 
@@ -54,7 +54,7 @@ class Checkpoint:
 
     @property
     def finished(self) -> bool:
-        """Whether the run ended here, as its length then stood."""
+        """Whether the run had reached its max_iters here, even if it was extended later."""
         return self.progress.step >= self.manifest["settings"]["max_iters"]
 
     def tokenizer(self) -> Tokenizer:
@@ -64,7 +64,7 @@ class Checkpoint:
     def code(self) -> Path:
         return self.folder.parent.parent / "code" / self.manifest["code"]["copy"]
 
-    def misfit(self, detail: object) -> BadInput:
+    def mismatch_error(self, detail: object) -> BadInput:
         return BadInput(
             f"{self.folder} no longer fits model.py or train.py: {' '.join(str(detail).split())[:300]}\n"
             f"The scripts that wrote it are in {self.code}. Copy that model.py back, or run its scripts."
@@ -81,18 +81,18 @@ class Checkpoint:
         if EXTRA in self.manifest["files"]:
             holders.setdefault(EXTRA, Extras(state, OWN_FILES))
         elif EXTRA in holders:
-            raise self.misfit(f"it has no state called {holders[EXTRA].names[0]}")
-        tensors = [tensor for holder in holders.values() for tensor in take_apart(read_state(holder))[0].values()]
+            raise self.mismatch_error(f"it has no state called {holders[EXTRA].names[0]}")
+        tensors = [tensor for holder in holders.values() for tensor in flatten_state(read_state(holder))[0].values()]
         owners = Counter(map(memory_of, tensors))
         shared = {memory for memory, count in owners.items() if count > 1}
         for file, holder in holders.items():
             self.restore(file, holder, world, shared if file == EXTRA else ())
 
     def restore(self, file: str, holder: Any, world: World, shared: Container[int] = ()) -> None:
-        """Live tensors are filled one at a time, so that no second copy of the state is ever held. One that lies in
-        `shared` memory, as a first snapshot made by state_dict() does, gets its own."""
+        """Fill the live tensors in place, one at a time, so that there is never a second copy of the state. A tensor
+        whose memory is `shared` with another, as after `state["best"] = model.state_dict()`, is replaced instead."""
         current = read_state(holder)
-        live, _ = take_apart(current)
+        live, _ = flatten_state(current)
         with self.open(file) as saved:
 
             def tensor_at(name: str) -> Tensor:
@@ -103,29 +103,31 @@ class Checkpoint:
                     target = torch.empty_like(live[name]) if memory_of(live[name]) in shared else live[name]
                     return world.fill(target, value)
                 if file != EXTRA:
-                    raise self.misfit(f"{name} has shape {tuple(value.shape)} there and {tuple(live[name].shape)} here")
+                    raise self.mismatch_error(
+                        f"{name} has shape {tuple(value.shape)} there and {tuple(live[name].shape)} here"
+                    )
                 return value.to(live[name].device)
 
             if file == MODEL and (odd := sorted(set(saved.keys()) ^ live.keys())):
-                raise self.misfit(f"only one of them has {', '.join(odd[:5])}")
-            nest = put_together(saved, tensor_at)
+                raise self.mismatch_error(f"only one of them has {', '.join(odd[:5])}")
+            nest = unflatten_state(saved, tensor_at)
         try:
-            # A file with no outline has a tied weight under its first name alone.
+            # A file with no outline stores a tied weight under only its first name, so `current` supplies the other.
             write_state(holder, current | nest if file == MODEL else nest)
         except (KeyError, ValueError, RuntimeError) as error:
-            raise self.misfit(error) from None
+            raise self.mismatch_error(error) from None
 
 
 class Tensors:
-    """Open safetensors files, read as one. The first has the metadata."""
+    """Several open safetensors files, read as if they were one. The metadata is the first file's."""
 
     def __init__(self, files: list[Any]) -> None:
         self.metadata = files[0].metadata
-        self.homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (the file is no dict)
-        self.keys = self.homes.keys
+        self.file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (it isn't a dict)
+        self.keys = self.file_of.keys
 
     def get_tensor(self, name: str) -> Tensor:
-        return self.homes[name].get_tensor(name)
+        return self.file_of[name].get_tensor(name)
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -148,7 +150,7 @@ def checkpoint_folders(run: Path) -> dict[int, Path]:
 
 
 def find_checkpoint(run: Path, which: str, needed: tuple[str, ...]) -> Checkpoint:
-    """`which` is best, last or a step. Damaged ones are named, and the one before is used."""
+    """`which` is best, last or a step. If the best or last is damaged, warn and fall back to the newest intact one."""
     if (run / MANIFEST).exists():  # a checkpoint's own folder
         return Checkpoint(run, needed)
     found = checkpoint_folders(run)
@@ -168,15 +170,15 @@ def find_checkpoint(run: Path, which: str, needed: tuple[str, ...]) -> Checkpoin
         try:
             return Checkpoint(found[step], needed)
         except Damaged as error:
-            if found[step].exists():  # else a live trainer has just pruned it
+            if found[step].exists():  # otherwise a running trainer has just pruned it
                 notice(f"warning: {error} Looking for another.")
     if checkpoint_folders(run) != found:
         return find_checkpoint(run, which, needed)
     if (run / "ckpt.pt").is_file():
         raise BadInput(f"{run} holds nanoGPT's checkpoint. Start from its weights with --init_from={run / 'ckpt.pt'}.")
-    advice = "train it afresh with --overwrite=true" if run.exists() else "train it first"
-    earlier = f" What it replaced is in {run / REPLACED}." if (run / REPLACED).exists() else ""
-    raise BadInput(f"{run} has no whole checkpoint. Name another --out_dir, restore a backup, or {advice}.{earlier}")
+    advice = "train it again with --overwrite=true" if run.exists() else "train it first"
+    earlier = f" The run that it replaced is in {run / REPLACED}." if (run / REPLACED).exists() else ""
+    raise BadInput(f"{run} has no intact checkpoint. Name another --out_dir, restore a backup, or {advice}.{earlier}")
 
 
 def latest_run(root: Path = Path("out")) -> Path:

@@ -1,4 +1,9 @@
-"""What made a run: its code, its packages and its hardware."""
+"""Recording what produced a run: a copy of its code, its package versions and its hardware.
+
+After an edit to model.py, train.py or a module of the user's that they import, the same command refuses to resume.
+After an edit to this package, it resumes with a notice. Both make a new group in compare.py. Edits to the other scripts
+aren't tracked, and neither is a module in a subfolder that is first imported inside a function.
+"""
 
 import contextlib
 import platform
@@ -17,8 +22,8 @@ from steadygpt.data.prepare import cores
 from steadygpt.urls import redact
 
 PACKAGE = Path(steadygpt.__file__).parent
-# steadygpt's own code besides model.py and train.py. An edit to it doesn't make another run.
-NOT_THE_USERS = (
+# steadygpt's own code besides model.py and train.py. Editing it doesn't stop a run from resuming.
+FRAMEWORK_FILES = (
     "steadygpt/",
     "bench/",
     "data/prepare.py",
@@ -45,14 +50,14 @@ class CodeSnapshot:
         self.hashes = {name: code_hash(content) for name, content in self.files.items()}
         for name in self.files.keys() - own:
             text = self.files[name].decode(errors="replace")
-            if not name.startswith(NOT_THE_USERS) and redact(text) != text:  # a config, say, with a token in a URL
+            if not name.startswith(FRAMEWORK_FILES) and redact(text) != text:  # it has a URL with a secret in it
                 del self.files[name]
         self.name = fingerprint({name: self.hashes[name] for name in self.files})[:12]
         package_hashes = [digest for name, digest in self.hashes.items() if name.startswith("steadygpt/")]
         self.package = fingerprint(package_hashes)[:12]
 
     def describe(self) -> dict[str, Any]:
-        """It is called at each save, so a module that is first imported inside the loop counts too."""
+        """The code's entry in a manifest. It is called at each save, so it includes modules imported in the loop."""
         own = find_own_modules(self.scripts)
         return {
             "steadygpt": steadygpt.__version__,
@@ -63,7 +68,7 @@ class CodeSnapshot:
         }
 
     def copy_into(self, folder: Path) -> None:
-        """The copy runs by itself: a script imports the package that lies beside it."""
+        """The copy is self-contained: its scripts import the copy of the package next to them."""
         if (folder / self.name).exists():
             return
         temporary = folder / f".{self.name}.tmp"
@@ -82,7 +87,7 @@ def find_own_modules(scripts: Path) -> set[str]:
             for relative in (f"{name.replace('.', '/')}.py", f"{name.replace('.', '/')}/__init__.py"):
                 if (scripts / relative).resolve() == Path(str(module.__file__)).resolve():
                     found.add(relative)
-    return {name for name in found if not name.startswith(NOT_THE_USERS)}
+    return {name for name in found if not name.startswith(FRAMEWORK_FILES)}
 
 
 def commit_of(folder: Path) -> str | None:

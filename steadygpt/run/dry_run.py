@@ -1,6 +1,8 @@
 """--dry_run: a run's size, compute, memory and seconds. It writes nothing, and downloads only a model's config.json.
 
-Data that is quick to open is opened as a run would open it. For any other, the number of tokens is estimated.
+Data that is prepared already, or small, is opened as in a real run. Otherwise its tokens are estimated from the files'
+sizes, as if it were English with no padding. The seconds come from the FLOPs and one layer's measured speed. They leave
+out compiling and communication, and can be off by a factor of two.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from steadygpt.convert.load import download_config, hub_repo
 from steadygpt.data import sources
 from steadygpt.data.dataset import Text, complete_settings, find_text, is_one_text
 from steadygpt.data.hub import HubFiles
-from steadygpt.data.opening import ending
+from steadygpt.data.opening import extension
 from steadygpt.data.splits import find_splits
 from steadygpt.data.token_files import Dataset, find_token_files, is_prepared
 from steadygpt.data.vocabularies import is_built_in, named_tokenizer, needs_no_download
@@ -27,8 +29,7 @@ from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
 from steadygpt.fast.flops import count_flops
 from steadygpt.keys import DataSettings, Settings
-from steadygpt.plan.memory import check_state_fits, memory_per_device
-from steadygpt.plan.speed import estimate_seconds
+from steadygpt.plan.estimates import check_state_fits, estimate_seconds, memory_per_device
 from steadygpt.plan.time_budget import choose_tokenizer
 from steadygpt.run import resume, start
 from steadygpt.run.code_snapshot import CodeSnapshot
@@ -40,7 +41,7 @@ from steadygpt.urls import redact
 if TYPE_CHECKING:
     from model import GPT
 
-QUICK_BYTES = 1 << 25  # of text. A dry run tokenizes no more.
+QUICK_BYTES = 1 << 25  # the most text that a dry run tokenizes
 EXPANSION = {".parquet": 1.6, ".gz": 2.7, ".zst": 3.0, ".xz": 3.5, ".bz2": 3.5}  # bytes of text in a byte of a file
 IDS = {"char": 100, "byte": 257, "gpt2": 50257, "r50k": 50257, "p50k": 50281, "cl100k": 100258, "o200k": 200000}
 
@@ -49,7 +50,7 @@ class DatasetSize(NamedTuple):
     """What the names and sizes of a dataset's files tell."""
 
     bytes: float  # of text, or of tokens, in the training files
-    held_out: float  # the share of that which goes to validation
+    held_out: float  # the fraction of that which goes to validation
     is_tokenized: bool
     has_documents: bool
 
@@ -104,13 +105,13 @@ def measure_size(model: GPT, cfg: Settings, facts: Facts) -> dict[str, Any]:
 
 
 def count_step_flops(model: GPT, cfg: Settings) -> int:
-    """On full rows. The model has shapes but no values, so one that routes tokens by their values can't be counted."""
+    """The model is on the meta device, so this fails if it branches on its values, as a mixture of experts does."""
     block_size = cfg.model.block_size
     tokens = torch.zeros(1, block_size, dtype=torch.int64, device="meta")
     try:
         return count_flops(model, (tokens, tokens)).per_token(block_size) * block_size * cfg.rows_per_step
     except Exception:
-        notice("note: this model can't run without weights, so total_flops is that of the stock model.")
+        notice("note: this model can't run without weights, so total_flops is that of the unedited model.")
         return step_flops(cfg)
 
 
@@ -126,7 +127,7 @@ def read_base_model(origin: Origin) -> None:
 
 
 def open_or_estimate(origin: Origin, facts: Facts, scratch: Path) -> tuple[Facts, Dataset | None]:
-    """The facts with those of the data added, and the data if it was opened."""
+    """Add the data's size to the facts. Also return the data, if it was opened and not only estimated."""
     settings = data_settings(origin)
     if not settings.dataset:
         name = settings.tokenizer or "byte"
@@ -155,7 +156,7 @@ def open_or_estimate(origin: Origin, facts: Facts, scratch: Path) -> tuple[Facts
 
 
 def is_quick_to_open(origin: Origin, settings: DataSettings, name: str, text: Text | None, size: DatasetSize) -> bool:
-    """For data on this disk, with the tokenizer of that `name` unless a model brings its own."""
+    """For data that is on this disk. `name` is the tokenizer's, unless a model brings its own."""
     if not text:
         folder = Path(settings.dataset)
         return (
@@ -177,14 +178,14 @@ def has_vocabulary(origin: Origin, name: str) -> bool:
 
 
 def estimate_facts(facts: Facts, size: DatasetSize) -> Facts:
-    """For English in full rows. A token is 2 bytes of it with 512 ids, 3.1 with 4,096, and 4.4 with GPT-2's."""
+    """In English, a token is about 2 bytes with a vocabulary of 512, 3.1 with 4,096, and 4.4 with GPT-2's."""
     text_per_token = 1.0 if facts.vocab_size <= IDS["byte"] else 0.36 * math.log2(facts.vocab_size) - 1.2
     stored_per_token = 2 if facts.vocab_size <= 1 << 16 else 4
     all_tokens = size.bytes / (stored_per_token if size.is_tokenized else text_per_token)
     tokens = round(all_tokens * (1 - size.held_out))
     notice(
         f"note: a dry run downloads nothing and tokenizes little, so the data is estimated from its size: "
-        f"{tokens:,} tokens to train on, in full rows, with {facts.vocab_size:,} ids."
+        f"{tokens:,} tokens to train on, with a vocabulary of {facts.vocab_size:,}."
     )
     return replace(
         facts,
@@ -228,7 +229,7 @@ def file_sizes(settings: DataSettings, commits: dict[str, str], all_downloaded: 
         return {path: stated}
     if source.startswith("hf://"):
         return {Path(name): size for name, size in HubFiles(source, commits).sizes.items()}
-    with sources.fetching(source, "HEAD") as response:
+    with sources.open_url(source, "HEAD") as response:
         if "Content-Length" not in response.headers:
             raise BadInput(f"{source} doesn't state its size, and a dry run downloads nothing. Run data/prepare.py.")
         return {path: int(response.headers["Content-Length"])}
@@ -236,7 +237,7 @@ def file_sizes(settings: DataSettings, commits: dict[str, str], all_downloaded: 
 
 def estimate_size(settings: DataSettings, commits: dict[str, str], all_downloaded: bool) -> DatasetSize:
     sizes = file_sizes(settings, commits, all_downloaded)
-    tokens = find_token_files(list(sizes)) if all_downloaded else [path for path in sizes if ending(path) == ".bin"]
+    tokens = find_token_files(list(sizes)) if all_downloaded else [path for path in sizes if extension(path) == ".bin"]
     splits = find_splits(tokens or list(sizes), [])
     return DatasetSize(
         bytes=sum(sizes[path] * EXPANSION.get(path.suffix.lower(), 1) for path in splits.train),

@@ -1,6 +1,6 @@
 """The data that eval.py scores, split as it was in training if it is the run's own.
 
-A checkpoint may be someone else's. So text is read, downloaded or prepared only where the command names it.
+A checkpoint may be someone else's. So text is read, downloaded or prepared only if the command itself names it.
 """
 
 import contextlib
@@ -12,8 +12,8 @@ from typing import Any
 
 from steadygpt import old_formats
 from steadygpt.cli import as_flags, build, keys_of
-from steadygpt.data.dataset import NO_DATA, adopt, open_dataset, open_ready
-from steadygpt.data.sources import anchored
+from steadygpt.data.dataset import NO_DATA, open_bin_files, open_dataset, use_model_tokenizer
+from steadygpt.data.sources import absolute_source
 from steadygpt.data.splits import find_splits
 from steadygpt.data.token_files import Dataset, find_token_files, open_prepared
 from steadygpt.data.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ from steadygpt.urls import redact
 NOT_FROM_THE_RUN = {"dataset", "val_dataset", "data_dir", "vocab_size"}  # these choose what is read, or where to write
 SPLIT_KEYS = {"val_fraction", "val_dataset"}
 PREPARING_KEYS = keys_of(DataSettings).keys() - {"dataset", "data_dir", "tokenizer"}
-ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, SPLIT_KEYS]  # one replaces the others
+ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, SPLIT_KEYS]  # setting one replaces its group
 
 
 def open_eval_data(
@@ -43,11 +43,11 @@ def open_eval_data(
 def open_as_trained(
     asked: Mapping[str, Any], tokenizer: Tokenizer, manifest: Mapping[str, Any], whole: bool
 ) -> Dataset | None:
-    """The run's own data, wherever it lies now. Nothing, if this is other data."""
+    """Open the run's own data, even if it has moved. Return None if the command names other data."""
     trained = manifest["settings"]
     left_out = NOT_FROM_THE_RUN.union(*(keys for keys in ALTERNATIVES if keys & asked.keys()))
     settings = build(DataSettings, {key: value for key, value in trained.items() if key not in left_out} | dict(asked))
-    has_same_name = redact(anchored(settings.dataset, settings.data_dir)) == trained["dataset"]
+    has_same_name = redact(absolute_source(settings.dataset, settings.data_dir)) == trained["dataset"]
     lacks_val_dataset = trained["val_dataset"] and not (whole or SPLIT_KEYS & asked.keys())
     if not settings.dataset or (has_same_name and lacks_val_dataset):
         needs_text = whole or not PREPARING_KEYS.isdisjoint(asked)
@@ -59,11 +59,11 @@ def open_as_trained(
     if lacks_val_dataset:
         notice(
             f"warning: the run had its own val_dataset. If {settings.dataset} holds its training text, the model has "
-            "seen all of it. Then add --val_dataset."
+            "seen all of it. In that case, add --val_dataset."
         )
     if has_same_name:
         return open_dataset(settings, tokenizer, whole, run=manifest)
-    with contextlib.suppress(BadInput):  # other data needn't suit the run's settings
+    with contextlib.suppress(BadInput):  # other data may not open with the run's settings
         moved = None if whole else open_dataset(settings, tokenizer, run=manifest)
         if moved and moved.fingerprint == manifest["data"]:
             return moved
@@ -71,11 +71,11 @@ def open_as_trained(
 
 
 def find_own_tokens(manifest: Mapping[str, Any], settings: DataSettings, tokenizer: Tokenizer) -> Dataset | None:
-    """Tokens on this disk that have the run's fingerprint."""
+    """Find tokens on this disk that have the run's fingerprint."""
     trained = manifest["settings"]
     for data in open_candidates(manifest, settings, tokenizer):
         if data.fingerprint == manifest["data"]:
-            adopt(data, tokenizer)
+            use_model_tokenizer(data, tokenizer)
             old_formats.keep_old_batches(manifest, data)
             data.settings = replace(settings, dataset=trained["dataset"], val_dataset=trained["val_dataset"])
             return data
@@ -93,7 +93,7 @@ def open_candidates(manifest: Mapping[str, Any], settings: DataSettings, tokeniz
     train, val = (token_files_at(trained[key]) for key in ("dataset", "val_dataset"))
     with contextlib.suppress(BadInput):  # they may not be the run's
         if train:
-            yield open_ready(settings, find_splits(train, val), tokenizer, has_trained_on_it=True)
+            yield open_bin_files(settings, find_splits(train, val), tokenizer, has_trained_on_it=True)
 
 
 def token_files_at(name: str) -> list[Path]:

@@ -1,4 +1,4 @@
-"""What a run says as it starts, after an error and at its end."""
+"""The messages that a run prints when it starts, after an error and when it ends."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def describe(run: Run) -> str:
         lines[0] += f", {epochs:.2f} epochs of {run.data.dataset.train.length:,} tokens"
         lines.append(f"each evaluation scores {run.validation_tokens:,} tokens")
         if run.last_is_best:
-            lines[1] += ", too few to choose by, so the last checkpoint counts as the best"
+            lines[1] += ", too few to compare checkpoints, so the last checkpoint counts as the best"
     lines.append(
         f"device {cfg.device}, dtype {cfg.dtype}, compile {str(cfg.compile).lower()}, batching {cfg.batching}, "
         f"processes {run.world.size}"
@@ -38,7 +38,7 @@ def describe(run: Run) -> str:
 
 
 def recovery_advice(run: Run, diverged: bool) -> str:
-    """How to go on after an error, from what the folder holds by then."""
+    """How to resume after an error, given the checkpoints that exist."""
     path, progress = run.dir.path, run.progress
     steps = sorted(checkpoint_folders(path))
     if diverged and progress.best_step is not None and progress.best_value is not None:
@@ -50,7 +50,7 @@ def recovery_advice(run: Run, diverged: bool) -> str:
     elif diverged:
         advice = "It has no usable checkpoint. Start it again with a lower --learning_rate and --overwrite=true."
     elif steps:
-        advice = f"The run is saved up to step {steps[-1]}. To go on: --init_from=resume --out_dir={path}"
+        advice = f"The run is saved up to step {steps[-1]}. To resume: --init_from=resume --out_dir={path}"
     else:
         advice = "The run has no checkpoint yet, so the same command starts it again."
     if replaced := run.dir.replaced_runs():
@@ -74,7 +74,7 @@ def summarize(run: Run, trained: bool) -> str:
     if progress.best_step is not None:
         summary += f" Its best checkpoint is step {progress.best_step}."
     if not run.finished:
-        return f"{summary} To go on: --init_from=resume --out_dir={path}"
+        return f"{summary} To resume: --init_from=resume --out_dir={path}"
     if not trained:
         summary += " To train further, add --init_from=resume and a larger --max_iters."
     return f"{summary}\n{advise_next_run(run)}" if run.cfg.minutes else summary
@@ -88,16 +88,16 @@ def advise_next_run(run: Run) -> str:
 
 
 def find_limit(run: Run) -> tuple[str, str]:
-    """What holds back a model that was planned by --minutes, and the remedy, which is a new run in its own folder."""
+    """What limits a --minutes run (its text, its size or its time), and what to try next."""
     asked, epochs = run.record["asked"], count_epochs(run, run.progress.rows)
     if epochs >= 0.75 * max_epochs(run.cfg, run.record["pretrained"]):
-        limit = f"The limit is the text, which it has read {epochs:.1f} times."
+        limit = f"The model is limited by its text, which it has read {epochs:.1f} times."
         return limit, "Train on more text, in a new --out_dir."
     tokens_per_parameter = run.progress.tokens / (run.record["parameters"] - count_table_weights(run.cfg.model))
     if tokens_per_parameter > 20 and not run.record["plan"].keys() & {"n_layer", "n_embd"}:
-        limit = f"The limit is the size, at {tokens_per_parameter:,.0f} tokens a parameter."
+        limit = f"The model is limited by its size: it has seen {tokens_per_parameter:,.0f} tokens per parameter."
         return limit, "Train a larger model, in a new --out_dir."
-    limit = f"The limit is the time: it has trained for {epochs:.2g} epochs."
+    limit = f"The model is limited by its time: it has trained for {epochs:.2g} epochs."
     if not plans_length(asked):
         return limit, f"Train with a larger {'--epochs' if 'epochs' in asked else '--max_iters'}, in a new --out_dir."
     if is_branch(run.cfg):

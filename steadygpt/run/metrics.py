@@ -15,7 +15,7 @@ import torch
 
 from steadygpt.atomic import json_line
 from steadygpt.device import Device
-from steadygpt.distributed import World, whole
+from steadygpt.distributed import World, gather_full
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import Settings
 from steadygpt.progress_bar import Bar
@@ -38,7 +38,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def keep_rows_until(path: Path, step: int) -> None:
-    """Drop the rows of later steps, and a torn last line. Reads from the end, so a long run is no slower."""
+    """Drop the rows of later steps, and a partly written last line. Reads from the end, so a long run is no slower."""
     if not path.exists() or not (end := path.stat().st_size):
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -51,7 +51,7 @@ def keep_rows_until(path: Path, step: int) -> None:
 
 
 class WandbLog:
-    """Whatever is wrong with wandb, the run matters more: after one warning, this does nothing."""
+    """A failure in wandb must never stop training, so after the first one this warns and does nothing more."""
 
     def __init__(self, folder: Path, cfg: Settings, record: Mapping[str, Any]) -> None:
         self.run: Any = None
@@ -71,7 +71,7 @@ class WandbLog:
                 allow_val_change=True,
                 settings=wandb.Settings(**timeouts, console="off"),
             )
-            # As a plain key: wandb drops a `step=` lower than its last, which would lose rows after a resume.
+            # Log the step as a plain key. wandb drops a `step=` lower than its last, as it is after a resume.
             self.run.define_metric("*", step_metric="step")
 
     @contextlib.contextmanager
@@ -80,7 +80,7 @@ class WandbLog:
             yield
         except Exception as error:
             if not self.failed:
-                notice(f"warning: wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
+                notice(f"warning: wandb failed ({error}). Training continues, and metrics.jsonl has every row.")
             self.failed = True
 
     def log(self, row: dict[str, Any]) -> None:
@@ -99,7 +99,7 @@ class WandbLog:
 
 
 class Counts(NamedTuple):
-    """Of one step, over all processes."""
+    """The totals of one step, over all processes."""
 
     tokens: int  # without padding
     padding: int
@@ -111,13 +111,13 @@ def is_evaluation(row: Mapping[str, Any]) -> bool:
 
 
 def to_plain(row: Mapping[str, Any], reserved: Collection[str]) -> dict[str, float | str]:
-    """What train.py logs, as Python's own numbers and text."""
+    """Convert the values that train.py logs to floats and strings."""
     values: dict[str, float | str] = {}
     for name, value in row.items():
         if name in reserved:
             raise BadInput(f"metrics.jsonl has a field called {name} already. Give yours another name.")
         try:
-            value = whole(value) if isinstance(value, torch.Tensor) else value
+            value = gather_full(value) if isinstance(value, torch.Tensor) else value
             values[name] = value if isinstance(value, str) else float(value)
         except (TypeError, ValueError, RuntimeError):
             raise BadInput(f"{name} can't be logged. Make it text, a number or a tensor of one number.") from None
@@ -156,7 +156,7 @@ class Monitor:
     def paused(self) -> Iterator[None]:
         """Leave evaluation and sampling out of the training speed."""
         if self.device.device != "cpu":
-            torch.accelerator.synchronize()  # the steps still queued are training's
+            torch.accelerator.synchronize()  # steps still queued on the GPU count as training time
         start = time.perf_counter()
         yield
         self.last_logged += time.perf_counter() - start

@@ -1,10 +1,40 @@
-"""Where a run stands, and what has happened to it on the way."""
+"""A run's progress: its step and token counts, its history, and the metric that chooses its best checkpoint."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from steadygpt.metric import Metric
+from steadygpt.errors import BadInput
+
+METRIC_NAMES = {"val_loss": "validation loss", "val_bpb": "validation bits per byte"}
+
+
+class Metric(NamedTuple):
+    """The number that checkpoints and runs are compared by, as --best_by names it."""
+
+    key: str = "val_loss"  # a field of the evaluation rows
+    sign: int = 1  # 1 if lower is better, and -1 if higher is
+
+    @classmethod
+    def parse(cls, best_by: str) -> Self:
+        key, _, goal = best_by.rpartition(":")
+        if not key or goal not in ("min", "max"):
+            raise BadInput(f"best_by={best_by} must be KEY:min or KEY:max, as in --best_by=val_loss:min.")
+        return cls(key, 1 if goal == "min" else -1)
+
+    def describe(self) -> str:
+        return METRIC_NAMES.get(self.key, self.key) + (" (higher is better)" if self.sign < 0 else "")
+
+    def cost(self, value: float | None) -> float:
+        """Lower is better, whichever way the metric goes. A value that is missing is the worst."""
+        return math.inf if value is None else self.sign * value
+
+    def on_curve(self, row: Mapping[str, Any]) -> float | None:
+        """The value to compare with earlier evaluations, or None if it isn't finite. A run's last val_loss and val_bpb
+        are on more text than the earlier ones, and that row's curve_loss and curve_bpb are on the usual batches."""
+        value = row.get(self.key.replace("val_", "curve_"), row.get(self.key))
+        return value if value is not None and math.isfinite(value) else None
 
 
 @dataclass
@@ -15,8 +45,8 @@ class History:
     last_value: float | None = None  # the same at the last evaluation
     has_metric: bool = True  # false if that evaluation returned no val_loss, and best_by is unset
     validated: int | None = None  # the step of the last evaluation
-    leak: str = ""  # what the model sees that it shouldn't, as the check of the first batch found
-    length_is_open: bool = False  # --minutes is still correcting max_iters
+    leak: str = ""  # set if the first-batch check found that the model can see later tokens or other documents
+    length_is_open: bool = False  # --minutes is still adjusting max_iters
 
 
 @dataclass
@@ -24,9 +54,9 @@ class Progress:
     """The counts are Python integers, saved as JSON integers: they never overflow or round."""
 
     step: int = 0  # updates done
-    tokens: int = 0  # real tokens seen
+    tokens: int = 0  # tokens trained on, without padding
     rows: int = 0  # the data cursor
-    flops: int | None = None  # of those tokens, once the model's have been counted
+    flops: int | None = None  # spent on those tokens, or None if the model's FLOPs couldn't be counted
     elapsed: float = 0.0  # seconds spent in the loop
     eval_rows: int = 0  # fixed at the start, so that the best checkpoint is always chosen on the same windows
     best_step: int | None = None
@@ -34,12 +64,12 @@ class Progress:
     history: History = field(default_factory=History)
 
     def record_eval(self, value: float | None, metric: Metric, can_be_best: bool) -> None:
-        """The best is chosen among trained steps, so never step 0. Of equals, it is the latest."""
+        """The best is chosen among trained steps, so it is never step 0. On a tie, the latest wins."""
         self.history.validated, self.history.last_value = self.step, value
         if self.step == 0:
             self.history.first_value = value
         elif not can_be_best:
-            self.retire_best()
+            self.reset_best()
         elif value is not None and metric.cost(value) <= metric.cost(self.best_value):
             self.best_step, self.best_value = self.step, value
 
@@ -47,15 +77,15 @@ class Progress:
     def is_best(self) -> bool:
         return self.best_step == self.step
 
-    def retire_best(self) -> None:
-        """Validation has changed, so the next evaluation starts afresh. The former best stays on the disk."""
+    def reset_best(self) -> None:
+        """Forget the best, because later scores can't be compared with it. Its checkpoint stays on the disk."""
         if self.best_step is not None and self.best_step not in self.history.former_bests:
             self.history.former_bests.append(self.best_step)
         self.best_step = self.best_value = None
 
     @property
     def last_eval_was_interrupted(self) -> bool:
-        """Ask this only at a step where an evaluation was due."""
+        """This is only meaningful at a step where an evaluation was due."""
         return self.history.validated not in (None, self.step)
 
     def has_learnt(self, value: float, metric: Metric, vocab_size: int) -> bool:

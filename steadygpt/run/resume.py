@@ -1,4 +1,4 @@
-"""Where a run starts from: random weights, another model's weights or a checkpoint. And what may change on the way."""
+"""Where a run starts from (random weights, another model's or a checkpoint), and what a resume may change."""
 
 import contextlib
 import copy
@@ -12,7 +12,7 @@ from typing import Any
 from steadygpt.cli import build, drop_auto, keys_marked, keys_of
 from steadygpt.convert.load import SavedModel, load_saved
 from steadygpt.data.dataset import complete_settings
-from steadygpt.data.sources import anchored, dataset_folder
+from steadygpt.data.sources import absolute_source, dataset_folder
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import CommandSettings, DataSettings, RunSettings, ScheduleSettings, Settings
@@ -24,8 +24,8 @@ from steadygpt.run.run_dir import RunDir, read_run_json
 from steadygpt.settings import Facts, overlay, resolve
 from steadygpt.urls import redact
 
-MACHINE_KEYS = ("device", "dtype", "compile", "backend")  # resolved afresh at each start
-EVAL_WINDOW_KEYS = {"eval_iters", "block_size", "batching"}  # these move the windows on which the best is chosen
+MACHINE_KEYS = ("device", "dtype", "compile", "backend")  # chosen again at each start
+EVAL_WINDOW_KEYS = {"eval_iters", "block_size", "batching"}  # these change which tokens an evaluation scores
 DATA, PACKAGE = "the data's fingerprint", "the steadygpt package"  # what can change besides keys and files
 Changes = dict[str, tuple[Any, Any]]  # the old value and the new
 Schedule = Callable[[int, Any], float]  # train.py's get_lr
@@ -34,9 +34,9 @@ Schedule = Callable[[int, Any], float]  # train.py's get_lr
 class Mode(enum.Enum):
     NEW = "from random weights"
     FINE_TUNE = "from another model's weights, at step 0"
-    BRANCH = "from another run's whole state"
+    BRANCH = "from another run's weights, optimizer and step"
     SAME_COMMAND = "the same command again, so nothing may differ"
-    RESUME = "with --init_from=resume, and whatever changes"
+    RESUME = "with --init_from=resume, which allows changes"
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Origin:
     mode: Mode
     command: dict[str, Any]  # what this command sets
     asked: dict[str, Any]  # the same, with what the run remembers from earlier commands
-    checkpoint: Checkpoint | None = None  # the whole state to go on from
+    checkpoint: Checkpoint | None = None  # the full state to continue from
     weights: SavedModel | None = None  # or only weights to start from, once they are loaded
     base_model: dict[str, Any] = field(default_factory=dict)  # the config of the weights that are fine-tuned
 
@@ -68,14 +68,14 @@ class Origin:
         self.base_model = self.weights.config
 
     def tokenizer(self) -> Tokenizer | None:
-        """A run from random weights has none yet."""
+        """The tokenizer that comes with the weights, or None for a new model."""
         if self.checkpoint:
             return self.checkpoint.tokenizer()
         return self.weights.tokenizer if self.weights else None
 
 
 def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]) -> Origin:
-    """It only reads."""
+    """Decide how the run starts. This writes nothing."""
     asked = with_absolute_paths(drop_auto(command, groups))
     start, flags = build(RunSettings, asked), build(CommandSettings, asked)
     mode = choose_mode(start, flags, run_dir)
@@ -90,8 +90,8 @@ def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]
     if mode is Mode.RESUME:  # the run's own init_from and checkpoint still say where it began
         command = {key: value for key, value in command.items() if key not in ("init_from", "checkpoint")}
     elif not (flags.eval_only or is_branch(start)):
-        # The same command again stands alone, so a key that it leaves out shows as a change. But forgetting
-        # keep_checkpoints would delete checkpoints.
+        # A repeated command inherits no keys, so leaving one out counts as a change. The exception is keep_checkpoints,
+        # since falling back to its default could delete checkpoints.
         remembered = {key: value for key, value in remembered.items() if key == "keep_checkpoints"}
     asked = with_absolute_paths(drop_auto(overlay(remembered, command), groups))
     base_model = checkpoint.manifest["model"] if checkpoint.manifest["pretrained"] else {}
@@ -101,7 +101,7 @@ def find_origin(command: dict[str, Any], run_dir: RunDir, groups: Sequence[type]
 def with_absolute_paths(asked: dict[str, Any]) -> dict[str, Any]:
     """So that the run can be resumed from another directory."""
     data_dir = asked.get("data_dir", DataSettings.data_dir)
-    return asked | {key: anchored(asked[key], data_dir) for key in ("dataset", "val_dataset") if key in asked}
+    return asked | {key: absolute_source(asked[key], data_dir) for key in ("dataset", "val_dataset") if key in asked}
 
 
 def choose_mode(start: RunSettings, flags: CommandSettings, run_dir: RunDir) -> Mode:
@@ -132,7 +132,7 @@ def is_branch(start: RunSettings) -> bool:
 
 
 def saved_asked(checkpoint: Checkpoint, groups: Sequence[type]) -> dict[str, Any]:
-    """A fork may have dropped some of its keys since."""
+    """The keys that were set for the checkpoint's run, without any that a fork has since removed."""
     known = keys_of(*groups)
     return drop_auto({key: value for key, value in checkpoint.manifest["asked"].items() if key in known}, groups)
 
@@ -140,8 +140,8 @@ def saved_asked(checkpoint: Checkpoint, groups: Sequence[type]) -> dict[str, Any
 def find_pinned_values(origin: Origin, facts: Facts) -> dict[str, Any]:
     """The saved values to put under `asked`, so that the settings change only where this command changes them.
 
-    It resolves the saved `asked` without the new keys. A saved value that doesn't come out again is pinned, as when a
-    default has changed. Usually there is none, and whatever follows a new key is free to follow it.
+    It resolves the saved `asked` again, without the new keys, and pins each saved value that comes out differently.
+    That happens when a default has changed. Usually nothing is pinned, so lr_decay_iters can follow a new max_iters.
     """
     assert origin.checkpoint
     manifest, settings = origin.checkpoint.manifest, origin.checkpoint.manifest["settings"]
@@ -166,7 +166,8 @@ def find_pinned_values(origin: Origin, facts: Facts) -> dict[str, Any]:
 
 
 def changed_settings(old: Mapping[str, Any], cfg: Settings, command: Mapping[str, Any], facts: Facts) -> Changes:
-    """Among the keys that aren't Free. An unset dtype may follow the device, and a batch counts by its rows."""
+    """Changes to keys that aren't Free. An unset dtype may change with the device, and batch_size may be traded
+    against gradient_accumulation_steps."""
     old, new = redact(dict(old)), redact(cfg.to_dict())  # as a manifest holds them
     free = keys_marked("free", facts.groups)
     compared = [key for key in new if key not in free and (key in command or (key in old and key != "dtype"))]
@@ -178,12 +179,12 @@ def changed_settings(old: Mapping[str, Any], cfg: Settings, command: Mapping[str
 
 
 def check_changes(origin: Origin, cfg: Settings, facts: Facts, data: str, code: CodeSnapshot) -> Changes:
-    """What differs from the checkpoint, unless that is refused. `data` is the tokens' fingerprint."""
+    """Return what differs from the checkpoint, or raise if it isn't allowed. `data` is the tokens' fingerprint."""
     if not origin.checkpoint:
         return {}
     manifest = origin.checkpoint.manifest
     changes = changed_settings(manifest["settings"], cfg, origin.command, facts)
-    if manifest["data"] == data:  # the same tokens, wherever they lie now
+    if manifest["data"] == data:  # the same tokens, even if they have moved
         changes = {key: pair for key, pair in changes.items() if key not in keys_of(DataSettings)}
     else:
         changes[DATA] = manifest["data"][:12], data[:12]
@@ -212,7 +213,7 @@ def list_changes(changes: Changes) -> str:
 
 def refuse_changes(run: Path, changes: Changes, can_resume: bool) -> None:
     if changes:
-        or_resume = ", or continue it with these changes by --init_from=resume" if can_resume else ""
+        or_resume = ", or resume it with these changes by adding --init_from=resume" if can_resume else ""
         raise BadInput(
             f"{run} holds a run that differs from this command (its value -> yours):{list_changes(changes)}\n"
             f"Choose a new --out_dir, or replace it with --overwrite=true{or_resume}."
@@ -222,8 +223,8 @@ def refuse_changes(run: Path, changes: Changes, can_resume: bool) -> None:
 def refuse_fixed(changes: Changes) -> None:
     if changes:
         raise BadInput(
-            f"These can't change inside a run:{list_changes(changes)}\n"
-            "Start a new run in a new --out_dir, or in place of this one with --overwrite=true."
+            f"These can't change during a run:{list_changes(changes)}\n"
+            "Start a new run in a new --out_dir, or replace this one with --overwrite=true."
         )
 
 
@@ -235,7 +236,7 @@ def refuse_if_no_step_is_left(checkpoint: Checkpoint, cfg: Settings, changes: Ch
     if step >= min(cfg.max_iters, cfg.stop_at or math.inf):
         key = "max_iters" if step >= cfg.max_iters else "stop_at"
         raise BadInput(
-            f"{checkpoint.folder} is at step {step} already, so no step is left to take with this:"
+            f"{checkpoint.folder} is at step {step} already, so no step is left for these changes to affect:"
             f"{list_changes(changes)}\nSet --{key} above {step}."
         )
 
@@ -255,7 +256,7 @@ def check_unsaved_run(run_dir: RunDir, origin: Origin, cfg: Settings, facts: Fac
 def announce_changes(checkpoint: Checkpoint, cfg: Settings, changes: Changes, get_lr: Schedule) -> None:
     step = checkpoint.progress.step
     if changes:
-        notice(f"going on with these changes:{list_changes(changes)}")
+        notice(f"resuming with these changes:{list_changes(changes)}")
     if changes.keys() & {"learning_rate", *keys_of(ScheduleSettings)}:
         old_cfg = build(type(cfg), vars(cfg) | checkpoint.manifest["settings"] | {"model": cfg.model})
         notice(f"the learning rate at step {step} goes from {get_lr(step, old_cfg):.3g} to {get_lr(step, cfg):.3g}")
@@ -271,9 +272,9 @@ def carry_over_progress(checkpoint: Checkpoint, changes: Changes, mode: Mode) ->
     if changes.keys() & {DATA, "best_by"}:
         progress.history.first_value = None
     if changes.keys() & EVAL_WINDOW_KEYS:
-        progress.eval_rows = 0  # to be sized again
+        progress.eval_rows = 0  # open_run works it out again
     if mode is Mode.BRANCH:  # its folder has none of the earlier checkpoints
         progress.history.former_bests, progress.best_step, progress.best_value = [], None, None
     elif changes.keys() & {*EVAL_WINDOW_KEYS, DATA, "best_by"}:
-        progress.retire_best()
+        progress.reset_best()
     return progress

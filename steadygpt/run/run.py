@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from steadygpt.data.loader import IGNORE, Data, mix, row_lengths
+from steadygpt.data.loader import IGNORE, Data, derive_seed, row_lengths
 from steadygpt.device import Device
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, Diverged, notice, notice_once
@@ -18,13 +18,12 @@ from steadygpt.evaluation import Score, score_rows
 from steadygpt.fast.self_check import Findings
 from steadygpt.fast.training import speed_up, speed_up_evaluation
 from steadygpt.keys import Settings
-from steadygpt.metric import Metric
 from steadygpt.plan.clock import Clock
 from steadygpt.run.checkpoint import MODEL, Checkpoint
 from steadygpt.run.code_snapshot import CodeSnapshot
 from steadygpt.run.messages import closing_warning, recovery_advice
 from steadygpt.run.metrics import Counts, Monitor, keep_rows_until, to_plain
-from steadygpt.run.progress import Progress
+from steadygpt.run.progress import Metric, Progress
 from steadygpt.run.run_dir import RunDir
 from steadygpt.run.saver import Saver
 from steadygpt.run.signals import StopRequest
@@ -44,15 +43,15 @@ class Run(Generic[Recipe]):
     world: World
     dir: RunDir
     data: Data
-    checkpoint: Checkpoint | None  # that it goes on from
-    is_same_run: bool  # that checkpoint is its own, and not another run's
+    checkpoint: Checkpoint | None  # the checkpoint that it continues from
+    is_same_run: bool  # false for a branch, whose checkpoint is another run's
     progress: Progress
     code: CodeSnapshot
-    record: dict[str, Any]  # what every checkpoint's manifest says of the run
-    machine: dict[str, Any]  # what run.json says besides
-    clock: Clock | None = None  # until --minutes has fixed the length
+    record: dict[str, Any]  # the run's description, which goes into every checkpoint's manifest
+    machine: dict[str, Any]  # the hardware and package versions, for run.json
+    clock: Clock | None = None  # set while --minutes is still adjusting max_iters
     stop_signal: int = 0  # the number of the signal that stopped the loop
-    findings: Findings = field(default_factory=Findings)  # of the check on the first batch
+    findings: Findings = field(default_factory=Findings)  # the results of the first-batch check
 
     # These exist inside training().
     signals: StopRequest = field(init=False)
@@ -89,13 +88,13 @@ class Run(Generic[Recipe]):
         return self.progress.step == 0 or (self.eval_is_due and self.progress.last_eval_was_interrupted)
 
     def place(self, model: GPT) -> GPT:
-        """Ready a model that is only evaluated: move it to the device, sharded under FSDP."""
+        """Set up a model that is only evaluated: move it to the device, and shard it under FSDP."""
         speed_up_evaluation(model, self.cfg, self.device, self.record["pretrained"])
         self.world.place(model, self.cfg.parallel, self.device.where)
         return model
 
     def prepare(self, model: GPT) -> None:
-        """Ready the model that is trained: its fast paths, its device, and DDP or FSDP."""
+        """Set up the model that is trained: add its fast paths, move it to the device, and apply DDP or FSDP."""
         self.findings = speed_up(model, self.cfg, self.device, self.record["pretrained"])
         self.world.parallelize(model, self.cfg.parallel, self.device.where)
 
@@ -105,7 +104,12 @@ class Run(Generic[Recipe]):
 
     @contextlib.contextmanager
     def training(self, state: State) -> Iterator[None]:
-        """Restore the state, and start writing to the folder. However the block ends, save before anything else."""
+        """Restore the state, and start writing to the folder. However the block ends, try to save first.
+
+        `state` may hold modules, anything else with state_dict() and load_state_dict(), and tensors, numbers and
+        strings in dicts and lists. Rank 0's is saved. A resume replaces numbers in `state` itself, so read them from
+        there. Any copy of the model belongs in it, even a frozen one: before this call, `model` isn't restored yet.
+        """
         with StopRequest() as self.signals:
             self.restore(state)
             self.saver = Saver(
@@ -163,19 +167,19 @@ class Run(Generic[Recipe]):
             self.write_records(self.make_manifest(progress) | {"history": progress["history"]})
 
     def repair_logs(self) -> None:
-        """With no step to take, only clear away what a killed command left beyond the last checkpoint."""
+        """For a command with no step to take: remove whatever a killed command logged after the last checkpoint."""
         if self.checkpoint and self.dir.writes:
             keep_rows_until(self.dir.path / "metrics.jsonl", self.progress.step)
             self.write_records(self.checkpoint.manifest)
 
     def steps(self) -> Iterator[int]:
-        """From where the run stands, until it finishes, reaches stop_at or gets a signal. Each step starts with the
-        random generators seeded from the seed, the step and the rank, so whatever it draws is the same on a resume."""
+        """Yield each step's number, until the run finishes, reaches stop_at or gets a signal. The random generators
+        are reseeded from the seed, the step and the rank, so a step draws the same numbers after a resume."""
         while not self.should_stop:
-            self.device.seed(mix(mix(self.cfg.seed, self.progress.step), self.world.rank, 0))
+            self.device.seed(derive_seed(derive_seed(self.cfg.seed, self.progress.step), self.world.rank, 0))
             yield self.progress.step
 
-    def count(self, batches: Sequence[Sequence[Any]], cursor: int) -> None:
+    def finish_step(self, batches: Sequence[Sequence[Any]], cursor: int) -> None:
         """Call it after each update, with this process's batches and the cursor that the next step starts from."""
         progress, findings = self.progress, self.findings
         if not findings.seconds:
@@ -187,7 +191,7 @@ class Run(Generic[Recipe]):
         size = sum(y.numel() for _, y, *_ in batches)
         counts = Counts(*self.world.sum(tokens, size - tokens, findings.work * tokens // size))
         findings.work = 0
-        if findings.flops and progress.flops is None:  # any earlier steps are taken to have had full rows
+        if findings.flops and progress.flops is None:  # assume that any earlier steps had no padding
             progress.flops = progress.tokens * findings.flops.per_token(self.cfg.model.block_size)
         progress.flops = (progress.flops or 0) + counts.flops if findings.flops else None
         progress.step += 1
@@ -212,22 +216,22 @@ class Run(Generic[Recipe]):
             self.monitor.update_settings(self.record["settings"])
 
     def log(self, row: Mapping[str, Any]) -> None:
-        """A training row, of numbers, one-element tensors or text. The host waits for the device here."""
-        self.refuse_diverged()
+        """Log a training row of numbers, one-element tensors or strings. The CPU waits for the GPU here."""
+        self.check_divergence()
         self.monitor.log_step(row)
 
     @contextlib.contextmanager
     def evaluating(self, model: GPT) -> Iterator[None]:
         """Eval mode, with the same random numbers each time and in every process."""
         model.train(False)
-        self.device.seed(mix(self.cfg.seed))
+        self.device.seed(derive_seed(self.cfg.seed))
         with contextlib.nullcontext() if self.cfg.eval_only else self.monitor.paused():
             yield
         self.world.reshard(model)
         model.train()
 
     def score(self, model: GPT, data: Data, final: bool = False) -> Score:
-        """Plain cross-entropy on the validation split: its usual windows, or for a final score up to all of it."""
+        """Plain cross-entropy on eval_iters batches of the validation split, or if `final` on final_eval_tokens."""
         cfg, rows = self.cfg, data.val
         count = max(1, cfg.final_eval_tokens // cfg.model.block_size) if final else self.progress.eval_rows
         from_start = final and cfg.final_eval_from == "start"
@@ -236,7 +240,7 @@ class Run(Generic[Recipe]):
 
     @cached_property
     def validation_tokens(self) -> int:
-        """How many targets the usual windows hold."""
+        """How many targets each evaluation scores."""
         rows = self.data.val
         return sum(int((rows.assemble([row]).targets != IGNORE).sum()) for row in rows.spread(self.progress.eval_rows))
 
@@ -262,42 +266,42 @@ class Run(Generic[Recipe]):
         self.progress.record_eval(self.metric.on_curve(row), self.metric, can_be_best=not self.last_is_best)
 
     def save_if_due(self) -> None:
-        """Write a checkpoint if one is due. Otherwise a new best is kept in host memory, to be written later."""
+        """Write a checkpoint if one is due. Otherwise a new best is copied to CPU memory, to be written later."""
         self.progress.elapsed = self.monitor.elapsed()
         # All ranks must act at the same step, though their clocks and their signals differ.
         self.stop_signal, is_due = self.world.max(self.signals.received, self.saver.is_due(self.progress))
         if is_due or self.should_stop:
-            self.refuse_diverged()
+            self.check_divergence()
             self.saver.save(self.progress)
         elif self.progress.is_best:
-            self.refuse_diverged()
+            self.check_divergence()
             self.saver.hold(self.progress)
 
-    def refuse_diverged(self) -> None:
+    def check_divergence(self) -> None:
         self.saver.state["optimizer"].check(self.progress.step)
 
     @contextlib.contextmanager
     def saving_at_exit(self) -> Iterator[None]:
-        """Save what the loop left unsaved. After an error, that needs whole updates and a single process: among
-        several, the others may be gone, or half-way through an exchange."""
+        """Save the last step when the loop ends. After an error this is skipped if an update was half done, if the
+        run diverged, or if there are other processes, which may have died or be in the middle of an exchange."""
         progress, saver, first_step = self.progress, self.saver, self.progress.step
         saver.last_saved = progress.step, progress.history.validated
 
         def save() -> None:
             if progress.step > 0 and saver.last_saved != (progress.step, progress.history.validated):
                 progress.elapsed = self.monitor.elapsed()
-                self.refuse_diverged()
+                self.check_divergence()
                 saver.save(progress)
                 saver.wait()
 
         try:
             yield
         except BaseException as error:
-            is_between_updates = saver.state["optimizer"].begun == progress.step - first_step
+            is_between_updates = saver.state["optimizer"].steps_started == progress.step - first_step
             if self.world.size == 1 and is_between_updates and not isinstance(error, Diverged):
                 try:
                     save()
-                except Exception as second:  # the first error is the one to end with
+                except Exception as second:  # the original error is the one to raise
                     notice(f"warning: step {progress.step} couldn't be saved. {second}")
             raise
         save()

@@ -1,4 +1,4 @@
-"""Opening a run's data: in the ids that its weights know, and split as it was when the run began."""
+"""Opening a run's training data, with the model's own tokenizer and the split that the run began with."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -86,7 +86,7 @@ def reopen_data(origin: Origin, checkpoint: Checkpoint, settings: DataSettings, 
 
 
 def warn_if_trained_on(checkpoint: Checkpoint, data: Dataset) -> None:
-    """Where the data looks like the run's own or a part of it, but isn't the same tokens in the same split."""
+    """Warn if the data has the name of the run's own, or is a part of it, but has other tokens or another split."""
     own, dataset = checkpoint.manifest["settings"]["dataset"], data.settings.dataset
     is_alike = file_name(dataset) == file_name(own) or Path(dataset).is_relative_to(own)
     if is_alike and data.fingerprint != checkpoint.manifest["data"]:

@@ -14,7 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from steadygpt import old_formats
-from steadygpt.atomic import MARKER, REPLACED, own_folder, write_text
+from steadygpt.atomic import MARKER, REPLACED, claim_folder, write_text
 from steadygpt.data import sources
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput, notice
@@ -36,7 +36,7 @@ def choose_folder(asked: Mapping[str, Any]) -> Path:
         return latest_run()
     if not resumes and asked.get("checkpoint", "").isdecimal():
         raise BadInput("A branch needs a folder of its own. Add --out_dir=NEW.")
-    dataset = redact(sources.anchored(asked.get("dataset", ""), asked.get("data_dir", DataSettings.data_dir)))
+    dataset = redact(sources.absolute_source(asked.get("dataset", ""), asked.get("data_dir", DataSettings.data_dir)))
     folder, by_whole_name = Path("out", sources.short_name(dataset)), Path("out", sources.file_name(dataset)[:100])
     if (by_whole_name / MARKER).exists():
         folder = by_whole_name
@@ -55,7 +55,7 @@ def choose_folder(asked: Mapping[str, Any]) -> Path:
 
 
 def read_run_json(run: Path) -> dict[str, Any]:
-    """Nothing, if it is missing or damaged: a resume writes it again from the checkpoint."""
+    """Return an empty dict if it is missing or damaged. A resume writes it again from the checkpoint."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
         return old_formats.upgrade_run_json(run, json.loads((run / "run.json").read_bytes()))
     return {}
@@ -75,7 +75,7 @@ def config_text(manifest: Mapping[str, Any]) -> str:
 
 
 class RunDir:
-    """Nothing in it changes until prepare_for_training()."""
+    """A run's folder. Nothing in it changes until prepare_for_training() is called."""
 
     def __init__(self, path: Path, world: World, read_only: bool) -> None:
         self.path, self.world = path, world
@@ -86,14 +86,14 @@ class RunDir:
             raise BadInput(f"{path} is a replaced run, which will be deleted. Move it elsewhere to train it.")
         if (path / MARKER).exists():
             self.take_lock()
-        elif not checkpoint_folders(path):  # else it is a copy of a run that left the hidden files behind
+        elif not checkpoint_folders(path):  # with checkpoints, it is a run that was copied without its hidden files
             for name in RECORDS:
                 if (path / name).exists():
                     raise BadInput(f"{path} holds a {name} that isn't steadygpt's. Choose another --out_dir.")
         self.had_checkpoints = bool(checkpoint_folders(path)) or (path / SAVED).exists()
 
     def take_lock(self) -> None:
-        """The operating system holds it, so it ends with the process, however that ends."""
+        """The operating system releases the lock when the process ends, even if it is killed."""
         if self.writes and not self.lock.is_locked:
             try:
                 self.lock.acquire(timeout=0)
@@ -112,7 +112,7 @@ class RunDir:
         """A run's folder is never read as data, so it must not be one that holds some."""
         holds_the_users_files = self.path.is_dir() and any(self.path.iterdir()) and not (self.path / MARKER).exists()
         if self.writes and holds_the_users_files and sources.is_read_as_data(self.path, settings):
-            raise BadInput(f"{self.path} is part of the dataset, and a run would hide it. Choose a new --out_dir.")
+            raise BadInput(f"{self.path} is part of the dataset, so it can't also hold a run. Choose a new --out_dir.")
 
     def prepare_for_training(self, start: Checkpoint | None, is_same_run: bool) -> None:
         """Make the folder agree with the step that training starts from. Every rank calls this, after restoring."""
@@ -121,7 +121,7 @@ class RunDir:
             raise BadInput(f"The processes found different checkpoints in {self.path}. Put it on a shared disk.")
         if not self.writes:
             return
-        own_folder(self.path, "out_dir")
+        claim_folder(self.path, "out_dir")
         self.take_lock()
         if checkpoint_folders(self.path) and not self.had_checkpoints:
             raise BadInput(f"Another trainer has just written to {self.path}. Choose another --out_dir.")
@@ -164,18 +164,20 @@ class RunDir:
     def move_to_replaced(self) -> None:
         places = (self.path / REPLACED / str(number) for number in itertools.count(1))
         place = next(place for place in places if not place.exists())
-        notice(f"moving the run that was in {self.path} to {place}. It is deleted once a run here has finished well.")
-        (own_folder(place, "out_dir") / "checkpoints").mkdir()
+        notice(
+            f"moving the run that was in {self.path} to {place}. It is deleted when a run here finishes successfully."
+        )
+        (claim_folder(place, "out_dir") / "checkpoints").mkdir()
         if (self.path / "code").exists():  # copied, since this very process may be running from it
             shutil.copytree(self.path / "code", place / "code")
-        for folder in reversed(checkpoint_folders(self.path).values()):  # until the newest has moved, it can resume
+        for folder in reversed(checkpoint_folders(self.path).values()):  # the newest goes last, so a kill is harmless
             move_checkpoint(folder, place / "checkpoints" / folder.name)
         for name in (SAVED, *RECORDS):
             with contextlib.suppress(FileNotFoundError):
                 shutil.move(self.path / name, place)
 
     def undo_partial_move(self, run_id: str) -> None:
-        """If move_to_replaced was cut short, and that run goes on after all, it gets its checkpoints back."""
+        """If move_to_replaced was interrupted and the old run is being resumed, move its checkpoints back."""
         for place in self.replaced_runs():
             for folder in checkpoint_folders(place).values():
                 home = self.path / "checkpoints" / folder.name

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from steadygpt.atomic import commit, fingerprint, retry_on_windows, sha256, sync, sync_all
-from steadygpt.distributed import whole
+from steadygpt.distributed import gather_full
 from steadygpt.errors import Diverged, RunFailed, notice, notice_once
 from steadygpt.keys import AUTO, Settings
 from steadygpt.old_formats import CHECKPOINT_VERSION
@@ -34,24 +34,24 @@ from steadygpt.run.checkpoint import (
     checkpoint_folders,
 )
 from steadygpt.run.progress import Progress
-from steadygpt.run.state import State, read_state, take_apart
+from steadygpt.run.state import State, flatten_state, read_state
 
-SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting afresh would lose work
-ROUTINE_SHARE = 0.03  # of a run's time, for the saves that nobody asked for
-SLOW_DISK = 2e8  # bytes a second: what a save is taken to cost until one has been timed
+SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting again would lose work
+ROUTINE_SHARE = 0.03  # the fraction of a run's time that saves at evaluations may take by default
+SLOW_DISK = 2e8  # the assumed bytes per second, until a save has been timed
 
 
 class Snapshot(NamedTuple):
-    """One file's contents, on the host."""
+    """One file's contents, in CPU memory."""
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     learnt: list[str]  # the tensors that must be finite. A buffer may well hold an infinity.
-    frozen: list[str]  # those that go into a file of their own
+    frozen: list[str]  # the tensors that go into frozen.safetensors
 
 
 class Saver:
-    """Holds one reusable host copy of the state, so that training stalls only while that is filled."""
+    """Training pauses only while the state is copied into a reusable CPU buffer. A thread then writes that copy."""
 
     def __init__(
         self,
@@ -59,24 +59,24 @@ class Saver:
         cfg: Settings,
         state: State,  # read at each save
         tokenizer_json: str,
-        describe_run: Callable[[dict[str, Any]], dict[str, Any]],  # from the progress, for the manifest
-        after_writing: Callable[[dict[str, Any]], None],  # is given the manifest
+        describe_run: Callable[[dict[str, Any]], dict[str, Any]],  # makes the manifest from the progress
+        after_writing: Callable[[dict[str, Any]], None],  # called with the manifest
         writes: bool,  # false on all ranks but the first
     ) -> None:
         self.run, self.cfg, self.state, self.writes = run, cfg, state, writes
         self.tokenizer_json, self.describe_run, self.after_writing = tokenizer_json, describe_run, after_writing
         self.last_saved: tuple[int, int | None] | None = None  # its step, and the step last validated
-        self.save_is_wanted = False  # after this step, whatever the intervals
+        self.save_is_wanted = False  # forces a save after this step
         self.copies: dict[str, Snapshot] = {}  # by file
         self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
         self.pending: Future[None] | None = None
-        self.held: dict[str, Any] | None = None  # the progress of the step in the copies, until that is on the disk
-        # Taking the state apart refuses what can't be saved now, and not after hours.
-        files = [take_apart(read_state(holder))[0] for holder in by_file(state).values()]
+        self.held: dict[str, Any] | None = None  # the progress that goes with the copies, until they are written
+        # Flattening the state raises if it can't be saved, and it is better to find that out now than hours later.
+        files = [flatten_state(read_state(holder))[0] for holder in by_file(state).values()]
         self.seconds = sum(tensor.nbytes for file in files for tensor in file.values()) / SLOW_DISK  # of one save
 
     def is_due(self, progress: Progress) -> bool:
-        """It depends on the clock, so the ranks may differ on this."""
+        """This depends on the clock, so the ranks may disagree."""
         cfg = self.cfg
         if self.pending and self.pending.done():
             self.wait()  # a failed write ends the run now, and not at the next save
@@ -91,7 +91,7 @@ class Saver:
         return progress.is_best or (was_evaluated and (cfg.always_save_checkpoint or last_is_best))
 
     def is_affordable(self) -> bool:
-        """Writing counts in full: it takes a core, and the next copy may have to wait for it."""
+        """The background write counts as a cost too: it takes a core, and the next copy may have to wait for it."""
         is_idle = self.writes and not self.pending
         return is_idle and self.seconds <= ROUTINE_SHARE * (time.monotonic() - self.last_time)
 
@@ -99,14 +99,14 @@ class Saver:
         """Every rank calls this: under FSDP the tensors are gathered, one at a time."""
         self.wait()
         if self.held and self.held["step"] == progress.best_step != progress.step:
-            self.write_held()  # a checkpoint's best is always on the disk
+            self.write_held()  # write the best first, so that no checkpoint refers to one that is missing
         self.hold(progress)
         self.write_held()
         self.save_is_wanted = False
         self.last_time, self.last_saved = time.monotonic(), (progress.step, progress.history.validated)
 
     def hold(self, progress: Progress) -> None:
-        """Keep a new best in host memory. Unless a better one takes its place, it is written before the next save."""
+        """Copy the state to CPU memory. A best that is held there is written before the next save, or at exit."""
         self.wait()
         self.held = None
         self.copies = {file: self.snapshot(file, holder) for file, holder in by_file(self.state).items()}
@@ -117,11 +117,11 @@ class Saver:
             self.pending = self.pool.submit(self.write, dict(self.held))
 
     def snapshot(self, file: str, holder: Any) -> Snapshot:
-        tensors, metadata = take_apart(read_state(holder))
+        tensors, metadata = flatten_state(read_state(holder))
         earlier = self.copies[file].tensors if file in self.copies else {}
         copies = {}
         for name, tensor in tensors.items():
-            value = whole(tensor)
+            value = gather_full(tensor)
             if self.writes:
                 copies[name] = host_buffer(value, earlier.get(name)).copy_(value)
         learnt = [name for name in copies if file == OPTIMIZER or isinstance(tensors[name], torch.nn.Parameter)]
@@ -137,7 +137,7 @@ class Saver:
         with self.pool:
             self.wait()
             if self.held and self.held["step"] == self.held["best_step"]:
-                with contextlib.suppress(RunFailed):  # an error has ended the loop, and that is the one to tell
+                with contextlib.suppress(RunFailed):  # don't hide the error that ended the loop
                     self.write_held()
                     self.wait()
 
@@ -167,7 +167,7 @@ class Saver:
             (self.run / SAVED).touch()
         except (OSError, SafetensorError) as error:
             raise RunFailed(
-                f"Can't write {final} ({error}). Free some disk space. The earlier checkpoints are whole."
+                f"Can't write {final} ({error}). Free some disk space. The earlier checkpoints are intact."
             ) from None
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
@@ -176,7 +176,7 @@ class Saver:
             self.after_writing(manifest)
             prune(self.run, self.cfg.keep_checkpoints, self.cfg.keep_every)
         except PermissionError as error:  # the next save does both again
-            notice_once(f"warning: {self.run} isn't tidied up yet, since another program has a file open ({error}).")
+            notice_once(f"warning: {self.run} can't be pruned yet, since another program has a file open ({error}).")
         self.seconds = time.monotonic() - start
 
 
@@ -192,8 +192,9 @@ def write_snapshot(snapshot: Snapshot, path: Path) -> None:
 
 
 def link_to_earlier(path: Path, digest: str, run: Path) -> None:
-    """Make the file a hard link to the last checkpoint's, if that is the same. So it is on the disk once, and each
-    checkpoint's folder is still whole by itself. A disk that has no hard links keeps the copy."""
+    """Replace the file by a hard link to the previous checkpoint's, if they are identical. It is then stored once, and
+    each checkpoint's folder is still complete. A file system without hard links keeps the copy. Damage to a linked
+    file reaches every checkpoint, but the same file from any LoRA run on that model can replace it."""
     for earlier in [folder / path.name for folder in checkpoint_folders(run).values()][:1]:
         with contextlib.suppress(OSError):
             if sha256(earlier) == digest:
@@ -205,17 +206,17 @@ def put_in_place(temporary: Path, final: Path, files: dict[str, str]) -> None:
     if all((final / name).exists() and sha256(final / name) == digest for name, digest in files.items()):
         commit(temporary / MANIFEST, final / MANIFEST)  # the step was saved before its validation
         return
-    if final.exists():  # left over, as when it holds files of the user's
+    if final.exists():  # a folder that couldn't be pruned, for example because the user put files in it
         notice(f"{final} is now {set_aside(final).name}")
     try:
         commit(temporary, final)
-    except PermissionError:  # a program on Windows still has a file open, which can be read all the same
+    except PermissionError:  # Windows can't rename a folder while a file in it is open, but can copy it
         if not final.exists():
-            copy_whole(temporary, final)
+            copy_and_sync(temporary, final)
 
 
-def copy_whole(folder: Path, to: Path) -> None:
-    """If a kill cuts it short, the checksums tell."""
+def copy_and_sync(folder: Path, to: Path) -> None:
+    """This isn't atomic, but the checksums reveal a partial copy."""
     try:
         shutil.copytree(folder, to)
         sync_all(to)
@@ -225,7 +226,7 @@ def copy_whole(folder: Path, to: Path) -> None:
 
 
 def host_buffer(like: Tensor, earlier: Tensor | None) -> Tensor:
-    """Never pinned: torch rounds each pinned block up to a power of two, and none of it can be swapped out."""
+    """The buffer isn't pinned, since torch rounds pinned blocks up to a power of two, and they can't be swapped out."""
     if earlier is not None and (earlier.shape, earlier.dtype) == (like.shape, like.dtype):
         return earlier
     if like.dtype == torch.float32:
@@ -239,11 +240,11 @@ def prune(run: Path, keep_checkpoints: int, keep_every: int) -> None:
     newest = list(found)[:keep_checkpoints]
     bests: set[int | None] = set()
     for step, folder in found.items():
-        with contextlib.suppress(Damaged):  # what can't be read isn't known to be ours
+        with contextlib.suppress(Damaged):  # a folder that can't be read may not be ours, so it is kept
             saved = Checkpoint(folder)
             then = saved.manifest["settings"]
             milestone = any(every and step % every == 0 for every in (keep_every, then["keep_every"]))
-            if step in newest or saved.finished:  # each one's best too, in case the run must fall back on it
+            if step in newest or saved.finished:  # keep its best too, in case the run falls back to it
                 bests |= {saved.progress.best_step, *saved.progress.history.former_bests}
             elif step not in bests and not milestone:
                 if then["keep_checkpoints"] > keep_checkpoints:
@@ -256,7 +257,7 @@ def holds_only_ours(folder: Path) -> bool:
 
 
 def temporary_name(folder: Path) -> Path:
-    """A new one each time, since the last may still be in use."""
+    """A new name each time, since the previous folder may still be in use."""
     return folder.with_name(f".{folder.name}.{time.time_ns()}.tmp")
 
 
@@ -265,13 +266,13 @@ def leftovers(run: Path) -> list[Path]:
 
 
 def clear_leftovers(run: Path) -> None:
-    """Those that are in use stay until the next time."""
+    """Delete the temporary folders of interrupted saves. Any that are in use stay until the next time."""
     for leftover in leftovers(run):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
 def delete_checkpoint(folder: Path) -> None:
-    """It loses its name first, so that a crash leaves no half of a checkpoint. A failure only costs disk space."""
+    """It is renamed first, so that a crash can't leave half of a checkpoint. A failure only costs disk space."""
     try:
         if holds_only_ours(folder):
             shutil.rmtree(folder.rename(temporary_name(folder)), ignore_errors=True)

@@ -29,7 +29,7 @@ class StopRequest:
 
     def handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and self.received:
-            os._exit(128 + number)  # saves are atomic, so this harms none
+            os._exit(128 + number)  # saves are atomic, so this can't damage a checkpoint
         if self.received:
             return
         self.received = int(number)

@@ -1,4 +1,4 @@
-"""From a command to a whole Run: its folder, its origin, the facts, its settings and its model. Nothing is written."""
+"""From a command to a Run: finding its folder and checkpoint, resolving its settings and building its model."""
 
 from __future__ import annotations
 
@@ -26,12 +26,11 @@ from steadygpt.keys import CommandSettings, DataSettings, Settings, setting_grou
 from steadygpt.optim.lora import LEARNT_IDS, add_adapters
 from steadygpt.plan import time_budget
 from steadygpt.plan.clock import Clock
-from steadygpt.plan.memory import check_state_fits, total_memory
-from steadygpt.plan.speed import ending_seconds, evaluation_steps, measure_speed
+from steadygpt.plan.estimates import check_state_fits, ending_seconds, evaluation_steps, measure_speed, total_memory
 from steadygpt.run import resume
 from steadygpt.run.checkpoint import MODEL
 from steadygpt.run.code_snapshot import CodeSnapshot, describe_machine
-from steadygpt.run.progress import Progress
+from steadygpt.run.progress import Metric, Progress
 from steadygpt.run.resume import Mode, Origin
 from steadygpt.run.run import Recipe, Run
 from steadygpt.run.run_data import data_settings, open_training_data
@@ -99,18 +98,18 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
         check_run(script, origin, cfg, facts, data)
         resume.check_unsaved_run(run_dir, origin, cfg, facts)
 
-        # 3. The model. Only one that may be too large is first built without weights, which takes time.
+        # 3. The model. If it might not fit in memory, first build it on the meta device and check.
         weights = count_stock_weights(cfg.model) + count_table_weights(cfg.model)
         if not cfg.eval_only and SAFE_BYTES_PER_WEIGHT * weights > total_memory(cfg.device):
             check_state_fits(make_model(script.model_class, origin, cfg, data, shapes_only=True), cfg, world.size)
         model = make_model(script.model_class, origin, cfg, data)
         origin.weights = None  # the model has its own copy
 
-        # 4. Where the run stands.
+        # 4. The run's progress.
         progress = resume.carry_over_progress(checkpoint, changes, origin.mode) if checkpoint else Progress()
         progress.eval_rows = progress.eval_rows or cfg.eval_iters * cfg.batch_size
         record = make_record(origin, pinned, cfg, facts, model, data)
-        # Runs of one command may choose different tokenizers, so compare.py knows their text by this.
+        # --minutes may choose different tokenizers for the same text, so compare.py needs the text's own fingerprint.
         if checkpoint:
             record["text"] = checkpoint.manifest.get("text")
         else:
@@ -124,7 +123,7 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
             run.clock = Clock(
                 deadline=started + 60 * cfg.minutes - progress.elapsed - ending_seconds(record["parameters"]),
                 final_eval_steps=evaluation_steps(cfg, facts, final=True),
-                most_steps=time_budget.most_steps(cfg, facts),
+                max_steps=time_budget.max_steps(cfg, facts),
                 decay_follows_length="lr_decay_iters" not in origin.asked,
                 world=world,
             )
@@ -188,7 +187,7 @@ def add_data_facts(facts: Facts, data: Dataset) -> Facts:
 
 
 def work_out_settings(origin: Origin, facts: Facts) -> tuple[Settings, dict[str, Any]]:
-    """The settings, and the keys that a resume or --minutes has put under those that were asked."""
+    """Return the settings, and the values that a resume or --minutes supplied for keys that the user left unset."""
     pinned = resume.find_pinned_values(origin, facts) if origin.checkpoint else {}
     if origin.needs_plan:
         if needs_tokenizer(origin, facts) and facts.data.tokenizer:
@@ -196,7 +195,7 @@ def work_out_settings(origin: Origin, facts: Facts) -> tuple[Settings, dict[str,
         pinned |= time_budget.plan(origin.asked, facts)
         notice(f"the plan for --minutes={origin.asked['minutes']:g}: {as_flags(pinned)}")
         for key in origin.asked.keys() & {"max_iters", "epochs"}:
-            notice(f"warning: {key} is set, so minutes doesn't decide the length. --{key}=auto lets it.")
+            notice(f"warning: {key} is set, so minutes doesn't decide the length. To let it, add --{key}=auto.")
     return resolve(pinned | origin.asked, facts), pinned
 
 
@@ -205,8 +204,10 @@ def check_run(script: Script[Any], origin: Origin, cfg: Settings, facts: Facts, 
     if not origin.checkpoint:
         check_learning_rate(cfg, origin.asked, facts)
     if facts.chat_length and not origin.checkpoint and "block_size" not in origin.asked:
-        notice(f"block_size={cfg.model.block_size}, for the records' lengths")
+        notice(f"block_size={cfg.model.block_size}, to fit the chats")
     check_settings(cfg, facts)
+    if cfg.best_by:
+        Metric.parse(cfg.best_by)  # raises if it is malformed
     if data and cfg.dataset:
         check_data_fits(data, cfg.batching, cfg.model.block_size)
     elif data:  # this is refused if train.py's batches need a dataset
@@ -236,10 +237,10 @@ def make_model(
 
 
 def tokens_to_learn(origin: Origin, data: Dataset | None) -> list[int]:
-    """Under LoRA. A base model has never seen a template's tokens, nor any characters that it has just gained."""
+    """The tokens whose rows LoRA also trains: a base model has never seen a template's tokens, or new characters."""
     if origin.checkpoint:
         with origin.checkpoint.open(MODEL) as saved:
-            return saved.get_tensor(LEARNT_IDS).tolist() if LEARNT_IDS in saved.homes else []
+            return saved.get_tensor(LEARNT_IDS).tolist() if LEARNT_IDS in saved.file_of else []
     if data and data.tokenizer.spec.get("grown"):
         return list(range(data.tokenizer.vocab_size))
     return data.tokenizer.added_ids if data and (data.tokenizer.template or data.settings.special_tokens) else []
@@ -248,21 +249,21 @@ def tokens_to_learn(origin: Origin, data: Dataset | None) -> list[int]:
 def make_record(
     origin: Origin, pinned: dict[str, Any], cfg: Settings, facts: Facts, model: GPT, data: Dataset
 ) -> dict[str, Any]:
-    """What every checkpoint's manifest says of the run. docs/reliability.md describes it."""
+    """The run's description, which goes into every checkpoint's manifest."""
     # With the optimizer named in it, the run's config.yaml passes check_learning_rate.
     optimizer = {"optimizer": cfg.optimizer} if has_adamw_learning_rate(cfg, facts) else {}
     record = {
         "id": origin.checkpoint.manifest["id"] if origin.checkpoint and origin.is_same_run else uuid.uuid4().hex[:12],
         "asked": {key: value for key, value in origin.asked.items() if key not in keys_of(CommandSettings)},
-        "plan": origin.checkpoint.manifest["plan"] if origin.checkpoint else pinned,
-        "pinned": pinned | optimizer,
+        "plan": origin.checkpoint.manifest["plan"] if origin.checkpoint else pinned,  # what --minutes chose
+        "pinned": pinned | optimizer,  # what config.yaml needs, besides `asked`, to repeat the run
         "settings": cfg.to_dict(),
         "free": sorted(keys_marked("free", facts.groups)),
-        "model": asdict(model.config),
+        "model": asdict(model.config),  # its block_size is the context, which may be longer than the training rows
         "pretrained": bool(facts.base_model),
         "parameters": sum(p.numel() for p in model.parameters()),
         "data": data.fingerprint,
         "data_format": data.version,
-        "commits": data.commits,
+        "commits": data.commits,  # of Hugging Face datasets
     }
     return redact(record)

@@ -1,6 +1,6 @@
-"""What a checkpoint holds, as plain data: any nest of dicts, lists, tensors, numbers and text, with no pickle.
+"""Saving nested dicts and lists of tensors, numbers and strings, without pickle.
 
-The tensors go into a safetensors file under their paths. An outline of the nest goes into its metadata.
+The tensors go into a safetensors file under their paths. The structure goes into its metadata, as a JSON `outline`.
 """
 
 import json
@@ -16,14 +16,14 @@ State = dict[str, Any]  # by name: modules, anything else with state_dict() and 
 
 
 def read_state(holder: Any) -> Any:
-    """Its state at this moment. The tensors are the live ones."""
+    """The current state of a module, an optimizer or plain data. The tensors aren't copied."""
     if isinstance(holder, nn.Module):
         return holder.state_dict(keep_vars=True)
     return holder.state_dict() if hasattr(holder, "state_dict") else holder
 
 
 def write_state(holder: Any, saved: Any) -> Any:
-    """Returns the holder, changed in place where that can be done."""
+    """Load `saved` into the holder, in place if possible, and return the result."""
     if hasattr(holder, "load_state_dict"):
         holder.load_state_dict(saved)
     elif isinstance(holder, dict):
@@ -54,8 +54,8 @@ class Extras:
             self.state[name] = write_state(self.state.get(name), value)
 
 
-def take_apart(nest: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors by path, with a shared one under its first alone; and the metadata that puts them back."""
+def flatten_state(state: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors by path, and the metadata that describes the structure. A shared tensor is stored once."""
     tensors: dict[str, Tensor] = {}
     paths: dict[Tensor, str] = {}
 
@@ -77,12 +77,12 @@ def take_apart(nest: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
             "Keep it as tensors, numbers or text, in dicts and lists."
         )
 
-    return tensors, {OUTLINE: json.dumps(outline(nest, ()))}
+    return tensors, {OUTLINE: json.dumps(outline(state, ()))}
 
 
-def put_together(file: Any, tensor_at: Callable[[str], Tensor]) -> Any:
-    """The nest in an open safetensors file. Without an outline, it is just the tensors by name."""
-    tensors = {name: tensor_at(name) for name in file.keys()}  # noqa: SIM118 (the file is no dict)
+def unflatten_state(file: Any, tensor_at: Callable[[str], Tensor]) -> Any:
+    """Rebuild the structure from an open safetensors file. Without an outline, it is a dict of the tensors."""
+    tensors = {name: tensor_at(name) for name in file.keys()}  # noqa: SIM118 (it isn't a dict)
     outline = (file.metadata() or {}).get(OUTLINE)
 
     def build(node: Any) -> Any:

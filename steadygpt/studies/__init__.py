@@ -1,1 +1,1 @@
-"""Many runs: a sweep's cells and jobs, and their results as groups, tables and plots."""
+"""Comparing many runs: a sweep's cells and jobs, and their results as groups, tables and plots."""

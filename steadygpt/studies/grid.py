@@ -1,4 +1,4 @@
-"""A sweep's grid: a cell for each combination of values, and a train.py process for each cell."""
+"""A sweep's grid: a cell for each combination of values, and running train.py on each cell."""
 
 import itertools
 import os
@@ -80,7 +80,7 @@ def make_cells(configs: list[str], grid: Mapping[str, list[str]], root: Path, gr
 
 
 def find_earlier_runs(cells: list[Cell], root: Path, ignored: set[str]) -> None:
-    """Give each cell the folder of its run, if it has one. That folder is named for the keys that varied then."""
+    """Give each cell the folder of its run, if it has one. An earlier grid may have named it differently."""
     records = {folder: record for folder in sorted(root.glob("*")) if (record := read_run_json(folder))}
     for cell in sorted(cells, key=lambda cell: cell.folder not in records):
         found = [folder for folder, record in records.items() if is_run_of(cell, record, ignored)]
@@ -91,7 +91,7 @@ def find_earlier_runs(cells: list[Cell], root: Path, ignored: set[str]) -> None:
 
 
 def is_run_of(cell: Cell, record: Mapping[str, Any], ignored: set[str]) -> bool:
-    """Whether the run was asked for what the cell asks for. A key that the run left at the same value counts too."""
+    """Whether the run has the settings that the cell asks for, whether it set them or had them by default."""
     if cell.asked.get("init_from") == "resume":  # the cell means to change its run, so only the varied keys count
         keys = cell.values.keys() & cell.asked.keys()
     elif record["changes"]:
@@ -107,7 +107,8 @@ def threads_each(jobs: int) -> int:
 
 
 def share_of(slot: int, jobs: int, device: str) -> dict[str, str]:
-    """A job's cores and GPU, as environment variables. If there are more jobs than GPUs, they share them."""
+    """A job's cores and GPU, as environment variables. If there are more jobs than GPUs, they share them.
+    Another number of threads can round differently, so only the same --jobs repeats a sweep bit for bit."""
     if jobs == 1:
         return {}
     share = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads_each(jobs)))
@@ -136,9 +137,9 @@ def run_cell(script: Path, cell: Cell, share: dict[str, str], stdin: int) -> int
 def run_cells(script: Path, cells: list[Cell], jobs: int) -> int:
     """Set each cell's status, and return the number of the signal that stopped the sweep, or 0.
 
-    If the first cell is refused no more start, since the mistake is probably in all of them. Every trainer's stdin is
-    one pipe, and it saves and stops when that closes. The sweep closes it on a signal, and the operating system does
-    if the sweep is killed.
+    If the first cell is refused, no more are started, since the mistake is probably in all of them. All the trainers
+    share one pipe as stdin, and they save and stop when it closes. The sweep closes it on a signal, and the operating
+    system closes it if the sweep is killed.
     """
     waiting = deque(enumerate(cells, start=1))
     read_end, write_end = os.pipe()

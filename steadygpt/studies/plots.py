@@ -1,4 +1,4 @@
-"""A comparison's two pictures: the curves, and the final loss against a key."""
+"""compare.py's two plots: the loss curves, and the final loss against a setting."""
 
 import math
 import statistics
@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from steadygpt.errors import BadInput
-from steadygpt.metric import METRIC_NAMES, Metric
 from steadygpt.run.metrics import read_rows
+from steadygpt.run.progress import METRIC_NAMES, Metric
 from steadygpt.studies.results import (
     Group,
     Result,
@@ -27,7 +27,7 @@ from steadygpt.studies.results import (
 
 AXES = {"tokens": "tokens", "elapsed": "seconds"}  # a field of the rows, and its name
 DASHES = ("-", "--", "-.", ":")
-MOST_TICKS = 10
+MAX_TICKS = 10
 COSTS = ("parameters", "tokens", "flops")
 LENGTHS = ("max_iters", "epochs", "minutes")
 WIDTHS, DEPTHS = ("n_embd", "n_head", "n_kv_head", "head_dim", "mlp_width"), ("n_layer", "size")
@@ -35,7 +35,7 @@ Curve = tuple[list[float], list[float]]  # x and y
 
 
 def styles(count: int) -> list[dict[str, Any]]:
-    """No colour twice. Beyond ten, neighbours are close in colour, and so differ in their dashes too."""
+    """A different colour for each line. With more than ten the colours are close, so the dashes vary too."""
     if count <= 10:
         return [{"color": f"C{i}"} for i in range(count)]
     colours = colormaps["turbo"](np.linspace(0.02, 0.98, count))[:, :3] * 0.85  # darkened, to show on white
@@ -64,7 +64,7 @@ def training_curve(run: Result, axis: str) -> Curve:
 
 
 def draw_band(panel: Any, curves: list[Curve], **style: Any) -> None:
-    """The seeds' mean and range. Each is stretched to the mean length, so that all end together."""
+    """Draw the seeds' mean and range. Each curve is stretched to the mean length, so that all end together."""
     curves = [(x, y) for x, y in curves if x and x[-1]]
     if not curves:
         return
@@ -150,7 +150,7 @@ def keys_that_separate_lines(rows: list[dict[str, Any]], varying: list[str], key
     others = [other for other in varying if other != key]
     if key in ("flops", "tokens"):  # a line for each model, as in a scaling law's figure
         others = [other for other in others if other not in LENGTHS]
-    if key in (*COSTS, *WIDTHS, *DEPTHS):  # the model grows along a line: in width if that will do, else in depth too
+    if key in (*COSTS, *WIDTHS, *DEPTHS):  # a line may join models of different widths, or if need be depths
         for growing in (WIDTHS, DEPTHS):
             all_lines_are_points = count_distinct(rows, others) == len(rows)
             if all_lines_are_points:
@@ -176,7 +176,7 @@ def lines_along(key: str, groups: list[Group], metric: Metric) -> list[Line]:
 
 
 def suits_a_log_axis(xs: list[float]) -> bool:
-    """Whether these rising values span a good range, and lie more evenly on one."""
+    """Whether these rising values span a good range, and are more evenly spaced on a log axis."""
     if xs[0] <= 0 or xs[-1] < 4 * xs[0]:
         return False
     plain_gaps, log_gaps = np.diff(xs), np.diff(np.log(xs))
@@ -184,13 +184,13 @@ def suits_a_log_axis(xs: list[float]) -> bool:
 
 
 def set_up_x_axis(panel: Any, key: str, xs: list[Any]) -> dict[str, float]:
-    """Set up the x axis for these rising values, and return where each lies on it, by its text."""
+    """Set up the x axis for these rising values, and return each one's position, by its label."""
     names = [short_text(x) for x in xs]
     are_numbers = all(map(is_number, xs))
     places = [float(x) for x in (xs if are_numbers else range(len(xs)))]
     if are_numbers and suits_a_log_axis(places):
         panel.set_xscale("log")
-    if not are_numbers or (key not in COSTS and len(xs) <= MOST_TICKS):
+    if not are_numbers or (key not in COSTS and len(xs) <= MAX_TICKS):
         panel.set_xticks(places, [escape(name) for name in names])
         panel.minorticks_off()
     panel.set_xlabel(key)

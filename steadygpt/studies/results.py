@@ -1,4 +1,8 @@
-"""Runs, read back and grouped by all that was asked of them but the seed, with 95% intervals over each group."""
+"""Reading finished runs, grouping those that differ only in their seed, and 95% intervals for each group.
+
+Setting a key to its default doesn't make a new group, and neither does a value that --minutes chose. An edit to the
+text or the code does, and so does a change made on a resume.
+"""
 
 import math
 import os
@@ -16,15 +20,15 @@ from steadygpt.atomic import fingerprint, folders_under
 from steadygpt.cli import as_text, keys_of
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
-from steadygpt.metric import Metric
 from steadygpt.run.metrics import is_evaluation, read_rows
+from steadygpt.run.progress import Metric
 from steadygpt.run.run_dir import read_run_json
 from steadygpt.urls import redact
 
-# These move the final loss.
+# These keys may change on a resume, but affect the final loss.
 FREE_KEYS_THAT_MATTER = {"batch_size", "gradient_accumulation_steps", "epochs", "final_eval_tokens", "final_eval_from"}
-EVALUATION_KEYS = {"eval_iters", "best_by"}  # and these don't
-LONGEST_NAME = 70  # that fits in a table and a legend
+EVALUATION_KEYS = {"eval_iters", "best_by"}  # these don't affect it
+MAX_NAME_LENGTH = 70  # characters in a group's name. Longer names are replaced by folder names.
 
 
 @dataclass
@@ -48,7 +52,7 @@ class Result:
         return self.finished and isinstance(self.evaluations[-1].get(metric.key), int | float)
 
     def final(self, metric: Metric) -> float:
-        """For val_loss, on the whole split."""
+        """The last evaluation's score. For val_loss, that is on the whole validation split."""
         if not self.has(metric):
             raise BadInput(
                 f"{self.folder} has no final {metric.key}. Leave it out, or name a number that every run's evaluations "
@@ -57,11 +61,11 @@ class Result:
         return self.evaluations[-1][metric.key]
 
     def curve(self, metric: Metric) -> list[float]:
-        """Each evaluation's score on the usual windows. One that is missing counts as the worst."""
+        """Each evaluation's score on the same eval_iters batches. A missing one counts as the worst."""
         return [metric.sign * metric.cost(metric.on_curve(row)) for row in self.evaluations]
 
     def best(self, metric: Metric) -> float:
-        """An earlier score is on other text than the final one, so it counts only if the curve has worsened since."""
+        """Earlier scores cover less text than the final one, so they count only if the curve has got worse since."""
         *earlier, last = (score for row, score in zip(self.evaluations, self.curve(metric), strict=True) if row["step"])
         better = [score for score in earlier if metric.cost(score) < metric.cost(last)]
         return min([self.final(metric), *better], key=metric.cost)
@@ -171,7 +175,7 @@ def make_groups(results: list[Result]) -> list[Group]:
         group.all_runs.append(result)
         same_seed = [run for run in group.runs if run.settings["seed"] == result.settings["seed"]]
         if result.finished and same_seed:  # which would make the interval too narrow
-            notice(f"warning: {result.folder} is left out: it repeats {same_seed[0].folder}, seed and all.")
+            notice(f"warning: {result.folder} is left out: it repeats {same_seed[0].folder}, with the same seed.")
         elif result.finished:
             group.runs.append(result)
 
@@ -181,7 +185,7 @@ def make_groups(results: list[Result]) -> list[Group]:
 
     settings = {key for result in results for key in result.settings}
     groups = sorted(by_values.values(), key=place)
-    if not differing or max(len(group.name) for group in groups) > LONGEST_NAME:
+    if not differing or max(len(group.name) for group in groups) > MAX_NAME_LENGTH:
         for group, name in zip(groups, folder_names(groups), strict=True):
             group.name = name
     return groups
@@ -192,7 +196,7 @@ def count_distinct(rows: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> in
 
 
 def folder_names(groups: list[Group]) -> list[str]:
-    """For each group the folder of all its runs, or of its first if groups share one, without the common parents."""
+    """Name each group after the folder that holds its runs, or after its first run if groups share a folder."""
     runs = [[run.folder.resolve() for run in group.all_runs] for group in groups]
     folders = [Path(os.path.commonpath(own)) for own in runs]
     if len(set(folders)) < len(groups):

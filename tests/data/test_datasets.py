@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, TINY, finish, ok, prose, refused, rows, serving, shard, start, wait_for
 
-from steadygpt.atomic import building
+from steadygpt.atomic import atomic_path
 from steadygpt.data.dataset import open_dataset
 from steadygpt.keys import DataSettings
 
@@ -61,7 +61,7 @@ def test_an_interrupted_preparation_leaves_nothing_that_looks_complete_and_is_cl
     process.kill()
     assert finish(process).status != 0 and not list(Path().glob("data/prepared/my*"))
     Path("other.txt").write_text(prose(), encoding="utf-8")
-    with building(Path("data/prepared/live")) as live:
+    with atomic_path(Path("data/prepared/live")) as live:
         live.mkdir()
         ok("prepare", "--dataset=other.txt")
         assert list(Path().glob("data/prepared/.*.tmp")) == [live]

@@ -30,7 +30,7 @@ def read(name, **options):
     documents, text = [], ""
     for span in Reader(**options).spans(Path(name)):
         text += span.text
-        if not span.goes_on:
+        if not span.continues:
             documents, text = [*documents, text], ""
     return documents
 

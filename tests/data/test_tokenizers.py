@@ -14,7 +14,7 @@ from steadygpt.convert.load import HUB_FILES
 from steadygpt.data.dataset import open_dataset
 from steadygpt.data.hub import hub_folder
 from steadygpt.data.model_tokenizer import folder_tokenizer
-from steadygpt.data.prepare import recut
+from steadygpt.data.prepare import move_cuts
 from steadygpt.data.readers import Span
 from steadygpt.data.tokenizer import char_tokenizer, load_tokenizer
 from steadygpt.data.vocabularies import named_tokenizer, train_bpe
@@ -73,7 +73,7 @@ def test_round_trip(name, text):
 def test_a_text_read_in_chunks_has_the_tokens_of_the_whole(name, text, size):
     tokenizer = tokenizer_of(name)
     spans = [(0, Span(text[i : i + size], True)) for i in range(0, len(text), size)] + [(0, Span(""))]
-    found = [tokenizer.encode(span.text, not opens) for _, span, opens in recut(spans, tokenizer)]
+    found = [tokenizer.encode(span.text, not opens) for _, span, opens in move_cuts(spans, tokenizer)]
     assert np.concatenate(found).tolist() == tokenizer.encode(text).tolist()
     assert tokenizer.decode(tokenizer.encode(text).tolist()) == text
 

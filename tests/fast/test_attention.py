@@ -14,7 +14,7 @@ from steadygpt.fast.attention import (
     STACKED_HEADS,
     STRIPS,
     WRITTEN_OUT,
-    QuickAttention,
+    FastAttention,
 )
 
 
@@ -53,7 +53,7 @@ def test_each_kernel_equals_the_plain_call(kernel, masks, length, dtype, toleran
     for kind in masks.split():
         ran, options = [], {"attn_mask": mask_of(kind, length)[:, :, -queries:], "scale": scale, "enable_gqa": True}
         outputs = (
-            QuickAttention([watched(kernel, ran)])(*inputs, **options),
+            FastAttention([watched(kernel, ran)])(*inputs, **options),
             F.scaled_dot_product_attention(*inputs, **options),
         )
         assert ran == ([] if kernel in (REPEATED_HEADS, STACKED_HEADS) and kv_heads == 4 else [kernel.name])
@@ -72,7 +72,7 @@ def test_flex_attention_follows_the_models_mask_in_one_graph(kind):
     options, graphs = {"attn_mask": mask_of(kind, 200), "scale": 0.7, "enable_gqa": True}, []
     torch.compiler.reset()
     traced = torch.compile(
-        QuickAttention([FLEX]), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+        FastAttention([FLEX]), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
     )
     found, expected = traced(q, k, v, **options), F.scaled_dot_product_attention(q, k, v, **options)
     assert "flex_attention" in graphs[0].code and (found - expected).norm() < 1e-5 * expected.norm()
@@ -80,7 +80,7 @@ def test_flex_attention_follows_the_models_mask_in_one_graph(kind):
 
 def test_a_call_that_no_kernel_knows_goes_to_torch():
     ran, (q, k, v) = [], torch.randn(3, 2, 2, 8, 16).bfloat16()
-    quick = QuickAttention([watched(WRITTEN_OUT, ran)])
+    quick = FastAttention([watched(WRITTEN_OUT, ran)])
     for options in ({"is_causal": True}, {"attn_mask": torch.randn(1, 2, 8, 8).bfloat16()}, {}):
         assert torch.equal(quick(q, k, v, **options), F.scaled_dot_product_attention(q, k, v, **options))
     assert not ran

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from model import GPT, IGNORE, add_loss
 from steadygpt.device import Device
-from steadygpt.fast.chunked_loss import centre_head, in_chunks
-from steadygpt.fast.compile import in_training
+from steadygpt.fast.chunked_loss import centre_head, use_chunked_loss
+from steadygpt.fast.compile import wrap_in_training
 
 
 class Capped(GPT):
@@ -116,7 +116,7 @@ def test_in_fp16_the_chunks_keep_no_logits_and_obey_the_loss_scale():
     model, tokens, kept = random_model(300).train(), torch.zeros(8, 32, dtype=torch.int64), []
     model.norm.weight.data *= 1000  # so that without the scale a chunk's gradient for the head overflows
     model.head.weight.data /= 1000
-    in_chunks(model, 64, "float16")
+    use_chunked_loss(model, 64, "float16")
     noting = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape[-1:]) or x, lambda x: x)
     with Device("cpu", "float16").autocast(), noting:
         loss, unscaled = model(tokens, tokens), model(tokens, tokens)
@@ -165,8 +165,8 @@ def test_a_loss_with_terms_is_traced_as_it_would_be_for_a_gpu(monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     def with_compiled_loss(model, device):
-        in_training(model, "loss", lambda loss: torch.compile(loss, backend=backend))
-        in_chunks(model, 512, "float32")
+        wrap_in_training(model, "loss", lambda loss: torch.compile(loss, backend=backend))
+        use_chunked_loss(model, 512, "float32")
 
     monkeypatch.setattr("steadygpt.fast.chunked_loss.lean_operations_apply", lambda *_: False)
     monkeypatch.setitem(globals(), "with_fast_paths", with_compiled_loss)
@@ -216,11 +216,11 @@ def test_a_deep_copy_runs_its_own_weights(wrapping, monkeypatch):
     model, tokens = random_model(4200).train(), torch.randint(4200, (35, 32))
     with_fast_paths(model, Device("cpu", "bfloat16"), pretrained=True, **{wrapping: True})(tokens, tokens)
     assert "forward" in vars(model.blocks[0])
-    twin, expected = copy.deepcopy(model), model(tokens, tokens)
+    clone, expected = copy.deepcopy(model), model(tokens, tokens)
     for p in model.parameters():
         nn.init.zeros_(p)
-    assert twin(tokens, tokens) == expected
-    assert_close(twin.eval()(tokens, tokens), expected)
+    assert clone(tokens, tokens) == expected
+    assert_close(clone.eval()(tokens, tokens), expected)
 
 
 def test_recomputing_a_block_counts_nothing_twice():

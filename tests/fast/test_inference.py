@@ -6,8 +6,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from model import GPT
-from steadygpt.fast.inference import InferenceSettings, cache_agrees, lazy_trial
-from steadygpt.fast.linear import Columns, Prepacked, is_x86
+from steadygpt.fast.inference import InferenceSettings, cache_agrees, lazy_reference
+from steadygpt.fast.linear import BagLinear, PrepackedLinear, is_x86
 
 
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
@@ -23,7 +23,7 @@ def test_a_model_prepared_for_decoding_gives_the_plain_logits(arch, settings, to
     device = InferenceSettings("cpu", **settings)
     fast, device = device.prepare(plain, one_row=rows == 1)
     if is_x86() and not device.quantize:
-        assert type(fast.blocks[0].mlp.up) is (Columns if rows == 1 else Prepacked)
+        assert type(fast.blocks[0].mlp.up) is (BagLinear if rows == 1 else PrepackedLinear)
     assert not any(type(module) is nn.Linear for module in fast.modules())
     assert plain.head.weight.requires_grad and type(plain.blocks[0].mlp.up) is nn.Linear  # it is left as it was
     assert (fast(tokens) - plain(tokens)).norm() < tolerance * plain(tokens).norm()
@@ -77,10 +77,10 @@ def test_attention_that_ignores_the_mask_is_caught_where_empty_slots_are_read():
     model = random_model()
     for block in model.blocks:
         block.attn.attend = lambda q, k, v, **_: F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1)
-    trial = lazy_trial(model, True, CPU)()
+    trial = lazy_reference(model, True, CPU)()
     assert cache_agrees(trial, ragged=False, padded=False)
     assert not cache_agrees(trial, ragged=True, padded=False) and not cache_agrees(trial, ragged=False, padded=True)
-    assert cache_agrees(lazy_trial(random_model(), True, CPU)(), ragged=True, padded=True)
+    assert cache_agrees(lazy_reference(random_model(), True, CPU)(), ragged=True, padded=True)
 
 
 def shifts_tokens(model):

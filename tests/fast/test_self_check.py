@@ -179,14 +179,14 @@ def test_the_check_changes_nothing_and_takes_no_more_than_a_row_at_once():
 
 
 def test_the_stand_in_is_freed_after_the_check(monkeypatch):
-    noise, stand_in = [], self_check.stand_in
+    noise, random_copy = [], self_check.random_copy
 
     def watched(*arguments):
-        twin = stand_in(*arguments)
-        noise.append(StorageWeakRef(twin.head.weight.untyped_storage()))
-        return twin
+        clone = random_copy(*arguments)
+        noise.append(StorageWeakRef(clone.head.weight.untyped_storage()))
+        return clone
 
-    monkeypatch.setattr(self_check, "stand_in", watched)
+    monkeypatch.setattr(self_check, "random_copy", watched)
     model = random_model(4200, block_size=256)
     gc.disable()
     try:

@@ -15,7 +15,7 @@ from bench.training import resolve_without_data
 from steadygpt.distributed import World
 from steadygpt.errors import BadInput
 from steadygpt.optim.muon import Muon
-from steadygpt.run.state import put_together, take_apart
+from steadygpt.run.state import flatten_state, unflatten_state
 from train import get_lr
 
 
@@ -130,11 +130,11 @@ def test_any_torch_optimizer_is_scheduled_clipped_and_resumed_exactly(kind):
     optimizer, plain = guarded(ours), kind(theirs.parameters(), lr=0.004)
     resumed = random_model()
     for rate in (0.02, 0.01, 0.005):
-        tensors, metadata = take_apart(optimizer.state_dict())
+        tensors, metadata = flatten_state(optimizer.state_dict())
         save_file(tensors, "state.safetensors", metadata)
         resumed.load_state_dict(ours.state_dict())
         with safe_open(Path("state.safetensors"), "pt", backend="pread") as file:
-            (again := guarded(resumed)).load_state_dict(put_together(file, file.get_tensor))
+            (again := guarded(resumed)).load_state_dict(unflatten_state(file, file.get_tensor))
         step_on(ours, optimizer, tokens, tokens, lr=rate, grad_clip=0.5)()
         step_on(resumed, again, tokens, tokens, lr=rate, grad_clip=0.5)()
         assert_close(resumed.state_dict(), ours.state_dict(), atol=0, rtol=0)
@@ -176,11 +176,11 @@ def test_a_non_finite_gradient_changes_nothing_but_the_counts(name, poison):
     optimizers = [torch.optim.RMSprop(model.parameters())] if name == "RMSprop" else None
     optimizer = optimizer_for(model, optimizers=optimizers, optimizer=None if optimizers else name)
     for step in range(2):
-        before = copy.deepcopy(take_apart(model.state_dict() | optimizer.state_dict())[0])
+        before = copy.deepcopy(flatten_state(model.state_dict() | optimizer.state_dict())[0])
         model(tokens, tokens).backward()
         model.blocks[0].mlp.up.weight.grad[0, 0] += poison if step else 0
         apply_gradients(optimizer)
-    after, _ = take_apart(model.state_dict() | optimizer.state_dict())
+    after, _ = flatten_state(model.state_dict() | optimizer.state_dict())
     assert {key for key in before if not torch.equal(before[key], after[key])} == {"skipped", "streak"}
 
 

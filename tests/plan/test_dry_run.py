@@ -15,8 +15,8 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from bench.training import resolve_without_data
 from model import GPT
 from steadygpt.device import Device
-from steadygpt.fast.chunked_loss import chunk_tokens, in_chunks
-from steadygpt.plan.memory import memory_per_device
+from steadygpt.fast.chunked_loss import chunk_tokens, use_chunked_loss
+from steadygpt.plan.estimates import memory_per_device
 
 
 @pytest.mark.parametrize("chunked", [False, True], ids=["plain", "chunked in fp16"])
@@ -30,7 +30,7 @@ def test_the_memory_estimate_counts_the_logits_that_exist_at_once(chunked):
     with FakeTensorMode():
         model, tokens = GPT(cfg.model), torch.zeros(32, 1024, dtype=torch.int64)
         if chunked:
-            in_chunks(model, chunk_tokens(device.where), device.dtype)
+            use_chunked_loss(model, chunk_tokens(device.where), device.dtype)
         tracker.track_external(model)
         with tracker:
             with torch.autocast("cpu", device.floats):
@@ -79,7 +79,7 @@ def test_a_containers_limit_counts_and_lora_needs_less(trained, text, monkeypatc
     parameters = ok("train", *command, "--dry_run").json["parameters"]
     Path("limit").write_text(f"{8 * parameters}\n")
     Path("none").write_text("max\n")
-    monkeypatch.setattr("steadygpt.plan.memory.CONTAINER_LIMITS", ["missing", "none", "limit"])
+    monkeypatch.setattr("steadygpt.plan.estimates.CONTAINER_LIMITS", ["missing", "none", "limit"])
     assert "--lora_rank" in refused("train", *command)
     ok("train", *command, "--lora_rank=1")
 
@@ -87,7 +87,7 @@ def test_a_containers_limit_counts_and_lora_needs_less(trained, text, monkeypatc
 COUNT_MEMORY = """
         if i == 0 and world.rank == 0:  # FSDP keeps whole gradients apart from the parameters, so count every tensor
             import gc
-            from steadygpt.plan.memory import state_bytes
+            from steadygpt.plan.estimates import state_bytes
 
             held = {}
             for owner in gc.get_objects():

@@ -52,7 +52,7 @@ def machine(monkeypatch):
     monkeypatch.setattr("steadygpt.plan.clock.time", clock)
     monkeypatch.setattr("steadygpt.run.metrics.Monitor.elapsed", lambda self: self.progress.step * machine.step)
     monkeypatch.setattr("steadygpt.run.start.command_start", start)
-    monkeypatch.setattr("steadygpt.plan.speed.FORWARD_SHARE", 0)
+    monkeypatch.setattr("steadygpt.plan.estimates.FORWARD_SHARE", 0)
     monkeypatch.setattr("steadygpt.run.start.measure_speed", lambda _: machine.speed)
     monkeypatch.setattr(train, "train_step", step)
     Path("my.txt").write_text(prose(4000), encoding="utf-8")
@@ -122,7 +122,7 @@ def test_the_final_evaluation_has_its_time_and_a_busy_first_one_doesnt_cut_the_r
         return score_rows(model, split, chosen, *others)
 
     monkeypatch.setattr("steadygpt.run.run.score_rows", slowly)
-    monkeypatch.setattr("steadygpt.plan.speed.FORWARD_SHARE", 1 / 3)
+    monkeypatch.setattr("steadygpt.plan.estimates.FORWARD_SHARE", 1 / 3)
     ok("train", *COMMAND, "--batch_size=1", "--block_size=64", "--eval_iters=1", "--final_eval_tokens=960")
     assert recorded(RUN)["max_iters"] == 16 and machine.now == pytest.approx(24.9 * 60, abs=60)
 

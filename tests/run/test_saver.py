@@ -19,10 +19,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import train
 from steadygpt import atomic
 from steadygpt.keys import Settings
-from steadygpt.metric import Metric
 from steadygpt.run import saver as saving
 from steadygpt.run.checkpoint import FILES, MODEL, find_checkpoint
-from steadygpt.run.progress import Progress
+from steadygpt.run.progress import Metric, Progress
 from steadygpt.run.saver import Saver
 
 RUN = Path("out/my")
@@ -130,7 +129,7 @@ def test_a_run_that_dies_in_an_update_writes_the_best_that_it_held_and_goes_on_f
     count = train.GuardedOptimizer.count
 
     def failing(update, *args):
-        if update.begun == 10:
+        if update.steps_started == 10:
             raise MemoryError
         count(update, *args)
 

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from steadygpt.errors import BadInput
-from steadygpt.run.state import put_together, take_apart
+from steadygpt.run.state import flatten_state, unflatten_state
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.integers(0, 3).map(torch.arange)
 KEYS = st.sampled_from(["a", "tensor", "dict", 1, 2.5, (1, 2)])
@@ -21,15 +21,15 @@ COUNTED = "updates are done\n"
 
 @given(NESTS)
 def test_any_nest_comes_back_as_it_was(nest):
-    tensors, metadata = take_apart({"nest": nest})
+    tensors, metadata = flatten_state({"nest": nest})
     save_file(tensors, "nest.safetensors", metadata)
     with safe_open("nest.safetensors", "pt", backend="pread") as file:
-        assert repr(put_together(file, file.get_tensor)["nest"]) == repr(nest)
+        assert repr(unflatten_state(file, file.get_tensor)["nest"]) == repr(nest)
 
 
 def test_what_cant_be_saved_is_named():
     with pytest.raises(BadInput, match="seen/0 is a set"):
-        take_apart({"seen": [{1}]})
+        flatten_state({"seen": [{1}]})
 
 
 def test_a_snapshot_that_starts_as_a_view_of_the_weights_leaves_them_alone(text):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from matplotlib.colors import to_hex
 
 from compare import csv_cell, ranking, table
-from steadygpt.metric import Metric
+from steadygpt.run.progress import Metric
 from steadygpt.studies import plots
 from steadygpt.studies.plots import lines_along
 from steadygpt.studies.results import Result, make_groups, read_results

@@ -85,15 +85,15 @@ sys.exit(int(flags["seed"]) % 10)
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
+def random_copy(monkeypatch):
     """In place of train.py. It exits with its seed's last digit, or with seed 9 is killed."""
-    Path("stand_in.py").write_text(STAND_IN)
-    monkeypatch.setattr("sweep.TRAINER", Path("stand_in.py"))
+    Path("random_copy.py").write_text(STAND_IN)
+    monkeypatch.setattr("sweep.TRAINER", Path("random_copy.py"))
     monkeypatch.setattr("compare.main", lambda _: print("compared"))
 
 
 @needs_posix
-def test_a_cell_that_fails_or_is_killed_is_named_and_stops_no_other(stand_in):
+def test_a_cell_that_fails_or_is_killed_is_named_and_stops_no_other(random_copy):
     result = call("sweep", "--seed=0,1,9,12,20", "--jobs=2", "--out_dir=grid")
     assert (result.status, result.out) == (1, "compared\n")
     assert result.err.splitlines()[-3:] == [
@@ -105,7 +105,7 @@ def test_a_cell_that_fails_or_is_killed_is_named_and_stops_no_other(stand_in):
     assert max(sum(start <= moment <= end for start, end in spans) for moment, _ in spans) <= 2
 
 
-def test_if_the_first_cell_is_refused_no_more_start(stand_in):
+def test_if_the_first_cell_is_refused_no_more_start(random_copy):
     refused("sweep", "--seed=2,10", "--out_dir=grid")
     assert not Path("10.ran").exists()
 

@@ -1,4 +1,4 @@
-"""What the checks of the fast paths share: a copy of the model with random weights, and falling back with a notice."""
+"""Tools for checking a fast path: copying the model with random weights, comparing results, and falling back."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from steadygpt.errors import notice_once
 if TYPE_CHECKING:
     from model import GPT
 
-PERIOD = 100_003  # of the stand-in's noise: a prime, so that no two rows of a matrix are alike
+PERIOD = 100_003  # the random weights repeat after this many. It is a prime, so no two rows of a matrix are equal.
 
 
 def copy_with(model: GPT, weight: Callable[[nn.Parameter], Tensor], device: torch.device) -> GPT:
@@ -30,9 +30,9 @@ def copy_with(model: GPT, weight: Callable[[nn.Parameter], Tensor], device: torc
     return copy.deepcopy(model, replaced).to(device).train(False)
 
 
-def stand_in(model: GPT, device: torch.device) -> GPT:
+def random_copy(model: GPT, device: torch.device) -> GPT:
     """The model's own code with random weights, since a fresh model's zeros would hide a difference.
-    Its matrices are all views of one run of noise, so it takes no more memory than the largest."""
+    Its matrices are all views of one random vector, so it takes no more memory than the largest."""
     generator = torch.Generator().manual_seed(0)
     largest = max(p.numel() for p in model.parameters())
     noise = torch.randn(min(largest, PERIOD), generator=generator) / model.config.n_embd**0.5
@@ -49,7 +49,7 @@ def stand_in(model: GPT, device: torch.device) -> GPT:
     return copy_with(model, weight, device)
 
 
-def some_tokens(model: GPT, rows: int, length: int, device: Device) -> Tensor:
+def random_tokens(model: GPT, rows: int, length: int, device: Device) -> Tensor:
     shape = rows, min(length, model.config.block_size)
     tokens = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     return tokens.to(device.where, device.indices)
@@ -62,7 +62,7 @@ def close(fast: Tensor, plain: Tensor, tolerance: float) -> bool:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Its rounding is greater than the differences that the checks look for."""
+    """TF32's rounding errors are larger than the differences that the checks look for."""
     with contextlib.ExitStack() as stack:
         if torch.backends.cuda.matmul.fp32_precision == "tf32":  # the one reading that works however it was set
             stack.callback(torch.set_float32_matmul_precision, "high")
@@ -75,14 +75,14 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line[:150]}"
 
 
-def passes(path: str, check: Callable[[], bool], device: Device) -> bool:
-    """Run a check, leaving the random state as it was. A path that differs, or raises, falls back with one notice."""
+def check_fast_path(path: str, check: Callable[[], bool], device: Device) -> bool:
+    """Run a check, leaving the random state as it was. If it fails or raises, say so once and return False."""
     with device.keeping_random_state(), without_tf32():
         try:
             if check():
                 return True
             reason = "its results differ"
-        except Exception as error:  # an edited model can trip a fast path in any way
+        except Exception as error:  # an edited model can break a fast path in any way
             reason = describe_error(error)
     notice_once(f"note: {path} falls back to model.py's own code, which is slower ({reason}).")
     return False

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart install test lint pytest bench gpu-check soak
+.PHONY: quickstart install test test-all lint pytest pytest-all bench gpu-check soak
 
 quickstart: install
 	$(BIN)/python train.py --dataset=python_stdlib --minutes=1
@@ -11,12 +11,17 @@ install: .venv/installed
 
 test: lint pytest
 
+test-all: lint pytest-all
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 pytest: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not hub"
+
+pytest-all: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # ARGS picks cases and passes flags: `make bench ARGS="shakespeare --shakespeare=input.txt"`.
@@ -27,7 +32,7 @@ soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak --kills=100
 	COMMANDS=1000 $(BIN)/pytest -q tests/run/test_any_commands.py
 
-# Uses the Python that is there and installs nothing, so that it works on a GPU machine with no network.
+# This uses the system's Python and installs nothing, so that it works on a GPU machine with no network.
 gpu-check:
 	$(PYTHON) -m bench.gpu_check
 

@@ -1,4 +1,4 @@
-# A small chat model, with adapters, in its own template. Add --dataset=my.jsonl.
+# A small chat model, fine-tuned with LoRA in its own chat template. Add --dataset=my.jsonl.
 init_from: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 8
 

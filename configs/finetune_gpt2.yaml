@@ -1,4 +1,4 @@
-# GPT-2 on plain text. Add --dataset=my.txt for your own, and --lora_rank=8 to train adapters alone.
+# GPT-2 on plain text. Add --dataset=my.txt for your own, and --lora_rank=8 to train only LoRA adapters.
 init_from: gpt2
 dataset: shakespeare_char  # the text; it is tokenized as the model expects
 

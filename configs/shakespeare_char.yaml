@@ -1,4 +1,4 @@
-# The shortest way past validation loss 1.4697, nanoGPT's published A100 result. The learning rates are Muon's.
+# Tuned to beat nanoGPT's published A100 validation loss, 1.4697, quickly. The learning rates are Muon's.
 dataset: shakespeare_char
 out_dir: out/shakespeare_char
 

@@ -1,4 +1,4 @@
-# nanoGPT's published CPU recipe, on the plain path: the baseline of every ratio.
+# nanoGPT's published CPU recipe, with our fast paths off. It is the benchmarks' baseline.
 dataset: shakespeare_char
 out_dir: out/shakespeare_char_baseline
 

@@ -1,4 +1,4 @@
-# The shortest way to validation loss 1.88, nanoGPT's published CPU result. The learning rates are Muon's.
+# Tuned to reach nanoGPT's published CPU validation loss, 1.88, quickly. The learning rates are Muon's.
 dataset: shakespeare_char
 out_dir: out/shakespeare_char_fast
 

@@ -45,10 +45,12 @@ def no_notice_given_yet():
 
 
 @pytest.fixture(autouse=True)
-def no_closing_sample_where_runs_are_the_subject(request, monkeypatch):
-    """It is a fifth of a tiny run's time. The other folders' runs, and all in processes of their own, still draw it."""
+def no_sample_or_leak_check_where_runs_are_the_subject(request, monkeypatch):
+    """They take a third of a tiny run's time. Other folders' tests, and runs in their own process, still have them."""
     if request.path.parent.name in ("run", "plan", "studies"):
         monkeypatch.setattr("train.preview", lambda *_: None)
+        monkeypatch.setattr("steadygpt.fast.self_check.FirstBatch.find_leak", lambda *_, **__: "")
+        monkeypatch.setattr("steadygpt.fast.self_check.FirstBatch.loss_is_a_mean", lambda _: False)
 
 
 @pytest.fixture

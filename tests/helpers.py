@@ -348,7 +348,16 @@ def serving(handler):
 
 
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals, limits or sparse files")
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp on PATH")
+
+
+def slow_except(cases, *fast):
+    """Test cases, of which `make test` runs only the `fast` ones."""
+    return [pytest.param(case, marks=() if case in fast else pytest.mark.slow) for case in cases]
+
+
+def needs_llama_cpp(test):
+    skip = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp on PATH")
+    return pytest.mark.slow(skip(test))
 
 
 @contextlib.contextmanager

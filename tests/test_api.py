@@ -177,12 +177,13 @@ def test_every_script_opens_a_saved_model(trained, text):
     )
     assert_close(steadygpt.load("saved").model.state_dict(), lm.model.state_dict(), atol=0, rtol=0)
     with lm.model.norm.register_forward_hook(lambda module, inputs, x: -x):
-        pytest.raises(steadygpt.BadInput, lm.save, "saved").match("other logits")
+        pytest.raises(steadygpt.BadInput, lm.save, "saved").match("different logits")
     ok("train", "--init_from=saved", text, "--max_iters=1", "--dtype=float32")
     ok("export", "--init_from=saved", "--to=hf")
     assert ok("eval", "--init_from=saved", text).json == pytest.approx(ok("eval", "--init_from=hf", text).json)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dpo", "grpo"])
 def test_an_example_script_raises_its_measure(trained, name):
     script, lm = runpy.run_path(str(ROOT / f"examples/{name}.py")), steadygpt.load(trained)
@@ -200,9 +201,9 @@ def test_an_example_script_raises_its_measure(trained, name):
         (lambda lm: lm.generate(["a"], max_tokens=1), "no option max_tokens"),
         (lambda lm: lm.generate([1.5]), "a string, a list of messages or a list of ids"),
         (lambda lm: lm.sample([[1], []]), "at least one id"),
-        (lambda lm: lm.log_probs(["a"], [[-1]]), "-1 is no id"),
+        (lambda lm: lm.log_probs(["a"], [[-1]]), "-1 is not a token id"),
         (lambda lm: lm.log_probs(["a", "b"], "ab"), "one completion for each"),
-        (lambda lm: lm.log_probs("a", chat("a", "b")[1:]), "follows a prompt in messages"),
+        (lambda lm: lm.log_probs("a", chat("a", "b")[1:]), "its prompt must be a list of messages"),
         (lambda lm: lm.save(ROOT), "Choose another folder"),
         (lambda lm: lm.score(["Ω"]), "not in the vocabulary"),
         (lambda lm: steadygpt.load("nowhere"), "nothing at nowhere"),
@@ -214,10 +215,11 @@ def test_bad_input(trained, call, said):
         call(steadygpt.load(trained))
 
 
+@pytest.mark.slow
 def test_the_pages_program_learns_its_reward_with_a_clones_own_model(trained):
     clone = fork("soft_cap")
-    shutil.copytree(trained, clone / "out/python_stdlib")
-    first, loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text("utf-8"), re.DOTALL)
+    shutil.copytree(trained, clone / "out/quickstart")
+    first, loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs/hacking.md").read_text("utf-8"), re.DOTALL)
     first = first.replace("import os", "the sea").replace("import so", "the sae").replace('"import "', '"a"')
     (clone / "mine.py").write_text(
         f"{first}\nassert lm.model.config.cap is None\n__import__('torch').manual_seed(0)\n{loop}"

@@ -48,6 +48,7 @@ def talk(lines, *flags):
         return ok("sample", "--chat", *flags)
 
 
+@pytest.mark.slow
 def test_sample_py_and_the_api_answer(tuned):
     run, lead = tuned
     flags = [f"--out_dir={run}", *GREEDY]
@@ -98,6 +99,7 @@ def test_llama_cpp_answers_alike(tuned):
             assert found["choices"][0]["finish_reason"] == "stop"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuned", ["llama"], indirect=True)
 def test_a_conversation_in_a_terminal(tuned):
     ours, theirs = pytest.importorskip("pty", exc_type=ImportError).openpty()
@@ -160,6 +162,7 @@ def test_sampling_stops_at_every_end_token():
         assert completion.finish == "end_of_text"
 
 
+@pytest.mark.slow
 def test_a_template_outlives_training_on_plain_text_and_a_resume(tuned):
     Path("my.txt").write_text(prose(), encoding="utf-8")
     flags = [*TINY, "--dataset=my.txt", "--max_iters=2", f"--init_from={tuned[0]}"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import ROOT, TINY, as_one_rank, finish, fork, free_port, ok, rows, run, saved_steps, start, wait_for
 
+pytestmark = pytest.mark.slow
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 # Each rank leaves its process id in a file.
 PID = """Path(f"pid{__import__('os').environ['RANK']}").write_text(str(__import__("os").getpid()))"""

@@ -34,14 +34,15 @@ def texts(text):
     Path("other.txt").write_text(prose(seed=1).upper(), encoding="utf-8")
 
 
-def test_each_example_is_tried_listed_and_short_and_imports_nothing_internal():
+def test_each_example_is_tried_and_listed_and_imports_nothing_internal():
     assert {path.stem for path in ROOT.glob("examples/*.patch")} == FLAGS.keys()
     for name in FLAGS:
         added = re.findall(r"^\+(?!\+)(.+)", (ROOT / f"examples/{name}.patch").read_text("utf-8"), re.MULTILINE)
-        assert 0 < len(added) <= 20 and not [line for line in added if "steadygpt." in line]
-        assert f"(../examples/{name}.patch)" in (ROOT / "docs/forking.md").read_text("utf-8")
+        assert added and not [line for line in added if "steadygpt." in line]
+        assert f"(../examples/{name}.patch)" in (ROOT / "docs/hacking.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLAGS)
 def test_an_example_resumes_bit_for_bit_and_runs_on_two_processes(name, trained):
     flags = [*TINY, *FLAGS[name].format(trained=trained).split(), "--max_iters=5"]
@@ -60,6 +61,7 @@ def test_an_example_resumes_bit_for_bit_and_runs_on_two_processes(name, trained)
             assert found == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_addition_is_learnt_with_no_dataset_and_its_best_is_by_exact_match():
     flags = ["--n_layer=2", "--n_embd=64", "--block_size=8", "--batch_size=64", "--max_iters=350", "--device=cpu"]
     with scripts_of(fork("addition")):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import TINY, fork, ok, on_two_processes, prose, refused, rows, scripts_of, state
+from helpers import TINY, fork, ok, on_two_processes, prose, refused, rows, scripts_of, slow_except, state
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
@@ -162,9 +162,9 @@ def train_reference(reference, data, logged):
         reference.after_step()
 
 
-@pytest.mark.parametrize("plain", [False, True], ids=["fast", "plain"])
-@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
-@pytest.mark.parametrize("kind", EDITS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("plain", slow_except([False, True], False), ids=["fast", "plain"])
+@pytest.mark.parametrize("large", slow_except([False, True], True), ids=["small", "large"])
+@pytest.mark.parametrize("kind", slow_except(EDITS, SoftCap, Window), ids=lambda kind: kind.__name__)
 def test_training_validation_resuming_and_sampling_obey_an_edit(kind, large, plain, monkeypatch):
     monkeypatch.setattr("steadygpt.fast.inference.SMALL", 0)  # so that sampling swaps the layers
     strips, head = mock.Mock(wraps=attention.strips), mock.Mock(wraps=HeadProduct.apply)
@@ -242,6 +242,7 @@ def follows(folder, reference, tolerance):
         assert found | {"pad_fraction": 0} == pytest.approx(expected | {"pad_fraction": 0}, rel=tolerance)
 
 
+@pytest.mark.slow
 def test_the_edits_together_compiled_and_recomputed(text, monkeypatch):
     """Traced and differentiated as ever, but with no C++ built: that takes long, and another test covers it."""
     graphs, real_compile = [], torch.compile
@@ -261,6 +262,7 @@ def test_the_edits_together_compiled_and_recomputed(text, monkeypatch):
     follows("out/my", "plain", 1e-3)
 
 
+@pytest.mark.slow
 def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
     unused = "        self.initialize()", "        self.unused = nn.Linear(2, 2)\n        self.initialize()"
     beside_muon = "AdamW(others, betas, fused)", "torch.optim.RMSprop(others, alpha=0.5)"

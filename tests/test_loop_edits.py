@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 import steadygpt
 from steadygpt.data.loader import Data
 
+pytestmark = pytest.mark.slow
+
 BATCH = "    x, y, positions = data.batch(rows)\n"
 ROWS = "run.cursor + cfg.batch_size * cfg.gradient_accumulation_steps)"
 GRADIENTS = '    stats["grad_norm"] ='
@@ -82,7 +84,10 @@ def test_a_teachers_probabilities_kept_on_the_model_give_the_plain_paths_run():
     Path("my.txt").write_text(prose(300) + "".join(map(chr, range(0x4E00, 0x5E10))) + prose(150, 1), encoding="utf-8")
     stash = "                model.soft = torch.nn.functional.one_hot(x.roll(2, 1), cfg.model.vocab_size).float()\n"
     term = '        add_loss(self, "kd", -(self.soft * logits.log_softmax(-1)).sum(-1).mean())\n'
-    edits = {"train": [(LOSS, stash + LOSS)], "model": [("        return nats + ", term + "        return nats + ")]}
+    edits = {
+        "train": [(LOSS, stash + LOSS)],
+        "model": [("        return cross_entropy + ", term + "        return cross_entropy + ")],
+    }
     flags = ["--dataset=my.txt", "--block_size=512", "--batch_size=3", "--max_iters=3", "--optimizer=adamw"]
     said = train_fork(*flags, **edits).err
     train_fork(*flags, "--plain_path=true", "--out_dir=plain", **edits)
@@ -93,7 +98,10 @@ def test_a_teachers_probabilities_kept_on_the_model_give_the_plain_paths_run():
 
 def test_under_ddp_there_is_one_model_for_attributes_and_calls(text):
     stash = "                model.gain = 2.0\n                assert model.blocks\n"
-    edits = {"train": [(LOSS, stash + LOSS)], "model": [("return nats + ", "return self.gain * nats + ")]}
+    edits = {
+        "train": [(LOSS, stash + LOSS)],
+        "model": [("return cross_entropy + ", "return self.gain * cross_entropy + ")],
+    }
     train_fork(text, "--max_iters=3", **edits)
     on_two_processes(Path("fork/train.py"), *TINY, text, "--max_iters=3", "--out_dir=two")
     for found, expected in zip(rows("two"), rows("out/my"), strict=True):

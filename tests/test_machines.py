@@ -46,7 +46,7 @@ from steadygpt.fast.training import speed_up_evaluation
 from steadygpt.run.start import open_run
 from steadygpt.settings import read_command
 
-CARDS = {  # as the table in docs/machines.md names them: the name, the capability, and whether it is on Linux
+CARDS = {  # as the table in docs/reference.md names them: the name, the capability, and whether it is on Linux
     "H100": ("NVIDIA H100 80GB HBM3", (9, 0), True),
     "RTX 4090": ("NVIDIA GeForce RTX 4090", (8, 9), True),
     "T4": ("Tesla T4", (7, 5), True),
@@ -96,7 +96,7 @@ def test_the_table_of_machines_says_what_is_chosen(kind, plug_in):
         "flex if compiled" if FLEX in kernels else "efficient",
         "yes" if allows_tf32(device) else "no",
     ]
-    assert f"| {kind} | {' | '.join(chosen)} |" in (ROOT / "docs/machines.md").read_text("utf-8")
+    assert f"| {kind} | {' | '.join(chosen)} |" in (ROOT / "docs/reference.md").read_text("utf-8")
     assert FLEX not in candidates(device, 1024, training=True, compiled=False)
     assert not torch.backends.cuda.cudnn_sdp_enabled()  # which torch would otherwise prefer to them on an H100
     assert device.peak_flops() == {"H100": 989e12, "T4": 65e12}.get(kind)
@@ -122,6 +122,7 @@ def test_a_packed_run_compiles_only_if_it_is_long_and_can(text, plug_in, kind, s
     assert (cfg.device, cfg.batching, cfg.backend, cfg.compile) == ("cuda", "packed", "nccl", compiles)
 
 
+@pytest.mark.slow
 def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsys):
     def fail(graph, inputs):
         assert "flex_attention" in graph.code
@@ -140,6 +141,7 @@ def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsy
     assert "aten::repeat_interleave" in ran and not [name for name in ran if "flex" in name.lower()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", ["loss", "second block"])
 def test_a_late_failure_to_compile_leaves_activation_checkpointing_working(failing, monkeypatch, capsys):
     graphs, real_compile = [], torch.compile
@@ -328,6 +330,7 @@ def test_on_mps_decoding_meets_few_shapes_and_draws_the_same(monkeypatch):
     assert shapes == {2, 64, 128, 150, 256, 300, 352}  # the prompt, the powers of two, a refill, and the two ends
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="this test has loaded")
 def test_the_tests_load_without_what_windows_lacks():
     program = [
@@ -344,7 +347,7 @@ def test_the_tests_load_without_what_windows_lacks():
 def test_torchrun_takes_the_slurm_example():
     from torch.distributed.run import parse_args
 
-    script = re.search(r"#!/bin/bash\n#SBATCH.*?```", (ROOT / "docs/reliability.md").read_text("utf-8"), re.DOTALL)[0]
+    script = re.search(r"#!/bin/bash\n#SBATCH.*?```", (ROOT / "docs/guide.md").read_text("utf-8"), re.DOTALL)[0]
     words = shlex.split(script.replace("\\\n", "").partition(" torchrun ")[2].partition("\n")[0])
     launch, asked = parse_args(words), dict(re.findall(r"--([\w-]+)=(\d+)", script.partition("\nsrun")[0]))
     assert (launch.nnodes, launch.nproc_per_node) == (asked["nodes"], asked["gpus-per-node"])
@@ -368,6 +371,7 @@ def test_the_gpu_check_leaves_a_report_whatever_fails(status, plug_in, monkeypat
     assert ("Tests: FAILED" in report) == bool(status)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_fails_if_compilation_does(text, monkeypatch):
     real_compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options: real_compile(f, backend=lambda graph, inputs: 1 / 0))

@@ -83,7 +83,7 @@ gradient_accumulation_steps = tokens // (
     assert [found.get(key) for key in keys.split()] == [6, 1000, 1000, 42, 3, None]
     assert found["out_dir"] == "out-openwebtext-6e-04-2"
     said = capsys.readouterr().err
-    assert "line 6 is skipped" in said and "other lines: tokens." in said
+    assert "line 6 is skipped" in said and "set nothing: tokens." in said
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_fine_tuning_warns_of_no_key_that_the_file_lacks(text):
 
 def test_a_variable_with_the_name_of_one_of_our_keys_is_only_a_variable(capsys):
     found = read("minutes = 2\nmax_iters = minutes * 10")
-    assert found["max_iters"] == 20 and "minutes" not in found and "other lines: minutes" in capsys.readouterr().err
+    assert found["max_iters"] == 20 and "minutes" not in found and "set nothing: minutes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def test_a_stopped_run_samples_exports_and_resumes_on_its_curve(release, name):
     assert prepared_folders() == prepared  # the release's own tokens served
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), RUNS)
 @pytest.mark.parametrize("by", ["command", "config"])
 def test_a_released_command_or_config_gives_the_released_curve(release, name, by):
@@ -107,6 +108,7 @@ def compared(*folders):
         return {row["out_dir"]: row for row in csv.DictReader(file)}, said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_an_old_run_json_is_compared_with_its_size(release, name):
     unpack(release)

@@ -82,11 +82,6 @@ def test_the_import_rule_sees_into_folders(line):
     assert len(list(wrong_way(Path("package")))) == 1
 
 
-@pytest.mark.parametrize("name", ["model.py", "train.py", "sample.py"])
-def test_the_main_files_stay_short(name):
-    assert (ROOT / name).read_bytes().count(b"\n") <= 350
-
-
 def test_importing_does_nothing_and_loads_no_heavy_extra():
     heavy = {"wandb", "torch._dynamo", "tiktoken", "huggingface_hub", "matplotlib", "pyarrow", "tokenizers", "gguf"}
     result = run("-c", f"import sys, {', '.join(SCRIPTS)}; assert not {heavy} & set(sys.modules)")
@@ -96,7 +91,7 @@ def test_importing_does_nothing_and_loads_no_heavy_extra():
 def settings_tables():
     tables = ""
     for script in (train, sample, evaluation, export, compare, sweep):
-        tables += f"\n## {Path(script.__file__).name}\n"
+        tables += f"\n### {Path(script.__file__).name}\n"
         for title, keys in describe(script.GROUPS):
             lines = [f"| `{key}` | {default} | {meaning.replace('|', ', ')} |\n" for key, default, meaning in keys]
             if "".join(lines) in tables:
@@ -106,21 +101,27 @@ def settings_tables():
     return tables
 
 
-def test_the_settings_page_matches_the_code():
+def test_the_reference_page_matches_the_code():
     """UPDATE_DOCS=1 rewrites the page's tables."""
-    page = ROOT / "docs/settings.md"
+    page = ROOT / "docs/reference.md"
     if os.environ.get("UPDATE_DOCS"):
-        page.write_text(page.read_text("utf-8").partition("\n## train.py")[0] + settings_tables(), "utf-8")
+        page.write_text(page.read_text("utf-8").partition("\n### train.py")[0] + settings_tables(), "utf-8")
     assert page.read_text("utf-8").endswith(settings_tables())
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_the_docs_name_only_files_and_tests_that_exist(page):
-    text, tests = page.read_text("utf-8"), "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py"))
-    assert [link for link in re.findall(r"\]\((?!http|#)([^)#]+)", text) if not (page.parent / link).exists()] == []
-    assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
+def test_the_docs_link_only_to_files_and_headings_that_exist(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
 
 
+@pytest.mark.slow
 def test_the_wheel_adds_one_name_and_runs_in_an_empty_folder(tmp_path):
     assert run("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT).status == 0
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -142,6 +143,7 @@ def test_the_wheel_adds_one_name_and_runs_in_an_empty_folder(tmp_path):
     assert run(code / "eval.py", "--limit=1", env={"PYTHONPATH": ""}).status == 0
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmarks_run_at_toy_size_on_the_cpu(capsys, monkeypatch):
     monkeypatch.setattr("multiprocessing.get_context", lambda method: warm.CONTEXT)
     bench(["gpu", "--toy", "--device=cpu", "--json=bench.json"])

@@ -152,7 +152,7 @@ def test_streaming_never_splits_a_character_or_shows_a_stop(text, stops):
     sample, expected = Completion(ByteTokenizer({}), stops), text.partition(stops[0])[0] if stops else text
     for byte in text.encode():
         sample.add(byte)
-        assert expected.startswith(sample.text[: sample.settled()])
+        assert expected.startswith(sample.text[: sample.final_length()])
     sample.end("length")
     assert (sample.text, sample.finish) == (expected, "length" if expected == text else "stop")
 

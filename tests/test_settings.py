@@ -86,7 +86,7 @@ def test_later_sources_win():
         (["--learing_rate=1"], "Did you mean learning_rate?"),
         (["--seed=1", "--seed=2"], "seed is set twice"),
         (["twice.yaml"], "seed is set twice in twice.yaml"),
-        (["nested.yaml"], "line 1: settings are flat"),
+        (["nested.yaml"], "line 1: settings can't be nested"),
         (["none.yaml"], "quickstart"),
         (["config.py"], "config.py, line 1 would have to be executed"),
         (["--n_layer=two"], "n_layer must be a whole number >= 1, not 'two'"),
@@ -181,8 +181,8 @@ def test_no_comment_in_a_config_has_any_effect():
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        (f"encoding: {LAUGHS}", "settings are flat"),
-        (f"bytes: {LAUGHS}", "settings are flat"),
+        (f"encoding: {LAUGHS}", "settings can't be nested"),
+        (f"bytes: {LAUGHS}", "settings can't be nested"),
         ("encoding: " + "[" * 5000, "not valid YAML"),
         ("val_fraction: " + "9" * 9000, "must be a number"),
         ("encoding: a\nencoding: b", "set twice"),

@@ -133,6 +133,7 @@ def test_a_step_changes_only_the_rows_that_it_used_and_a_skipped_step_changes_no
     assert_close({name: optimizer.state_dict()[name] for name in kept}, kept, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_its_compiled_and_recomputed_blocks_share_one_graph_and_give_the_plain_gradients(monkeypatch):
     graphs, real_compile = [], torch.compile
 
@@ -169,6 +170,7 @@ def test_a_run_resumes_exactly_and_follows_the_plain_path(text, flags):
     assert_close(rows("plain"), rows("whole"), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_processes_go_on_as_one_would(text, parallel):
@@ -187,6 +189,7 @@ def test_it_samples_with_its_cache(text):
     assert "falls back" not in cached.err and cached.out == ok("sample", *greedy, "--plain_path").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--lora_rank=2"], ["--optimizer=muon"]], ids=str)
 def test_it_is_fine_tuned_on_a_text_with_many_new_characters(text, flags):
     ok("train", *SPEEDRUN, text)

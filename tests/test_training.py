@@ -39,6 +39,7 @@ from model import MLP
 from steadygpt.device import Device
 
 
+@pytest.mark.slow
 def test_a_text_file_alone_trains_and_samples(text):
     result = run(ROOT / "train.py", text, "--max_iters=20", cold=True)
     assert result.status == 0, result.err
@@ -99,7 +100,7 @@ def test_new_parameters_land_in_sensible_groups():
 
 def test_the_groups_are_printed_once(text):
     said = ok("train", *TINY, text, "--learning_rate=0.02").err
-    assert re.findall(r"(\w+) +[\d,]+ parameters: (\w+), peak learning rate (\S+), decay (\S+)", said) == [
+    assert re.findall(r"(\w+) +[\d,]+ parameters: (\w+), peak learning rate (\S+), weight decay (\S+)", said) == [
         ("matrices", "Muon", "0.02", "0.1"),
         ("embedding", "AdamW", "0.16", "0"),
         ("head", "AdamW", "0.005", "0"),
@@ -151,6 +152,7 @@ def test_activation_checkpointing_runs_each_block_twice_and_changes_nothing(text
     assert state("true") == state("false")
 
 
+@pytest.mark.slow
 def test_a_failed_compilation_warns_once_and_goes_on(text):
     no_compiler = {"CXX": "/none/c++", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
     result = run(ROOT / "train.py", *TINY, text, "--compile=true", env=no_compiler)
@@ -159,6 +161,7 @@ def test_a_failed_compilation_warns_once_and_goes_on(text):
     assert state("out/my") == state("eager")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_a_compiled_run_follows_the_eager_one(text):
     flags = [*TINY, text, "--optimizer=adamw", "--arch=gpt2", "--max_iters=4"]
@@ -196,6 +199,7 @@ def test_profile_writes_a_trace(text):
     )
 
 
+@pytest.mark.slow
 def test_wandb_holds_the_logged_rows_across_a_resume(text):
     for flags in (["--stop_at=6"], []):
         result = run(ROOT / "train.py", *TINY, text, "--wandb_log=true", *flags, cold=True)
@@ -220,16 +224,16 @@ def test_wandb_is_closed_after_the_last_save_with_a_time_limit_and_the_exit_code
     wandb, closed = mock.Mock(), []
     wandb.init().finish = lambda exit_code: closed.append((exit_code, saved_steps("out/my")))
     monkeypatch.setitem(sys.modules, "wandb", wandb)
-    count = train.Run.count
+    finish_step = train.Run.finish_step
 
     def end_at_step_3(run, batches, cursor):
-        count(run, batches, cursor)
+        finish_step(run, batches, cursor)
         if run.progress.step == 3 and ending == "an error":
             raise MemoryError
         if run.progress.step == 3 and ending == "a signal":
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(train.Run, "count", end_at_step_3)
+    monkeypatch.setattr(train.Run, "finish_step", end_at_step_3)
     assert call("train", *TINY, text, "--wandb_log=true").status == exit_code
     assert closed == [(exit_code, [3] if exit_code else [4, 8, 12])]
     assert wandb.Settings.call_args.kwargs["finish_timeout"] == 30

@@ -42,6 +42,7 @@ def assert_no_leak(*results, under="."):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", URLS)
 def test_a_run_on_a_secret_url_trains_resumes_and_leaks_nothing(host, form):
     dataset = "--dataset=" + form.format(host=host, secret=SECRET)
@@ -55,6 +56,7 @@ def test_a_run_on_a_secret_url_trains_resumes_and_leaks_nothing(host, form):
     assert_no_leak(*results, wrong, ok("eval", "--out_dir=out/my", dataset))
 
 
+@pytest.mark.slow
 def test_mistakes_and_sweeps_leak_nothing(host):
     url, other = (form.format(host=host, secret=SECRET) for form in URLS[:2])
     mistakes = [
@@ -76,6 +78,7 @@ def test_mistakes_and_sweeps_leak_nothing(host):
     assert_no_leak(*results, ok("sweep", *TINY, f"--dataset={url},{other}", "--max_iters=1", "--out_dir=grid"))
 
 
+@pytest.mark.slow
 def test_the_code_snapshot_and_wandb_leak_nothing(host):
     url, clone = URLS[0].format(host=host, secret=SECRET), fork()
     (clone / "configs/mine.yaml").write_text(f"dataset: '{url}'")

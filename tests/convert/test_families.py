@@ -153,7 +153,7 @@ def test_a_shard_lies_in_its_models_folder(name, tmp_path):
     edit_json("stock/model.safetensors.index.json", weight_map={"lm_head.weight": name.format(folder=tmp_path)})
     load_saved("stock")  # as in transformers, the whole file comes first
     Path("stock/model.safetensors").rename("other.safetensors")
-    assert "must lie in the same folder" in refused("sample", "--init_from=stock")
+    assert "must be in the same folder" in refused("sample", "--init_from=stock")
 
 
 def test_a_peft_adapter_is_named():
@@ -188,6 +188,7 @@ def add_chat_tokens(folder):
     tokenizer.save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_an_edited_export_is_read_as_edited_and_lora_learns_its_new_tokens():
     small = ["--n_layer=1", "--n_embd=64", "--n_head=2", "--dtype=float32", "--eval_interval=999"]
     base = [f"--dataset={CASES / 'chat_base.txt'}", "--documents=paragraph", "--tokenizer=byte", "--max_iters=80"]

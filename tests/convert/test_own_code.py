@@ -40,6 +40,7 @@ def test_speedrun_exports_only_with_its_code(text):
     assert_close(steadygpt.load("own").model(tokens), steadygpt.load("out/my").model(tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--tie_embeddings=true", "--arch=gpt2 --documents=line --tokenizer=byte"])
 def test_transformers_runs_a_forks_own_model(text, flags):
     from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline

@@ -57,6 +57,7 @@ def test_any_harm_to_the_tokens_is_refused(prepared):
             (folder / name).write_bytes(whole)
 
 
+@pytest.mark.slow
 def test_a_harmed_plan_is_made_again(prepared):
     flags, folder = prepared
     for number, (kind, harm) in enumerate([("rows", cut), ("rows", empty), ("pieces", empty), ("pieces", flip)]):

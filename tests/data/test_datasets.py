@@ -54,6 +54,7 @@ def test_a_validation_set_of_its_own(text):
     assert (text_of(data, "train"), text_of(data, "val")) == (prose(), "other words")
 
 
+@pytest.mark.slow
 def test_an_interrupted_preparation_leaves_nothing_that_looks_complete_and_is_cleared():
     Path("my.txt").write_text(prose() * 1500, encoding="utf-8")
     process = start(ROOT / "data/prepare.py", "--dataset=my.txt")

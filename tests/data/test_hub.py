@@ -19,6 +19,8 @@ from steadygpt.data import sources
 from steadygpt.data.hub import is_under
 from steadygpt.keys import DataSettings
 
+pytestmark = pytest.mark.slow
+
 
 class Hub:
     """One repository. `downloads` has the names of the files that were fetched."""
@@ -243,7 +245,7 @@ def test_a_dry_run_downloads_no_url(hub):
 def test_a_dry_run_downloads_no_vocabulary(hub, text):
     hub.push({"vocab.json": "", "merges.txt": ""})
     for name, ids in (("gpt2", "50,257"), ("cl100k_base", "100,258")):
-        assert f"with {ids} ids" in ok("train", *TINY, text, f"--tokenizer={name}", "--dry_run").err
+        assert f"with a vocabulary of {ids}" in ok("train", *TINY, text, f"--tokenizer={name}", "--dry_run").err
     assert ok("train", *TINY, "--tokenizer=gpt2", "--dry_run").json["passes"] == 0
     assert not hub.downloads
 

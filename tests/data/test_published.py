@@ -362,7 +362,7 @@ def test_records_that_dont_fit_are_counted_and_a_stray_one_sets_no_length():
     flags = [*TINY, f"--dataset={write_records('a.jsonl', records)}", "--block_size=auto", "--batching=stream"]
     said = ok("train", *flags).err
     assert "warning: 1 of " in said and "--block_size=1027" in said and "batching has no effect" in said
-    assert "block_size=64, for the records' lengths" in said
+    assert "block_size=64, to fit the chats" in said
     assert (recorded("out/a")["block_size"], recorded("out/a")["batching"]) == (64, "packed")
     assert all(row["loss"] is not None for row in rows("out/a"))
 

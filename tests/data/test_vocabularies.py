@@ -148,7 +148,7 @@ def test_ids_with_no_vocabulary_train_and_sample_as_ids(flags):
 @pytest.mark.hub
 def test_ids_are_taken_for_gpt2s_only_with_a_notice():
     result = ok("prepare", f"--dataset={CASES}/own_ids")
-    assert result.json["vocab_size"] == 50257 and "taken for GPT-2's" in result.err and "--vocab_size" in result.err
+    assert result.json["vocab_size"] == 50257 and "assumed to be GPT-2's" in result.err and "--vocab_size" in result.err
 
 
 def test_a_lone_bin_file_holds_ids_of_the_width_that_its_vocabulary_needs():
@@ -180,6 +180,7 @@ def test_a_meta_pkl_with_any_table_of_strings(meta, text):
     assert "no ids for" in refused("sample", "--start=what")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "tuning"),
     [("", "--documents=line"), ("--documents=line --arch=gpt2", "--seed=1"), ("--documents=line", "--lora_rank=2")],

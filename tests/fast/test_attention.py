@@ -63,6 +63,7 @@ def test_each_kernel_equals_the_plain_call(kernel, masks, length, dtype, toleran
             assert found.shape == expected.shape and (found - expected).norm() < tolerance * expected.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("kind", ["causal", "packed", "window"])
 def test_flex_attention_follows_the_models_mask_in_one_graph(kind):

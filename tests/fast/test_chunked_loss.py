@@ -157,6 +157,7 @@ def test_it_falls_back_when_the_model_is_given_a_tensor_of_the_whole_batch_later
     assert "_weights holds the whole batch" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_loss_with_terms_is_traced_as_it_would_be_for_a_gpu(monkeypatch):
     graphs = []
 
@@ -174,6 +175,7 @@ def test_a_loss_with_terms_is_traced_as_it_would_be_for_a_gpu(monkeypatch):
     assert any("cross_entropy" in graph and "logsumexp" in graph for graph in graphs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pretrained", [False, True])
 def test_the_compiled_loss_keeps_the_logits_in_half_precision_alone(pretrained):
     """By the compiler's own split into a forward and a backward pass, which is the same for a GPU."""

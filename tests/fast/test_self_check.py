@@ -85,6 +85,7 @@ def test_a_prompt_that_sees_itself_whole_is_no_leak():
     assert findings_of(model, x, x.masked_fill(torch.arange(16) < 7, IGNORE)).leak == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shift", "flags", "said"),
     [

@@ -37,6 +37,7 @@ def test_a_second_team_lives_only_while_others_need_the_cores(two_threads, monke
     assert threading.active_count() == alone
 
 
+@pytest.mark.slow
 def test_the_waiting_changes_no_result(two_threads, monkeypatch, text):
     shape = ["--n_embd=64", "--batch_size=32"]  # large enough to be split between the threads
     monkeypatch.setattr(threads, "others_seconds", lambda: 0.0)

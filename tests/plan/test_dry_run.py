@@ -103,6 +103,7 @@ COUNT_MEMORY = """
 """
 
 
+@pytest.mark.slow
 def test_under_fsdp_with_accumulation_a_process_holds_what_the_estimate_says(text):
     folder = fork(train=[("\n        step_loss += loss.detach()\n", COUNT_MEMORY)])
     flags = ["--parallel=fsdp", "--gradient_accumulation_steps=4", "--n_layer=12", "--n_embd=64", "--max_iters=1"]
@@ -118,7 +119,7 @@ def test_tokens_beside_their_larger_text_are_counted_as_tokens(monkeypatch):
     for name, count in (("train", 900), ("val", 100)):
         Path(f"mine/{name}.bin").write_bytes(b"\1\0" * count)
     result = ok("train", "--dataset=mine", "--device=cpu", "--minutes=1", "--dry_run")
-    assert result.json["estimated_tokens"] == 900 and "50,257 ids" in result.err and "bpe" not in result.err
+    assert result.json["estimated_tokens"] == 900 and "vocabulary of 50,257" in result.err and "bpe" not in result.err
 
 
 def test_a_large_validation_text_isnt_tokenized_either(text, monkeypatch):

@@ -154,7 +154,7 @@ def test_little_text_finishes_early_and_says_so(machine):
     Path("my.txt").write_text(prose(), encoding="utf-8")
     result = ok("train", "--dataset=my.txt", *CPU, "--minutes=10000")
     assert "finish early" in result.err
-    assert result.out.splitlines()[-1].startswith("The limit is the text")
+    assert result.out.splitlines()[-1].startswith("The model is limited by its text")
     assert recorded(RUN)["weight_decay"] > 0.1 and recorded(RUN)["max_iters"] < 200
 
 
@@ -226,7 +226,7 @@ def test_the_closing_advice_works_and_no_refusal_suggests_what_is_refused(machin
     Path("my.txt").rename("my text.txt")
     command = ["--dataset=my text.txt", *CPU, "--minutes=6.9", "--out_dir=run"]
     advice = ok("train", *command).out.splitlines()[-1]
-    assert advice.startswith("The limit is the time")
+    assert advice.startswith("The model is limited by its time")
     ok("train", *shlex.split(advice[advice.index("'--") :]))
     assert (recorded("run")["max_iters"], recorded("run-13.8min")["max_iters"]) == (6, 13)
 
@@ -247,7 +247,9 @@ def test_the_closing_line_names_speedrun_unless_the_run_has_it(machine):
 
 def test_the_limit_is_the_size_only_if_the_user_set_it(machine):
     Path("my.txt").write_text(prose(8000), encoding="utf-8")
-    assert "The limit is the size" in ok("train", *COMMAND, "--n_layer=1", "--n_embd=2", "--batch_size=32").out
+    assert (
+        "The model is limited by its size" in ok("train", *COMMAND, "--n_layer=1", "--n_embd=2", "--batch_size=32").out
+    )
 
 
 @pytest.mark.parametrize("flag", ["--epochs=2", "--max_iters=40"])
@@ -274,6 +276,7 @@ def test_a_run_with_no_checkpoint_is_planned_again(machine):
     assert recorded(RUN)["max_iters"] == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_all_processes_follow_one_plan(text, parallel):
     result = on_two_processes(ROOT / "train.py", text, *CPU, "--minutes=0.2", f"--parallel={parallel}")

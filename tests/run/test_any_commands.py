@@ -219,6 +219,7 @@ def check_command(kind, run, flags, values, mishap):
         assert len(saved) >= min(len(earlier), earlier[-1]["settings"]["keep_checkpoints"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_no_commands_lose_a_result_or_falsify_the_record(text, tmp_path, capsys):
     ok("train", *BASE, "--out_dir=first")  # imports what each command would

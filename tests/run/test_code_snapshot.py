@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 import yaml
 from helpers import ROOT, TINY, fork, ok, prose, refused, rows, run
 
@@ -29,6 +30,7 @@ def test_a_new_setting_metric_and_parameter_are_a_line_each(text):
     assert run(copy / "sample.py", "--out_dir=out/b", "--max_new_tokens=5").status == 0
 
 
+@pytest.mark.slow
 def test_the_users_modules_stop_the_same_command_and_a_changed_package_gets_a_notice(text):
     def edit(name, old, new):
         (clone / name).write_text((clone / name).read_text("utf-8").replace(old, new), "utf-8")
@@ -69,6 +71,7 @@ def test_a_dataset_folder_with_a_scripts_name_is_not_code():
     assert json.loads(Path("out/train/run.json").read_text())["code"]["hashes"].keys() == {"model.py", "train.py"}
 
 
+@pytest.mark.slow
 def test_a_runs_code_needs_no_later_release(text):
     ok("train", *TINY, text, "--stop_at=5")
     ok("train", *TINY, text, "--out_dir=whole")

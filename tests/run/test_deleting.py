@@ -88,6 +88,7 @@ def test_each_dataset_gets_a_folder_of_its_own():
         assert recorded(folder)["dataset"].endswith(name)
 
 
+@pytest.mark.slow
 @needs_posix
 def test_the_advice_on_a_full_disk_goes_on_and_doesnt_overwrite(text):
     # The metrics are the first file to outgrow the limit, after some checkpoints.
@@ -101,13 +102,15 @@ def test_the_advice_on_a_full_disk_goes_on_and_doesnt_overwrite(text):
         "--max_iters=200",
         "--eval_interval=20",
     ]
-    full = run(ROOT / "train.py", *flags, largest_file=20_000)
+    fits_the_code = max(path.stat().st_size for path in [*ROOT.glob("*.py"), *ROOT.glob("steadygpt/**/*.py")])
+    full = run(ROOT / "train.py", *flags, largest_file=fits_the_code)
     assert full.status == 1 and saved_steps(RUN) and "same command" not in full.err, full.err
-    advice = full.err.partition("To go on: ")[2].split()
+    advice = full.err.partition("To resume: ")[2].split()
     assert "continuing from" in ok("train", *advice).err
     assert saved_steps(RUN)[-1] == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["eval_iters", "data"])
 def test_a_former_best_stays_on_the_disk_and_the_best_is_chosen_among_later_steps(text, change):
     Path("val.txt").write_text("éê" * 200, encoding="utf-8")  # training only makes this worse

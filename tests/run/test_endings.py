@@ -35,6 +35,7 @@ def test_a_signal_finishes_the_step_and_saves(text, name):
     assert finish(trainer).status == 128 + getattr(signal, name) and is_saved()
 
 
+@pytest.mark.slow
 def test_under_nohup_a_hangup_stops_nothing(text):
     trainer = start(
         ROOT / "train.py", *TINY, text, *ENDLESS, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -45,6 +46,7 @@ def test_under_nohup_a_hangup_stops_nothing(text):
     assert finish(trainer).status == 128 + signal.SIGTERM and is_saved()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_closing_it_saves(text):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 150))
@@ -58,6 +60,7 @@ def test_a_terminal_gets_a_progress_bar_and_closing_it_saves(text):
     assert b"training:" in shown and b"/1000000: loss" not in shown
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_stops_nothing(text):
     command = [sys.executable, ROOT / "train.py", *merged([*TINY, text, "--max_iters=30"])]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as trainer:
@@ -66,6 +69,7 @@ def test_a_reader_that_leaves_stops_nothing(text):
     assert trainer.returncode == 0 and saved_steps(RUN)[-1] == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [1, 2], ids=["stdout", "stderr"])
 def test_a_closed_stream_stops_nothing(text, stream):
     result = run(ROOT / "train.py", *TINY, text, preexec_fn=lambda: os.close(stream))
@@ -107,7 +111,7 @@ def test_an_error_saves_first_and_the_run_goes_on_exactly(text, monkeypatch, tra
     fail_once(monkeypatch, lambda *now: now == (training, step))
     result = call("train", *flags)
     assert result.status == 1 and saved_steps(RUN)[-1] == step
-    assert f"saved up to step {step}. To go on: --init_from=resume --out_dir=out/my" in result.err
+    assert f"saved up to step {step}. To resume: --init_from=resume --out_dir=out/my" in result.err
     if step == 12:
         assert "no step is left" in call("train", "--init_from=resume", "--learning_rate=1").err
     ok("train", *flags)

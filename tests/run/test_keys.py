@@ -1,6 +1,7 @@
 """A key that is set takes effect or is refused, and the record says what ran."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -10,8 +11,14 @@ import yaml
 from helpers import TINY, call, ok, prose, recorded, refused, rows, saved_steps, state
 
 import train
-from steadygpt.cli import keys_of
+from model import GPTConfig
+from steadygpt.cli import build, keys_marked, keys_of
+from steadygpt.device import Device
+from steadygpt.keys import DataSettings
 from steadygpt.optim import adamw as adamw_module
+from steadygpt.run.resume import changed_settings
+from steadygpt.run.run_dir import config_text
+from steadygpt.settings import Facts, read_command, resolve
 
 RUN = Path("out/my")
 
@@ -43,6 +50,8 @@ UNSEEN = table("index_dtype=int32 activation_checkpointing=true always_save_chec
 ELSEWHERE = {"compile", "wandb_log", "out_dir", "init_from", "checkpoint", "overwrite", "stop_at", "eval_only"}
 ELSEWHERE |= {"dry_run", "profile", "minutes", "final_eval_from", "best_by", "sample_interval", "vocab_size"}
 CHANGES = LEARNING | FILES | IDLE | UNSEEN
+END_TO_END = ["learning_rate", "n_embd", "dataset", "eval_interval", "wandb_project"]  # one of each kind
+FIRST = dict(flag[2:].split("=") for flag in TINY) | {"n_layer": 1, "max_iters": 4, "eval_interval": 2}
 
 
 def outcome(folder):
@@ -57,8 +66,7 @@ def first(tmp_path_factory):
         patch.chdir(folder)
         Path("my.txt").write_text(prose(), encoding="utf-8")
         Path("other.txt").write_text(prose(seed=1), encoding="utf-8")
-        values = dict(flag[2:].split("=") for flag in TINY) | {"n_layer": 1, "max_iters": 4, "eval_interval": 2}
-        Path("first.yaml").write_text(yaml.safe_dump(values | {"dataset": str(folder / "my.txt")}))
+        Path("first.yaml").write_text(yaml.safe_dump(FIRST | {"dataset": str(folder / "my.txt")}))
         ok("train", "first.yaml", "--out_dir=stopped", "--stop_at=2")
         ok("train", "first.yaml", "--out_dir=finished")
     return folder
@@ -71,6 +79,32 @@ def copy_here(runs):
 
 def test_every_key_is_tried():
     assert CHANGES.keys() | ELSEWHERE == keys_of(*train.GROUPS).keys()
+
+
+def resolved(*arguments):
+    """What a command asks for, its settings and their facts, on made-up data of 200 rows."""
+    asked = read_command(arguments, train.GROUPS, None)
+    device, data = build(Device, asked), build(DataSettings, asked)
+    facts = Facts(
+        GPTConfig, train.Recipe, device, 1, math.inf, {}, data=data, vocab_size=30, rows_per_epoch=lambda *_: 200
+    )
+    return asked, resolve(asked, facts), facts
+
+
+@pytest.mark.parametrize("key", sorted(CHANGES.keys() - {"prompt_key", "response_key"}))  # which go together
+def test_a_key_is_resolved_counts_as_a_change_and_works_on_top_of_a_runs_config(key):
+    Path("first.yaml").write_text(yaml.safe_dump(FIRST))
+    first_asked, first_cfg, _ = resolved("first.yaml")
+    flag = f"--{key}={CHANGES[key]}"
+    asked, cfg, facts = resolved("first.yaml", flag)
+    assert cfg.to_dict()[key] == asked[key] != first_cfg.to_dict()[key]
+
+    changes = changed_settings(first_cfg.to_dict(), cfg, asked, facts)
+    assert (key in changes) == (key not in keys_marked("free", train.GROUPS))
+    assert changes or key not in LEARNING
+
+    Path("config.yaml").write_text(config_text({"asked": first_asked, "pinned": {}, "settings": first_cfg.to_dict()}))
+    assert resolved("config.yaml", flag)[1] == cfg
 
 
 def assert_it_counted(key, result, folder):
@@ -89,7 +123,16 @@ def assert_it_counted(key, result, folder):
             assert outcome(folder) != (*outcome("finished")[:3], False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", CHANGES)
+def test_a_key_has_its_effect_on_a_resume_and_on_a_new_run(first, key):
+    copy_here(first)
+    flag = f"--{key}={CHANGES[key]}"
+    assert_it_counted(key, call("train", "--init_from=resume", flag, "--out_dir=stopped"), "stopped")
+    assert_it_counted(key, call("train", "finished/config.yaml", flag, "--out_dir=on_top"), "on_top")
+
+
+@pytest.mark.parametrize("key", END_TO_END)
 def test_a_key_counts_on_the_same_command_on_a_resume_and_on_a_runs_config(first, key):
     copy_here(first)
     flag = f"--{key}={CHANGES[key]}"
@@ -128,6 +171,7 @@ def test_a_pretrained_models_shape_and_tokenizer_stand_and_the_record_says_so(te
     assert (recorded(RUN)["tokenizer"], recorded(RUN)["n_layer"]) == (None, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["a flag", "an edit"])
 def test_a_longer_run_from_a_config_follows_its_own_length(text, by):
     ok("train", *TINY, text)
@@ -179,6 +223,7 @@ def test_the_loss_scale_doesnt_outlive_float16(text):
     assert rows(RUN)[6]["grad_norm"] == pytest.approx(rows("whole")[6]["grad_norm"], rel=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("records", [4, 40, 400])
 def test_fine_tuning_makes_at_most_three_passes(records):
     Path("qa.jsonl").write_text(

@@ -18,6 +18,8 @@ from model import GPT
 from steadygpt.cli import keys_of
 from steadygpt.convert.load import load_saved
 
+pytestmark = pytest.mark.slow
+
 RUN = Path("out/my")
 
 

@@ -81,7 +81,7 @@ def test_changes_are_refused_by_name_and_nothing_is_lost(text):
     for part in ("learning_rate: 0.02 -> 0.01", "4 -> 8", "--out_dir", "--overwrite=true", "--init_from=resume"):
         assert part in said
     assert "learning_rate: 0.02 -> 0.03" in refused("train", *TINY, text)  # left out is changed too
-    assert "can't change inside a run" in refused("train", "--init_from=resume", "--n_layer=3")
+    assert "can't change during a run" in refused("train", "--init_from=resume", "--n_layer=3")
     edited = run(fork(model=[("F.silu", "F.relu")]) / "train.py", *TINY, text, "--learning_rate=0.02")
     assert edited.status == 2 and "the code of model.py" in edited.err
     Path("my.txt").write_text(prose(seed=1), encoding="utf-8")
@@ -97,7 +97,7 @@ def test_a_change_that_clashes_with_the_runs_other_settings_is_named_as_the_chan
     assert "n_head: 3 -> 4\n" in refused(*command, "--n_head=4", "--n_embd=48")
     assert "n_head: 3 -> 4\n  n_embd: 48 -> 128" in refused(*command)
     assert "lora_rank: 0 -> 4" in refused(*command, *shape, "--lora_rank=4")
-    assert "can't change inside a run:\n  n_head: 3 -> 4" in refused(*command, "--init_from=resume", "--n_head=4")
+    assert "can't change during a run:\n  n_head: 3 -> 4" in refused(*command, "--init_from=resume", "--n_head=4")
     assert "learning_rate must be a number > 0" in refused(*command, *shape, "--learning_rate=-1")
     assert state(RUN) == before
 
@@ -113,7 +113,7 @@ def test_a_finished_run_on_changed_data_is_refused_until_it_is_made_longer(text)
     ok("train", *TINY, text)
     Path("my.txt").write_text(prose(seed=1), encoding="utf-8")
     said = refused("train", "--init_from=resume")
-    assert "the data's fingerprint" in said and "Set --max_iters above 12" in said and "going on" not in said
+    assert "the data's fingerprint" in said and "Set --max_iters above 12" in said and "resuming with" not in said
     ok("train", "--init_from=resume", "--max_iters=13")
 
 
@@ -163,6 +163,7 @@ FLAGS |= {"warmup_iters": [2], "min_lr": [0.001], "batch_size": [2], "decay_frac
 SOME_FLAGS = st.fixed_dictionaries({}, optional={key: st.sampled_from(values) for key, values in FLAGS.items()})
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(SOME_FLAGS, SOME_FLAGS)
 def test_a_resume_has_the_settings_of_a_new_run_with_both_commands(text, first, second):
@@ -236,6 +237,7 @@ def flip(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "manifest.json", "tokenizer.json"])
 @pytest.mark.parametrize("harm", [flip, os.remove, lambda path: os.truncate(path, 20)], ids=["flip", "remove", "cut"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(text, file, harm):
@@ -251,9 +253,9 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(text, file, ha
 def test_with_no_whole_checkpoint_it_never_starts_afresh(text):
     ok("train", *TINY, text, "--stop_at=2")
     flip(RUN / "checkpoints/step_2/model.safetensors")
-    assert "no whole checkpoint" in refused("train", *TINY, text)
+    assert "no intact checkpoint" in refused("train", *TINY, text)
     shutil.rmtree(RUN / "checkpoints")
-    assert "no whole checkpoint" in refused("train", *TINY, text)
+    assert "no intact checkpoint" in refused("train", *TINY, text)
 
 
 def test_a_newer_format_is_refused(text):
@@ -328,6 +330,7 @@ def test_a_relaunch_doesnt_overwrite_twice(text, monkeypatch):
     assert "continuing" in call("train", *TINY, text, "--overwrite=true").err
 
 
+@pytest.mark.slow
 @needs_posix
 def test_a_short_soak(capsys):
     soak.main(["--kills=4", "--seed=1"])

@@ -104,6 +104,7 @@ def best_at_step_8():
     return mock.patch.object(train.Run, "score", score)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "steps"),
     [
@@ -224,7 +225,7 @@ def test_a_run_that_is_being_read_isnt_half_replaced(text):
 def test_records_that_are_in_use_wait_for_a_later_save(text):
     ok("train", *TINY, text, "--stop_at=2")
     with in_use(".config.yaml.tmp", times=4):
-        assert "isn't tidied up yet" in ok("train", "--init_from=resume", "--max_iters=9").err
+        assert "can't be pruned yet" in ok("train", "--init_from=resume", "--max_iters=9").err
     assert recorded(RUN)["max_iters"] == 9
 
 

@@ -16,7 +16,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | s
 KEYS = st.sampled_from(["a", "tensor", "dict", 1, 2.5, (1, 2)])
 NESTS = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner))
 STATE = '    state = {"model": eval_model, "optimizer": optimizer}'
-COUNTED = "updates are done\n"
+COUNTED = "the token count and the cursor\n"
 
 
 @given(NESTS)

@@ -51,7 +51,7 @@ def test_the_table_and_the_ranking():
     assert c[4] == "within noise" and d[4:] == ["can't tell: only one seed", "3.0000", "never", "never"]
     assert [(row[1], row[-1]) for row in cells_of(ranking(groups, Metric()))] == [
         ("k=1", "the best"),
-        ("k=4", "can't be told from the best"),
+        ("k=4", "within noise of the best"),
         ("k=0", "worse"),
         ("k=2", "worse"),
         ("k=3", "can't tell: only one seed"),

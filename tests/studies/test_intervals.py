@@ -20,6 +20,7 @@ def test_intervals_are_scipys(a, b):
         assert (centre - half, centre + half) == pytest.approx(tuple(theirs.confidence_interval()), abs=1e-4 * half)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "least"), [(3, 0.025), (8, 0.035)])  # Welch's method is cautious with three
 def test_groups_drawn_alike_are_called_different_about_one_time_in_twenty(seeds, least):
     chance, different, covered = random.Random(0), 0, 0

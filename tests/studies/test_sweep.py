@@ -13,6 +13,7 @@ from steadygpt.run.checkpoint import checkpoint_folders
 from steadygpt.studies.grid import make_cells, share_of, split_values
 
 
+@pytest.mark.slow
 def test_a_sweep_grows_picks_up_runs_side_by_side_and_compares(text):
     flags = [*TINY, text, "--max_iters=4", "--seed=1"]
     ok("train", *flags, "--tokenizer=char", "--stop_at=2", "--out_dir=grid/seed=1")  # as a sweep of one value left it
@@ -58,6 +59,7 @@ def test_cores_and_gpus_are_shared_out(monkeypatch):
     assert "CUDA_VISIBLE_DEVICES" not in share_of(0, 2, "cuda:1") and share_of(0, 1, "") == {}
 
 
+@pytest.mark.slow
 def test_seeds_with_minutes_are_one_group_and_keep_their_runs(text, monkeypatch):
     flags = [text, "--device=cpu", "--minutes=0.2"]
     for seed, speed in ((1, 1e7), (2, 1e9), (3, 1e11)):
@@ -110,6 +112,7 @@ def test_if_the_first_cell_is_refused_no_more_start(random_copy):
     assert not Path("10.ran").exists()
 
 
+@pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize(("name", "jobs", "status"), [("SIGINT", 1, 130), ("SIGKILL", 2, -9)])
 def test_no_trainer_outlives_its_sweep_and_each_saves(text, name, jobs, status):

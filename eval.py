@@ -109,7 +109,7 @@ def score_task(
     model.config.block_size = s.block_size
     if s.chat is AUTO and tokenizer.chat and s.task != "lambada":
         s = replace(s, chat=True)
-        notice("asking in the model's chat template (--chat=false for plain text)")
+        notice("prompting with the model's chat template (--chat=false for plain text)")
     lm = PreparedModel(model, tokenizer, device, batch_tokens=s.batch_size * s.block_size)
     return tasks.score(lm, s.task, examples, as_chat=bool(s.chat))
 

@@ -55,16 +55,16 @@ def load(
 @dataclass(frozen=True)
 class Sample:
     prompt_ids: list[int]
-    completion_ids: list[int]  # as they were drawn, including any end token or stop string
+    completion_ids: list[int]  # as they were sampled, including any end token or stop string
     text: str  # the completion, without the end token or stop string. Encoding it again may give other ids.
     finish: str  # end_of_text, stop or length
 
 
 class LanguageModel:
-    """Each call runs `model` itself, so it sees your weight updates and fires your hooks. The first call, and the next
-    one after a module or a hook changes, also checks on a copy whether the model can use the KV cache."""
+    """Each call runs `model` itself, so it sees your weight updates and fires your hooks. The first call also checks,
+    on a copy, whether the model can use the KV cache. That is checked again after a module or a hook changes."""
 
-    batch_tokens = 2048  # in one forward pass of log_probs and score
+    batch_tokens = 2048  # the tokens in one forward pass of log_probs and score
 
     def __init__(self, model: Any, tokenizer: Tokenizer, dtype: Any = "float32") -> None:
         self.model, self.tokenizer, self._dtype = model, tokenizer, dtype

@@ -43,7 +43,7 @@ class Key(NamedTuple):
     kind: Any  # the type of its value, or of each of its items
     container: type | None = None  # list or tuple, if it has items
     optional: bool = False  # None is one of its values
-    annotations: tuple[Any, ...] = ()  # its bounds and marks
+    annotations: tuple[Any, ...] = ()  # from Annotated: bounds such as ">= 1", and tags such as "free"
 
     @property
     def is_auto(self) -> bool:
@@ -172,7 +172,7 @@ def convert_values(values: Mapping[str, Any], groups: Sequence[type], source: st
 
 
 def convert_all(pairs: Pairs, groups: Sequence[type], source: str = "the command line") -> dict[str, Any]:
-    """A key that is set to auto gets the value None, so that it can undo an earlier config."""
+    """Parse each key's value. A key that is set to auto gets None, so that it can undo an earlier config."""
     keys = keys_of(*groups)
     values: dict[str, Any] = {}
     for name, text in pairs:

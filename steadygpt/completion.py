@@ -49,7 +49,8 @@ class Completion:
 def read_completions(
     columns: Iterator[Tensor], count: int, tokenizer: Tokenizer, stops: list[str]
 ) -> Iterator[list[Completion]]:
-    """From columns of tokens (count, 1), yield the samples every few tokens, and once more when all have finished."""
+    """`columns` yields the next token of each sample, (count, 1). Yield the samples so far every few tokens, and once
+    more when all have finished."""
     samples = [Completion(tokenizer, stops) for _ in range(count)]
     while not all(sample.finish for sample in samples) and (few := list(itertools.islice(columns, READ_EVERY))):
         for sample, tokens in zip(samples, torch.cat(few, dim=1).tolist(), strict=True):

@@ -79,7 +79,7 @@ def fresh_store(store: Any, rank: int, size: int) -> Any:
 
 
 class OwnForward(nn.Module):
-    """Runs a model's forward as its class defines it."""
+    """The module that DDP wraps. It calls the class's forward, because call_through_ddp replaces the instance's."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class World:
     size: int = 1
     local_rank: int = 0
     restarted: bool = False  # torchrun or Slurm is repeating the command after a failure
-    store: Any = None  # where the ranks find each other
+    store: Any = None  # the rendezvous store
     sharded: bool = False
     host_group: Any = None  # a gloo group for flags and counts, so that exchanging them never waits for a GPU
 

@@ -27,7 +27,7 @@ class RunFailed(Exception):
 
 
 class Diverged(RunFailed):
-    """The weights are no longer worth saving."""
+    """The loss, the gradients or the weights are no longer finite, so the current weights aren't saved."""
 
 
 def notice(message: str) -> None:
@@ -122,7 +122,7 @@ def before_imports() -> None:
 
 
 def stop_when_stdin_closes() -> None:
-    os.read(0, 1)  # nothing is ever written
+    os.read(0, 1)  # the sweep never writes to this pipe, so the read returns only when it closes
     signal.raise_signal(signal.SIGTERM)
 
 

@@ -24,7 +24,7 @@ from steadygpt.errors import BadInput
 if TYPE_CHECKING:
     from model import GPT
 
-MAX_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 30}  # in one forward pass, unless a single row has more
+MAX_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 30}  # logits in one forward pass, unless a single row has more
 SLICE = 512  # positions whose fp32 log-probabilities exist at once
 
 

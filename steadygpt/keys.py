@@ -16,7 +16,7 @@ else:
     GPTConfig = Any
 
 T = TypeVar("T")
-Free = Annotated[T, "free"]  # may change whenever the run is restarted, since it doesn't affect what is learnt
+Free = Annotated[T, "free"]  # may change whenever the run is restarted. The product of batch_size and gradient_accumulation_steps, and the max_iters that epochs gives, are still checked
 Fixed = Annotated[T, "fixed"]  # can never change during a run
 
 AUTO: Any = None  # a default that is worked out from the other settings
@@ -109,12 +109,12 @@ class OptimizerSettings:
 
     optimizer: Fixed[str] = AUTO  # train.py lists the names
     learning_rate: Positive = AUTO  # the peak learning rate of the blocks' weight matrices. Default: from the optimizer and n_embd
-    embedding_lr_scale: NonNegative = AUTO  # the learning rate of untied embeddings, as a multiple of learning_rate. Default: 8 with muon, 1 with adamw
-    head_lr_scale: NonNegative = AUTO  # the same for the head, a tied embedding, norm gains and biases. Default: 0.25 with muon, 1 with adamw
+    embedding_lr_scale: NonNegative = AUTO  # the learning rate of untied embeddings, as a multiple of learning_rate. Default: 8 with muon (head_lr_scale for arch=gpt2, 0.1 when fine-tuning), 1 with adamw
+    head_lr_scale: NonNegative = AUTO  # the same for the head, a tied embedding, norm gains and biases. Default: 0.25 with muon (0.1 when fine-tuning), 1 with adamw
     ngram_lr_scale: NonNegative = AUTO  # the same for speedrun's n-gram table. Default: embedding_lr_scale / 4
     ngram_weight_decay: NonNegative = AUTO  # the n-gram table's weight decay. Default: from the steps in an epoch, or 0 when fine-tuning
     weight_decay: NonNegative = AUTO  # decoupled weight decay: on the blocks' matrices with muon, and on all matrices with adamw. Default: 0.1, or 0 when fine-tuning
-    beta1: Fraction = AUTO  # AdamW's beta1. Default: 0.7 with muon, 0.9 with adamw
+    beta1: Fraction = AUTO  # AdamW's beta1. Default: 0.7 for a new model with muon, otherwise 0.9
     beta2: Fraction = 0.95  # AdamW's beta2
     grad_clip: NonNegative = 1.0  # clip the gradient norm to this; 0 turns clipping off
 

@@ -26,7 +26,8 @@ class Likelihood(NamedTuple):
 
 
 def cut_into_windows(prompt: list[int], completion: list[int], block_size: int) -> list[Pair]:
-    """Give each token the same context as in sampling, which cuts a full context to its second half."""
+    """Split a long completion into (context, scored tokens) windows. Each token gets the same context as in sampling,
+    which cuts a full context to its second half."""
     windows, context = [], prompt[-block_size:]
     while completion:
         room = block_size + 1 - len(context)

@@ -12,7 +12,8 @@ from steadygpt.cli import convert_values, keys_of, read_config_bytes
 from steadygpt.errors import BadInput, notice
 from steadygpt.keys import DataSettings
 
-# The defaults of nanoGPT's train.py, in our keys. The device, dtype, compile, out_dir, saving and wandb keep ours.
+# The defaults of nanoGPT's train.py, under our key names. The device, dtype, compile, out_dir, checkpointing and wandb
+# keep steadygpt's defaults.
 MODEL = {"arch": "gpt2", "exact_gelu": True, "bias": False, "n_layer": 12, "n_head": 12, "n_embd": 768}
 ADAMW = {"optimizer": "adamw", "learning_rate": 6e-4, "min_lr": 6e-5, "weight_decay": 0.1, "beta1": 0.9, "beta2": 0.95}
 LENGTH = {"max_iters": 600_000, "lr_decay_iters": 600_000, "warmup_iters": 2000}
@@ -89,7 +90,8 @@ def read_config(name: str, earlier: Mapping[str, Any], groups: Sequence[type]) -
 
 
 def skip_line(path: Path, statement: ast.stmt, variables: set[str]) -> set[str]:
-    """Skip a line that needs running, if the run can do without it. Returns the names that it would have set."""
+    """Skip a line that would have to be executed, or raise if it could set a key other than wandb_run_name. Return the
+    names that it would have set."""
     match statement:
         case ast.Import() | ast.Expr(ast.Call(ast.Name("print"))):
             names = set()
@@ -161,7 +163,7 @@ def calculate(function: Callable[..., Any], operands: list[Any]) -> Any:
     if function not in (operator.add, format) and not all(isinstance(operand, int | float) for operand in operands):
         raise NeedsRunning
     if function is operator.pow:
-        function(*map(float, operands))  # floats overflow at once
+        function(*map(float, operands))  # with floats, a huge power raises OverflowError immediately
     has_many_digits = function is round and len(operands) == 2 and abs(operands[1]) > 99
     if has_many_digits or (function is format and re.search(r"\d{3}", operands[1])):
         raise ValueError("a number may be rounded or formatted to 99 digits at most")
@@ -169,7 +171,8 @@ def calculate(function: Callable[..., Any], operands: list[Any]) -> Any:
 
 
 def add_defaults(asked: Mapping[str, Any], config: str) -> dict[str, Any]:
-    """Add nanoGPT's defaults, except those that the user's keys override. So no warning names a key nobody set."""
+    """Add nanoGPT's defaults, except those that the user's keys override. Otherwise they would cause warnings about
+    keys that the user never set."""
     init_from = asked.get("init_from") or "scratch"
     rules = [
         (init_from != "scratch", MODEL),
@@ -188,13 +191,14 @@ def add_defaults(asked: Mapping[str, Any], config: str) -> dict[str, Any]:
 
 def find_tokens(asked: Mapping[str, Any], config: Path) -> str:
     """In nanoGPT a dataset's name means data/NAME/train.bin, so that file is preferred to our dataset of that name.
-    It may be here, or in the checkout that holds the config."""
+    It may be in data_dir, or in the nanoGPT checkout that holds the config."""
     name = asked["dataset"] or ""
     data_dirs = [Path(asked.get("data_dir") or DataSettings.data_dir)]
     data_dirs += [checkout / "data" for checkout in config.resolve().parents[:3]]
     for data_dir in data_dirs:
         folder = (data_dir / name).absolute()
         if "://" not in name and (folder / "train.bin").is_file():
-            has_description = (folder / "dataset.yaml").exists()  # then the folder itself would mean the download
+            # If so, naming the folder would use the source in its dataset.yaml instead of train.bin.
+            has_description = (folder / "dataset.yaml").exists()
             return str(Path(glob.escape(str(folder)), "*.bin") if has_description else folder)
     return name

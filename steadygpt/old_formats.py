@@ -1,4 +1,4 @@
-"""Upgrading what earlier releases wrote, as it is loaded. No other file knows that there were earlier formats.
+"""Upgrading what earlier releases wrote, as it is loaded. Nearly all the code for earlier formats is here.
 
 Checkpoint 1 and prepared data 1 are release 0.1's. Checkpoint 2 and prepared data 2 are release 0.2's. Prepared data 3
 has the same files as 2, made by other rules for reading and splitting. Nothing on the disk is rewritten.
@@ -43,7 +43,7 @@ def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     in_epochs = {"max_iters"} if manifest["settings"].get("epochs") else set()
     missing["pinned"] = {key: value for key, value in manifest.get("plan", {}).items() if key not in in_epochs}
     manifest = missing | manifest | upgrade_settings_and_code(manifest, manifest["settings"])
-    for part in ("progress", "history"):  # the best was always by validation loss
+    for part in ("progress", "history"):  # these formats always chose the best checkpoint by validation loss
         manifest[part] = {key.replace("_loss", "_value"): value for key, value in manifest[part].items()}
     return redact(manifest)
 
@@ -116,9 +116,9 @@ def count_parameters_and_flops(run: Path, settings: Mapping[str, Any]) -> dict[s
 
 
 def upgrade_data_meta(folder: Path, meta: dict[str, Any], max_hashed_bytes: int) -> dict[str, Any]:
-    """Prepared data 1 may have no checksums. Then a small folder is checked whole against its fingerprint.
+    """Prepared data 1 may have no checksums. If so, a small folder is hashed in full and compared with its fingerprint.
 
-    Raises ValueError if that fails. In the result, `checked` is false if the tokens can only be sampled for damage.
+    Raises ValueError if that fails. In the result, `checked` is false if the tokens can only be spot-checked.
     """
     meta = {"counts": {}, "checked": True, **meta}
     if "train.bin.crc" in meta["sizes"]:
@@ -152,7 +152,8 @@ def find_old_tokens(
     last_edit = max(path.stat().st_mtime for path in text.stamps)
     digests = {digest for files in (text, all_files()) for digest in old_digests(version, files, settings, tokenizer)}
     for meta in Path(settings.data_dir, "prepared").glob("[!.]*/meta.json"):
-        # The folder's name is a hash of its text. If that release chose other files, go by modification times.
+        # The folder's name is a hash of its text. That release may have read different files, so also accept the folder
+        # if the keys are the same and the text hasn't been modified since.
         is_same_text = meta.parent.name[-12:] in digests or (has_same_keys and last_edit <= meta.stat().st_mtime)
         if is_same_text and json.dumps(run["data"]) in meta.read_text(encoding="utf-8"):
             notice(f"using the tokens that release 0.{version} prepared for this run, in {meta.parent}")

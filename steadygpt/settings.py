@@ -46,7 +46,8 @@ def read_command(argv: Sequence[str] | None, groups: Sequence[type], usage: str 
 
 
 def overlay(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """Later keys win. A later length replaces an earlier one, and a later `size` replaces a whole earlier shape."""
+    """Later keys win. A later epochs or max_iters replaces both, and a later `size` replaces the earlier n_layer,
+    n_embd and other SHAPE_KEYS."""
     if later.get("epochs") and later.get("max_iters"):
         raise BadInput("epochs and max_iters are both set in one place. Keep one.")
     replaced = []
@@ -61,7 +62,7 @@ def overlay(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, A
 
 @dataclass(frozen=True)
 class Facts:
-    """All that the settings depend on, besides what was asked."""
+    """What resolve() needs besides the user's keys: the hardware, the base model and the data."""
 
     model_config: type  # GPTConfig, from model.py
     recipe: type[Settings]  # Recipe, from train.py
@@ -134,7 +135,7 @@ def grow_to_fit_chats(block_size: int, facts: Facts) -> int:
 
 def resolve_batches(cfg: Draft, facts: Facts) -> None:
     cfg.default(batching="packed" if facts.has_documents else "stream")
-    if facts.chat_length and cfg.batching == "stream":  # which would cut responses off from their prompts
+    if facts.chat_length and cfg.batching == "stream":  # stream would cut responses off from their prompts
         cfg.batching = "packed"
     batch_size = max(4, 2048 // cfg.model.block_size)
     if facts.base_model and not (cfg.batch_size or cfg.max_iters or cfg.epochs):

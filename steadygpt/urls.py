@@ -1,4 +1,4 @@
-"""Keeping a URL's password and its query, which may hold a token, out of all that is printed or saved."""
+"""Redacting a URL's password and its query, which may hold an access token, from everything printed or saved."""
 
 import hashlib
 import json
@@ -31,7 +31,8 @@ def redact_url(url: str) -> str:
 
 
 def download_id(url: str, checksum: str = "") -> str:
-    """It is the same for a URL and for its redacted form. It names cached downloads, so it must never change."""
+    """A short hash that is the same for a URL and for its redacted form. It names cached downloads, so it must never
+    change."""
     if MARK in url:
         return re.sub(r"\W", "", url.partition(MARK)[2])
     return hashlib.sha256(json.dumps([url, checksum]).encode()).hexdigest()[:12]

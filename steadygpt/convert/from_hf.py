@@ -36,7 +36,8 @@ SUPPORTED: dict[str, list[Any]] = {
 }
 ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")  # llama3's
 OWN_TYPE = "steadygpt"  # the model_type of a folder that has model.py's own config and weights
-DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")  # masks and angles that old files store as if weights
+# Causal masks and RoPE frequencies, which older files store with the weights.
+DERIVED = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$")
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     config |= {"rope_type": rope.get("type", "default"), **rope}
     if set(config.get("layer_types") or []) - {"full_attention"}:
         config["use_sliding_window"] = True
-    if config["model_type"] == "mistral":  # a window as long as the context hides nothing
+    if config["model_type"] == "mistral":  # a sliding window as long as the context is just full attention
         window = config.get("sliding_window", 4096)
         if window is not None and window < config.get("max_position_embeddings", 131072):
             raise BadInput(f"sliding_window={window} is not supported ({folder}). Use a Mistral without a window.")
@@ -112,7 +113,7 @@ def read_folder(folder: Path) -> Loaded:
         raise BadInput(f"{folder / 'config.json'} doesn't state {error}. Add it.") from None
     except (OSError, SafetensorError) as error:
         raise BadInput(
-            f"Can't read {folder}'s weights ({error}). They must be whole, and saved as safetensors."
+            f"Can't read {folder}'s weights ({error}). They must be complete, and saved as safetensors."
         ) from None
     tokenizer = folder_tokenizer(folder, stock)
     if stock["model_type"] == OWN_TYPE:  # if transformers has saved it again, its names have the wrapper's prefix
@@ -129,7 +130,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [whole]
     names = sorted(set(map(str, read_json(index).get("weight_map", {}).values())))
     for name in names:
-        if PureWindowsPath(name).name != name:  # which knows both kinds of slash
+        if PureWindowsPath(name).name != name:  # PureWindowsPath splits at both kinds of slash
             raise BadInput(f"{index} names {name}. A shard must be in the same folder, under a plain file name.")
     return [folder / name for name in names]
 
@@ -140,7 +141,8 @@ def convert(
     """Convert transformers' weight names and layouts to ours, and trim `config`'s vocabulary to the tokenizer's."""
     if tokenizer.vocab_size > config["vocab_size"]:
         raise BadInput(
-            f"The tokenizer has {tokenizer.vocab_size} ids, and the model {config['vocab_size']}. Use its own."
+            f"The tokenizer has {tokenizer.vocab_size} ids, and the model {config['vocab_size']}. "
+            "Use the model's own tokenizer."
         )
     config["vocab_size"] = size = tokenizer.vocab_size
     bare = re.compile(r"^(transformer|model)\.")
@@ -162,7 +164,7 @@ def convert(
     if config["tie_embeddings"] and "head.weight" in weights:
         if torch.equal(weights["head.weight"], weights["embed.weight"]):
             del weights["head.weight"]
-        else:  # the weights override the config, as it does in transformers
+        else:  # the weights override the config, as they do in transformers
             config["tie_embeddings"] = False
             tables.append("head.weight")
     return weights | {name: F.pad(weights[name][:size], (0, 0, 0, -size % 64)) for name in tables}

@@ -11,7 +11,7 @@ from steadygpt.errors import BadInput, notice
 
 
 def read_nanogpt(path: Path, dataset: Path | None = None) -> Loaded:
-    """`dataset` is the folder of the data that the command names."""
+    """`dataset` is the folder of the command's --dataset, which is also searched for a meta.pkl."""
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
         config = {key: saved["model_args"][key] for key in ("n_layer", "n_head", "n_embd", "block_size", "vocab_size")}
@@ -24,7 +24,7 @@ def read_nanogpt(path: Path, dataset: Path | None = None) -> Loaded:
         ) from None
     data = Path("data") / str(saved.get("config", {}).get("dataset"))
     places = [path.parent, *(parent / data for parent in path.absolute().parents[:3]), data]
-    if dataset:  # last, since it may be other text than the checkpoint's own
+    if dataset:  # searched last, since it may not be the data that the checkpoint was trained on
         places.append(dataset)
     tokenizer = find_tokenizer(path, config["vocab_size"], places)
     return config, convert(tensors, config, tokenizer, transposed=False), tokenizer

@@ -19,8 +19,9 @@ from steadygpt.data.model_tokenizer import EXPORTED, STOCK_FILES
 from steadygpt.data.tokenizer import Tokenizer
 from steadygpt.errors import BadInput, RunFailed
 
-WRAPPER = "modeling_steadygpt.py"  # beside a model.py, it lets transformers load that
-MODEL_FILES = [*STOCK_FILES, "model-*-of-*.safetensors", "model.safetensors.index.json"]  # that a loader would read
+WRAPPER = "modeling_steadygpt.py"  # lets transformers load the model.py in the same folder
+# The files that transformers would read.
+MODEL_FILES = [*STOCK_FILES, "model-*-of-*.safetensors", "model.safetensors.index.json"]
 
 
 def is_export(folder: Path) -> bool:

@@ -26,7 +26,7 @@ def tokenizer_settings(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
-        "padding_side": "left",  # as a batch of prompts needs
+        "padding_side": "left",  # batched generation needs left padding
         "pad_token": PAD,
     }
     settings |= {key: names[i] for key, i in named_ids(tokenizer).items() if i in names}
@@ -90,7 +90,8 @@ def tokenizer_file(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def with_opening(file: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """Make the tokenizer start each text as training did, unless the model has a chat template of its own."""
+    """Make the tokenizer prepend the ids that started each text in training, such as end-of-text, unless the model has
+    a chat template of its own."""
     if tokenizer.opening == tokenizer.bos or isinstance(tokenizer.chat, str):
         return file
     names = [tokenizer.special_names.get(i, "") for i in tokenizer.opening]

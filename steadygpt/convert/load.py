@@ -58,7 +58,8 @@ class LoadSettings:
 
 
 class NoRandomWeights(TorchFunctionMode):
-    """Skips the random initialisation of parameters, which are all about to be replaced. Buffers may not be."""
+    """Skips the random initialisation of parameters, which are all about to be replaced. Buffers are still initialised,
+    since they may not be in the saved weights."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -77,7 +78,7 @@ class SavedModel:
     code: Path | None = None  # the model.py that the weights were made with. It is compared and copied, and never run.
 
     def build(self, model_class: type[GPT], **changes: Any) -> GPT:
-        """A trainable model in eval mode, with its own copy of the weights. `changes` are to its config."""
+        """A trainable model in eval mode, with its own copy of the weights. `changes` override its config."""
         config, weights = self.config | changes, dict(self.weights)
         if "position.weight" in weights:
             weights["position.weight"] = weights["position.weight"][: config["block_size"]]
@@ -100,7 +101,7 @@ class SavedModel:
         return model.train(False)
 
     def warn_if_edited(self, source: Path) -> None:
-        """An edit can change the results of weights that still fit."""
+        """An edit to model.py can change the outputs even if the weights still load."""
         if self.checkpoint and source.is_file():
             if code_hash(read_code(source)) != self.checkpoint.manifest["code"]["hashes"]["model.py"]:
                 notice(f"note: model.py has changed since this run, whose own scripts are in {self.checkpoint.code}.")

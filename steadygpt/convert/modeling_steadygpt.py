@@ -32,7 +32,8 @@ class SteadyGPTForCausalLM(PreTrainedModel, GenerationMixin):
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        """transformers builds the model empty, which loses what isn't in the weights' file. So it is built again."""
+        """transformers builds the model empty, which loses any tensor that isn't in the weights file, such as a
+        non-persistent buffer. So we build it again."""
         model = super().from_pretrained(*args, **kwargs)
         model.gpt = GPT.from_weights(model.config.gpt, model.gpt.state_dict()).to(model.device)
         return model.eval()

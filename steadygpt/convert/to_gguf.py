@@ -1,4 +1,4 @@
-"""A stock model and its tokenizer, as a file that llama.cpp runs."""
+"""Exporting a model and its tokenizer as a GGUF file for llama.cpp. The weights come in transformers' layout."""
 
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, kinds: Any) -> None:
     names = [known.get(i, f"<|unused{i}|>") for i in range(tokenizer.vocab_size)]
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in file["model"]["merges"]]
     types = [kinds.NORMAL] * len(names)
-    if tokenizer.spec["kind"] == "char":  # SentencePiece's rule, with nothing to merge
+    if tokenizer.spec["kind"] == "char":  # written as a SentencePiece vocabulary with no merges
         if "▁" in names:
             raise BadInput(f"GGUF reads this vocabulary's ▁ as a space. {USE_TRANSFORMERS}")
         writer.add_tokenizer_model("llama")
@@ -61,7 +61,8 @@ def add_tokenizer(writer: Any, tokenizer: Tokenizer, kinds: Any) -> None:
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(splitter_name(file))
-        writer.add_token_merges([" ".join(pair) for pair in merges] or ["never used"])  # llama.cpp wants one
+        # The list of merges must not be empty, or llama.cpp refuses the file.
+        writer.add_token_merges([" ".join(pair) for pair in merges] or ["never used"])
     for i in tokenizer.added_ids:  # added tokens match their text directly, without merges
         types[i] = kinds.USER_DEFINED
     writer.add_token_list(names)
@@ -81,7 +82,7 @@ def adds_a_space(file: dict[str, Any], tokenizer: Tokenizer) -> bool:
 
 
 def add_conventions(writer: Any, tokenizer: Tokenizer) -> None:
-    """GGUF has room for one id before a text, and for three that end one."""
+    """Write the special tokens, chat template and sampling defaults. GGUF holds one BOS and up to three end tokens."""
     opening = tokenizer.bos if isinstance(tokenizer.chat, str) else tokenizer.opening
     writer.add_add_bos_token(bool(opening))
     if tokenizer.chat:
@@ -105,13 +106,14 @@ def add_conventions(writer: Any, tokenizer: Tokenizer) -> None:
 
 
 def encode_tensor(gguf: Any, name: str, tensor: Tensor, dtype: str) -> tuple[Any, Any]:
-    """A tensor's bytes and their type. llama.cpp adds vectors and positions to fp32 values, so those stay fp32."""
+    """A tensor's bytes and their type. Norm gains, biases and position embeddings stay fp32, because llama.cpp combines
+    them with fp32 activations."""
     if tensor.ndim == 1 or name.startswith("position_embd"):
         dtype = "float32"
     elif dtype == "q8_0" and tensor.size(-1) % 32:  # q8_0 needs rows that are a multiple of 32
         dtype = "float16"
     if dtype == "float16":
-        rounded(tensor, dtype)  # which refuses an overflow
+        rounded(tensor, dtype)  # raises if a weight overflows fp16
     kind = gguf.GGMLQuantizationType[TYPES[dtype]]
     return gguf.quantize(tensor.contiguous().numpy(), kind), kind
 

@@ -27,7 +27,8 @@ EDITED = "The model no longer matches the stock class: {}. " + USE_OWN_CODE
 def stock_config(ours: Any) -> dict[str, Any]:
     config = {
         "vocab_size": ours.vocab_size,
-        "tie_word_embeddings": ours.tie_embeddings and not ours.embed_norm,  # the norm is folded into one of the two
+        # embed_norm is folded into the embedding, which then differs from the head.
+        "tie_word_embeddings": ours.tie_embeddings and not ours.embed_norm,
     }
     if ours.arch == "gpt2":
         return config | {
@@ -110,7 +111,7 @@ def write_stock(to: Path, config: dict[str, Any], weights: dict[str, Tensor], to
 
 
 def with_pad_row(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The new row is the mean of the others, so it is never the most likely."""
+    """Add a row for a pad token. It is the mean of the others, so that token is never the most likely."""
     names = layer_names("gpt2" if config["model_type"] == "gpt2" else "modern", 1)
     tables = [name for layer in ("embed", "head") if (name := f"{names[layer][0]}.weight") in weights]
     grown = {name: torch.cat([weights[name], weights[name].mean(0, keepdim=True)]) for name in tables}

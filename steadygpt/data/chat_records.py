@@ -20,7 +20,7 @@ ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assi
 
 class Chat(NamedTuple):
     messages: list[Message]  # up to the last response
-    responses: list[int]  # which of them the loss counts
+    responses: list[int]  # the indices of the messages that the loss covers
     tools: Any
 
     def plain_text(self) -> str:
@@ -53,7 +53,7 @@ def is_json_list(value: Any) -> bool:
 
 
 def text_of(value: Any) -> str:
-    """A list of strings is lines of text."""
+    """Convert a field's value to text. A list of strings is joined with newlines."""
     if isinstance(value, TEXT_TYPES):
         return "" if value is None else str(value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -68,14 +68,14 @@ def is_messages(value: Any) -> bool:
 
 
 def turns_of(value: Any, role: str) -> list[Message]:
-    """A list of messages, or one text in this role."""
+    """Convert a value to messages. Plain text becomes one message with this role."""
     if is_messages(value):
         return [message_of(item) for item in value]
     return [{"role": role, "content": text_of(value)}]
 
 
 def history_of(turns: list[Any]) -> list[Message]:
-    """Messages, or pairs of a prompt and its response."""
+    """Convert a history to messages. It holds either messages or [prompt, response] pairs."""
     if is_pairs(turns):
         return [message for asked, told in turns for message in turns_of(asked, "user") + turns_of(told, "assistant")]
     return turns_of(turns, "user")
@@ -111,10 +111,10 @@ def from_json(value: Any) -> Any:
         parsed = json.loads(value) if isinstance(value, str) and value else value
     except (ValueError, RecursionError):
         raise ValueError(f"a chat, its tools and their arguments must be JSON. Fix {value[:80]}.") from None
-    return map_strings(parsed, str)  # which refuses deep nesting
+    return map_strings(parsed, str)  # raises if it is nested too deeply
 
 
-Keys = tuple[str, ...]  # one field, of a text or a chat; or two, of a prompt and its response
+Keys = tuple[str, ...]  # the fields to read: one for a text or a chat, or two for a prompt and its response
 CHATS = ("messages", "conversations")
 RESPONSES = ("response", "completion", "output", "answer")
 LAYOUTS: list[Keys] = [  # in order of preference
@@ -139,12 +139,12 @@ OPTIONAL_PARTS: dict[str, tuple[Keys, Callable[[Any], bool]]] = {
     "context": (("input", "context", "passage"), lambda value: isinstance(value, str | int | float)),
 }
 SURROGATE = re.compile("[\ud800-\udfff]")
-NUMBER = re.compile(r"[\d.,:/+-]+([ T]\d+:[\d:.]+Z?)?")  # or a date, with its time
+NUMBER = re.compile(r"[\d.,:/+-]+([ T]\d+:[\d:.]+Z?)?")  # also matches dates and times
 SEVERAL_WORDS = re.compile(r"[^\W\d],? +[^\W\d]")
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    """A bare value is a record of one field."""
+    """A record's fields, with normalised names. Anything but a dict becomes one field, called `value`."""
     return (
         {normalise_name(name): value for name, value in record.items()}
         if isinstance(record, dict)
@@ -173,7 +173,8 @@ def find_keys(sample: Iterable[Any]) -> Keys:
 
 
 def text_fields(columns: dict[str, list[Any]]) -> list[str]:
-    """The fields that mostly have several words, and the longest field. If none has, all that aren't numbers."""
+    """The fields that may hold the text: those with several words in most records, plus the one with the longest value.
+    If no field has several words, return all the non-numeric fields."""
     texts = {name: [str(value) for value in values if is_filled(value)] for name, values in columns.items()}
     records = max(map(len, columns.values()), default=0)
     names = [name for name in texts if not all(map(NUMBER.fullmatch, texts[name]))]
@@ -191,7 +192,8 @@ def fields_advice(fields: Iterable[str]) -> str:
 
 
 class RecordReader:
-    """Reads one file's records: by the user's keys, or else by a known layout, or else by the first records."""
+    """Reads one file's records. It uses the fields that the user named, or else a known layout, or else the field that
+    it infers from the first records."""
 
     def __init__(self, named: Keys, sample: Iterable[Any], tally: Counter[str]) -> None:
         self.named, self.sample, self.tally = named, sample, tally
@@ -295,7 +297,7 @@ def refuse_half_example(fields: dict[str, Any], keys: Keys, unused: list[str], c
     """A field that is named like a prompt or a response may be ignored only if it repeats text that is used."""
     if isinstance(content, str):
         text, halves = content, set(unused) if keys[0] in PROMPT_FIELDS else PAIRED_FIELDS
-    else:  # it has its response, and a list of messages has its prompt too
+    else:  # a chat already has its response, and one that was read from a single field has its prompt too
         text, halves = content.plain_text(), PROMPT_FIELDS if len(keys) == 2 else set()
     for name in unused:
         if name in halves and str(fields[name]).strip() not in text:

@@ -30,12 +30,15 @@ END_OF_TEXT = "<|endoftext|>"
 BREAK, KEEP = "\ufdd0", "\ufdd1"  # a BREAK that was already in the text is escaped as BREAK + KEEP
 RESTORING = {f"{BREAK}(?!{KEEP})": "", BREAK + KEEP: BREAK}  # replacements, in order
 MAX_DEPTH = 64  # levels of lists and objects in a field that is read
-FEW_TURNS = 8  # responses in a chat. Up to this many, rendering the chat again for each one is cheap.
-MARKERS_READ = "special tokens read from their names"  # one of preparation's counts
+FEW_TURNS = 8  # with up to this many responses, rendering the chat again for each one is cheap
+MARKERS_READ = "special tokens read from their names"  # a key of the counts that are printed after preparing data
 Message = dict[str, Any]  # its role, its content, and whatever else a template may read
 Format = str | dict[str, str]  # a model's own Jinja template, or steadygpt's heading for each role
 HEADINGS = {"system": "### System\n{}\n\n", "user": "### User\n{}\n\n", "assistant": "### Assistant\n"}
-NO_MASK = "so its responses can't be told apart. Take the template out of a copy of the model, to use steadygpt's."
+NO_MASK = (
+    "so its responses can't be told apart from its prompts for the loss mask. "
+    "To use steadygpt's template instead, remove the chat template from a copy of the model's folder."
+)
 
 
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
@@ -44,7 +47,7 @@ def any_of(names: Iterable[str]) -> re.Pattern[str]:
 
 
 def as_marked(text: str) -> str:
-    """Mark text as it is, so that its special tokens' names mean those tokens."""
+    """Convert text to marked text without escaping its special tokens' names, so that they encode as those tokens."""
     return text.replace(BREAK, BREAK + KEEP)
 
 
@@ -107,13 +110,13 @@ def render_template(source: str, is_ours: bool, messages: Sequence[Message], var
 
 
 class Example(NamedTuple):
-    text: str  # marked
-    responses: list[tuple[int, int]]  # where each starts and stops in it
+    text: str  # marked text: see the module's docstring
+    responses: list[tuple[int, int]]  # the character offsets at which each response starts and stops
 
 
 def examples_of(chat: Chat, tokenizer: Tokenizer, tally: Counter[str]) -> list[Example]:
-    """Each response is trained after exactly the prompt that it would get in sampling. Usually that is one example. A
-    template that rewrites earlier turns, as Qwen3's drops their reasoning, needs several."""
+    """Each response is trained after exactly the prompt that it would get in sampling. Usually the whole chat is one
+    example. It becomes several if the template rewrites earlier turns, as Qwen3's does by dropping their reasoning."""
     turns = chat.responses
     if turns[0] == 0 and isinstance(tokenizer.chat, str):
         tally["responses with no prompt, not scored"] += 1

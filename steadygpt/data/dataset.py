@@ -40,7 +40,7 @@ class Text:
         self.name, self.fraction = sources.short_name(settings.dataset), settings.val_fraction
         self.files, self.val_files = splits
         keys = ("encoding", "text_key", "prompt_key", "response_key")
-        self.options: dict[str, Any] = {key: getattr(settings, key) for key in keys}  # the Reader's
+        self.options: dict[str, Any] = {key: getattr(settings, key) for key in keys}  # the Reader's arguments
         self.options["documents"] = settings.documents or ("" if is_one_text(splits) else "file")
         if settings.special_tokens:
             self.options["special_tokens"] = True
@@ -111,7 +111,8 @@ class Text:
 
 
 def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
-    """Paths become absolute, and a named dataset fills in the keys that are unset. A model has its own tokenizer."""
+    """Make paths absolute, and fill in unset keys from a named dataset's dataset.yaml. With `has_model`, that file's
+    tokenizer is ignored, since the model has its own."""
     if not settings.dataset:
         raise BadInput(NO_DATA)
     dataset = sources.absolute_source(settings.dataset, settings.data_dir)
@@ -133,7 +134,7 @@ def open_dataset(
     scratch: Path | None = None,
     run: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """With a model's tokenizer, the tokens are that one's. `whole` makes all of the data validation.
+    """`model_tokenizer` overrides the tokenizer setting. `whole` puts all of the data in the validation split.
     Tokens that aren't prepared yet go to `scratch`, if given, and not to data_dir.
     `run` is the manifest of a run that was trained on this data, which pins the dataset's commits on the hub.
     """
@@ -252,7 +253,8 @@ def open_tokenized(
     if not (settings.tokenizer or model_tokenizer):
         settings = replace(settings, tokenizer="char")
     tokenizer, cache = model_tokenizer or settings.tokenizer, Path(settings.data_dir) / "prepared"
-    if isinstance(tokenizer, str) and not is_built_in(tokenizer):  # a file's tokens are cached by its content
+    # Load it now, so that the cache is keyed by the tokenizer's content and not by its path.
+    if isinstance(tokenizer, str) and not is_built_in(tokenizer):
         tokenizer = named_tokenizer(tokenizer)
     if not scratch:
         clear_abandoned(cache)

@@ -36,10 +36,10 @@ LabelledSpan = tuple[int, Span]  # TRAIN or VAL, and some text
 
 
 def choose_shares(sizes: Counter[Group], fraction: float) -> dict[Group, float]:
-    """The groups that are held out, with the share of each: 1 for whole documents, and less for their tails.
+    """Return the fraction of each group to hold out: 1 for whole documents, and less for only their tails.
 
-    A text that is too large to be held out whole has its tail held out. Then come the groups in the lowest `fraction`
-    of the buckets. Groups are skipped, or the next ones added, to keep the total near the target.
+    A text that is too large to be held out whole has its tail held out. Then the groups in the lowest `fraction` of the
+    hash buckets are held out whole. Some may be skipped, or later ones added, to keep the total near the target.
     """
     if len(sizes) == 1 or fraction == 1:
         return dict.fromkeys(sizes, fraction)
@@ -146,7 +146,7 @@ class Corpus:
 
     def __iter__(self) -> Iterator[LabelledSpan]:
         self.scratch.seek(0)
-        reader = replace(self.reader, tally=Counter())  # the first reading has counted already
+        reader = replace(self.reader, tally=Counter())  # a separate tally, since split() has already counted everything
         for split, path in self.files:
             starts_document = True
             for span in reader.spans(path):

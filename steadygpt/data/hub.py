@@ -38,7 +38,7 @@ def hub_folder(repo: str, patterns: list[str], repo_type: str, advice: str, **op
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"delay": 1, "disable": not sys.stderr.isatty()})
 
-        def refresh(self, *args: Any, **kwargs: Any) -> None:  # which would draw it before the delay is over
+        def refresh(self, *args: Any, **kwargs: Any) -> None:  # tqdm's own would ignore the delay
             if self.format_dict["elapsed"] > 1:
                 super().refresh(*args, **kwargs)
 
@@ -47,10 +47,11 @@ def hub_folder(repo: str, patterns: list[str], repo_type: str, advice: str, **op
 
 
 class HubFiles:
-    """What hf://datasets/OWNER/NAME@REVISION/FILES names, at one commit. The FILES are read as a local glob is."""
+    """The files that hf://datasets/OWNER/NAME@REVISION/FILES names, at one commit. FILES works like a local glob."""
 
     def __init__(self, source: str, commits: dict[str, str]) -> None:
-        """`commits` holds the commit that each repository is pinned to. A new repository's latest is added to it."""
+        """`commits` holds the commit that each repository is pinned to. If this one isn't in it yet, its current commit
+        is added."""
         from huggingface_hub import resolve_revision
 
         self.repo, revision, self.pattern = parse(source)

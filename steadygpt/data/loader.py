@@ -1,5 +1,5 @@
-"""Tokens to batches. The n-th row of a run is a function of the seed and n alone, so a run resumes at once,
-exactly, and on any number of processes."""
+"""Tokens to batches. The n-th row of a run is a function of the seed and n alone, so a run resumes exactly, without
+replaying earlier batches, and on any number of processes."""
 
 import hashlib
 import itertools
@@ -95,7 +95,7 @@ class Rows:
         return [((derive_seed(seed, epoch, 1) + row * size - overlap) % length, size, overlap)]
 
     def spread(self, limit: int) -> Iterator[Row]:
-        """At most `limit` evenly spaced rows, always the same. With no limit, they cover each target exactly once."""
+        """At most `limit` evenly spaced rows, always the same. All `count` rows cover each target exactly once."""
         limit = min(limit, self.count)
         for row in (i * self.count // limit for i in range(limit)):
             if self.plan is not None:

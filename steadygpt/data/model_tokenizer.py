@@ -70,7 +70,7 @@ def exported_tokenizer(folder: Path, file: dict[str, Any], stock: Tokenizer) -> 
     own = load_tokenizer(folder / EXPORTED)
     saved_hash = read_json(folder / EXPORTED).get("vocabulary")  # exports of 0.1 and 0.2 have none
     has_same_file = saved_hash is None or saved_hash == fingerprint(file)
-    added_ids = set(stock.added_ids) - {own.vocab_size}  # that one is the export's pad token
+    added_ids = set(stock.added_ids) - {own.vocab_size}  # without the pad token that the export added
     if has_same_file and added_ids == set(own.added_ids) and stock.eot == own.eot:
         return own
     notice(f"note: the vocabulary in {folder} has been edited since its export, so {EXPORTED} is ignored.")
@@ -163,7 +163,8 @@ def file_tokenizer(file: dict[str, Any], settings: dict[str, Any], ends: list[in
         notice(f"warning: the model has no row for {brief_list(lost)}, so these tokens are read as plain text.")
 
     ids = {token["content"]: token["id"] for token in added}
-    has_end = ends and ends[0] < engine.get_vocab_size()  # a larger id is a leftover class default
+    # An id beyond the vocabulary is only the config class's default.
+    has_end = ends and ends[0] < engine.get_vocab_size()
     eot = ends[0] if has_end else ids.get(named.get("eos_token", END_OF_TEXT))
     bos = ids_before_text(engine)
     # A document starts with whatever the tokenizer adds. Failing that, use BOS if it is end-of-text, as in GPT-2.
@@ -191,7 +192,7 @@ def add_listed_tokens(engine: Any, settings: dict[str, Any]) -> list[dict[str, A
 
 
 def ids_before_text(engine: Any) -> list[int]:
-    """What the tokenizer puts before every text. An id beyond the vocabulary stands for the text."""
+    """The ids that the tokenizer puts before every text. To find them, we post-process a single placeholder id."""
     text, placeholder = engine.encode("", add_special_tokens=False), engine.get_vocab_size()
     text.pad(1, pad_id=placeholder)
     ids = engine.post_process(text).ids

@@ -13,7 +13,7 @@ from steadygpt.errors import BadInput
 CHUNK = 1 << 18  # characters read at a time
 MAX_RECORD = 1 << 26  # characters in one JSON record or CSV cell
 MAX_EXPANSION = 200  # bytes of content for each byte of a compressed file. Real text has 3 to 10.
-FREE_BYTES = 1 << 25  # of decompressed content are allowed before that limit applies
+FREE_BYTES = 1 << 25  # decompressed bytes that are allowed on top of that limit
 MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf", ".mp3", ".wav", ".mp4", ".arrow")
 
 
@@ -28,7 +28,7 @@ def check_expansion(path: Path, compressed: int, content: int) -> None:
 
 
 class Decompressed(io.RawIOBase):
-    """A file's decompressed content. The limit is checked at each read, so a small file can't take hours."""
+    """A file's decompressed content. The limit is checked at each read, which stops a decompression bomb early."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         from xopen import xopen
@@ -51,7 +51,8 @@ class Decompressed(io.RawIOBase):
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Decompressed]:
-    # Given no name, xopen goes by the content: a download's name may be wrong either way.
+    # Hide the file's name from xopen, so that it detects compression from the content. A download's extension can't be
+    # trusted.
     try:
         with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
             yield Decompressed(path, file)
@@ -61,7 +62,8 @@ def open_bytes(path: Path) -> Iterator[Decompressed]:
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str = "", errors: str = "strict") -> Iterator[TextIO]:
-    """The first four bytes tell UTF-8, UTF-16 and UTF-32. `encoding` is for a file with no byte-order mark."""
+    """UTF-8, UTF-16 and UTF-32 are detected from the first four bytes. `encoding` is for a file with no byte-order
+    mark."""
     with open_bytes(path) as content:
         file = io.BufferedReader(content)
         found = json.detect_encoding(file.peek(4)[:4])
@@ -82,7 +84,7 @@ def first_undecodable_line(path: Path, encoding: str) -> int:
 
 
 def is_binary(path: Path, encoding: str) -> bool:
-    """Whether it is a media file, or starts with text that has NULs and is over 1% NULs or undecodable."""
+    """Whether it is a media file, or its start has a NUL and over 1% of that start is NULs or undecodable bytes."""
     with open_text(path, encoding, errors="replace") as file:
         start = file.read(8000)
     return extension(path) in MEDIA or (

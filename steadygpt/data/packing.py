@@ -26,7 +26,7 @@ from steadygpt.data.token_files import (
 )
 from steadygpt.errors import BadInput, notice
 
-WINDOW = 1 << 16  # documents planned together: enough to fit well, and memory stays flat
+WINDOW = 1 << 16  # documents that are packed together: enough to pack tightly, and few enough to bound the memory
 OUTLIER = 4  # a chat over this many times the 99th percentile doesn't set block_size, or every row would be slow
 UNIT = 64  # a fitted block_size is a multiple of this
 
@@ -55,7 +55,8 @@ def pack(lengths: list[int], capacity: int) -> Iterator[list[int]]:
 
 
 def pieces_of(bounds: np.ndarray, whole: np.ndarray, block_size: int) -> np.ndarray:
-    """(start, length) of the documents between these bounds. A longer one is cut to block_size, or left out."""
+    """(start, length) of the documents between these bounds. A document longer than block_size is cut into several
+    pieces, or left out if it must stay whole."""
     counts = -(-np.diff(bounds) // block_size)
     counts[whole & (counts > 1)] = 0
     document = np.repeat(np.arange(len(counts)), counts)
@@ -72,7 +73,7 @@ def document_windows(ends: DiskArray, whole: DiskArray | None) -> Iterator[tuple
 
 
 def write_plan(ends: DiskArray, whole: DiskArray | None, block_size: int, packed: bool, paths: list[Path]) -> None:
-    """`paths` are those of the pieces, and of where each row starts among them."""
+    """Write two files: paths[0] lists the pieces, and paths[1] has the index of each row's first piece."""
     with tempfile.TemporaryDirectory(dir=paths[0].parent, prefix=".plan") as folder:
         temporary = [Path(folder, path.name) for path in paths]
         with temporary[0].open("wb") as pieces_file, temporary[1].open("wb") as rows_file:
@@ -114,7 +115,7 @@ def temporary_plan_folder(folder: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 class Plan:
-    """Rows of (start, length) pieces: packed together, or one a row in order of length."""
+    """Rows of (start, length) pieces: either packed, or one piece per row, sorted by length."""
 
     def __init__(self, ends: DiskArray, whole: DiskArray | None, block_size: int, packed: bool) -> None:
         folder, stem = ends.paths[0].parent, f"{ends.paths[0].stem}.{'packed' if packed else 'sorted'}{block_size}"

@@ -34,7 +34,7 @@ MAX_WORD = 1 << 17  # characters. A longer run with no space or punctuation is t
 
 
 class Tokens(NamedTuple):
-    ids: bytes  # as in the file
+    ids: bytes  # in the token file's dtype
     scored: bytes  # 1 for each token that the loss counts
     starts_document: bool  # false if they continue one
     whole: bool  # their document may not be split
@@ -42,7 +42,7 @@ class Tokens(NamedTuple):
 
 @functools.cache
 def packed(dtype: np.dtype[Any], *ids: int) -> bytes:
-    """For the few ids that open and close every document."""
+    """Ids as bytes. It is cached, since the same few ids open and close every document."""
     return np.array(ids, dtype).tobytes()
 
 
@@ -67,7 +67,7 @@ class Writer:
             self.start_document(self.eot)
 
     def start_document(self, first: bytes) -> None:
-        """Write its first token, unless that is the end-of-text token that has just closed the one before."""
+        """Write a document's first token, unless it is the end-of-text token that just closed the previous document."""
         follows_one = self.count > 0
         if not (self.has_closed and first == self.eot):
             self.write(first, b"\0")
@@ -127,9 +127,8 @@ class Encoder:
         closing = [tokenizer.eot] if tokenizer.documents and not span.continues and not closes_itself else []
         dtype = tokenizer.id_type
         everything = packed(dtype, *opening) + ids.astype(dtype).tobytes() + packed(dtype, *closing)
-        unscored = (
-            max(1, len(opening)) if starts_document else 0
-        )  # nothing of this document comes before its first token
+        # A document's first token isn't scored, since it has no context to be predicted from.
+        unscored = max(1, len(opening)) if starts_document else 0
         scored = bytes(unscored).ljust(len(opening) + len(ids) + len(closing), b"\1")
         return Tokens(everything, scored, starts_document, whole=False)
 
@@ -163,7 +162,7 @@ def jobs(items: Iterable[Item]) -> Iterator[list[Item]]:
     job, size = [], 0
     for item in items:
         job.append(item)
-        size += len(item.span.text) + 64  # a short span costs more than its characters
+        size += len(item.span.text) + 64  # 64 stands for each span's fixed overhead
         if size >= CHUNK:
             yield job
             job, size = [], 0
@@ -180,7 +179,7 @@ def make_tokenizer(name: str, corpus: Corpus) -> Tokenizer:
 
 
 def write_tokens(corpus: Corpus, tokenizer: Tokenizer, folder: Path, workers: int) -> None:
-    """Threads suffice: the tokenizers release the interpreter's lock."""
+    """Threads suffice: the tokenizers release the GIL."""
 
     special_tokens = corpus.reader.special_tokens
 

@@ -44,7 +44,7 @@ class Reader:
     prompt_key: str = ""
     response_key: str = ""
     special_tokens: bool = False
-    tally: Counter[str] = field(default_factory=Counter)  # all that was skipped or replaced
+    tally: Counter[str] = field(default_factory=Counter)  # counts of what was read, skipped or replaced
 
     def readable(self, files: list[Path]) -> list[Path]:
         """A binary file is skipped if it is one of several, and refused if it is alone."""
@@ -72,9 +72,8 @@ class Reader:
         patterns = [SEPARATORS[self.documents]] if self.documents in SEPARATORS else []
         if self.special_tokens:
             patterns.append(re.escape(END_OF_TEXT))
-        trims = (
-            self.documents == "paragraph" or self.special_tokens
-        )  # whether to trim the blank lines around a document
+        # Whether to trim the blank lines around a document.
+        trims = self.documents == "paragraph" or self.special_tokens
         has_begun = False
         for chunk, is_last in read_chunks(path, file):
             if self.special_tokens:

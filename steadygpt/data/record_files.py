@@ -37,7 +37,7 @@ def read_records(path: Path, encoding: str, keys: set[str], tally: Counter[str])
 
 
 def has_field(value: Any, keys: set[str]) -> bool:
-    """One that the user has named, or else a known one."""
+    """Whether the value has a field that the user named or, if they named none, a known field."""
     return isinstance(value, dict) and not (keys or KNOWN_FIELDS).isdisjoint(map(normalise_name, value))
 
 
@@ -46,7 +46,7 @@ def unwrap(value: Any, keys: set[str], strings_are_records: bool, tally: Counter
 
     def holds_records(items: Any) -> bool:
         first = items[0] if isinstance(items, list) and items else None
-        if is_chat(items):  # unless the user has named a field of its messages
+        if is_chat(items):  # a chat is one record, unless the user has named a field of its messages
             return bool(keys) and has_field(first, keys)
         return isinstance(first, dict | list) or (strings_are_records and isinstance(first, str))
 
@@ -58,7 +58,7 @@ def unwrap(value: Any, keys: set[str], strings_are_records: bool, tally: Counter
 
 
 def json_records(path: Path, file: TextIO) -> Records:
-    """The items of a JSON array, or values one after another: a line each or spread over several."""
+    """Yield the items of a JSON array, or consecutive JSON values, each of which may span several lines."""
     decoder, text, start, line = json.JSONDecoder(strict=False), "", 0, 1
     is_jsonl, in_array = extension(path) in JSONL, False
     while True:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 TIMEOUT = 30  # seconds of silence from a server
 WEB = ("http://", "https://")
-HIDDEN = (".", "~$", "__macosx", "thumbs.db", "desktop.ini")  # how the names of such files start
+HIDDEN = (".", "~$", "__macosx", "thumbs.db", "desktop.ini")  # the prefixes of file names to skip
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class DatasetFile(DataSettings):
     """The keys of a dataset.yaml."""
 
     source: str = ""  # a path, a glob or a URL
-    sha256: str = ""  # of a download
-    bytes: Natural = 0  # its size, for a dry run
+    sha256: str = ""  # the download's expected checksum
+    bytes: Natural = 0  # the download's size, for a dry run
 
 
 def description(name: str, data_dir: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from steadygpt.errors import brief_list, notice
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-SIDE_FILE = re.compile(  # a dataset's card, and what tools write beside it
+SIDE_FILE = re.compile(  # files that aren't data: READMEs, licences, dataset cards and metadata
     r"(readme|licen[cs]e|citation|changelog|notice|(data(set)?_?)?card)(\.(md|txt|rst|cff))?"
     r"|(.*[/_])?(infos?|dict|state|stats|results|report|config|meta(data)?)\.json"
 )
@@ -22,7 +22,7 @@ class Splits(NamedTuple):
     val: list[Path]
 
     def announce(self, found: list[Path]) -> None:
-        """`found` is all that the dataset holds."""
+        """Print which files are trained on, validated on and left out. `found` is all of the dataset's files."""
         used = {*self.train, *self.val}
         left_out = [path for path in dict.fromkeys(found) if path not in used and path.name != "meta.pkl"]
         names = relative_names(found)

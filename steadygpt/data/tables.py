@@ -72,9 +72,8 @@ def find_layout(path: Path, head: list[str], keys: set[str]) -> tuple[str, int]:
     rows = list(csv.reader(head, delimiter=delimiter, skipinitialspace=True))
     if (start := find_header(rows, keys)) is not None:
         return delimiter if len(rows[start]) > 1 else NO_DELIMITER, start
-    if normalise_name(head[0]) in (
-        keys or KNOWN_FIELDS
-    ):  # it is a single column, and the delimiters are part of its text
+    # If the whole first line is a field's name, there is a single column, and the delimiters are part of its text.
+    if normalise_name(head[0]) in (keys or KNOWN_FIELDS):
         return NO_DELIMITER, 0
     first_row = next((row for row in rows if width(row)), [])
     raise BadInput(
@@ -107,7 +106,7 @@ def find_header(rows: list[Row], keys: set[str]) -> int | None:
 
     scores = {}
     for place, i in enumerate(wide):
-        is_known = not KNOWN_FIELDS.isdisjoint(map(normalise_name, rows[i]))  # which only breaks a tie
+        is_known = not KNOWN_FIELDS.isdisjoint(map(normalise_name, rows[i]))  # a known name adds half a vote
         may_follow_title = not width(rows[i - 1]) or votes[i] > 1 or (is_known and place == usual == 1)
         if place == 0 or (may_follow_title and rows[i] != rows[wide[0]]):
             scores[i] = votes[i] + is_known / 2
@@ -130,7 +129,7 @@ def count_votes(row: Row, below: list[Row]) -> int:
 
 
 def is_name(cell: str) -> bool:
-    """Up to three words that don't start as a number does, or end as a sentence does."""
+    """Whether a cell looks like a column name: up to three words that start with a letter and don't end a sentence."""
     cell = cell.strip()
     is_short = len(cell.split()) <= 3 and len(cell.encode()) <= 32
     return is_short and bool(re.match(r"[^\W\d]|#$", cell)) and cell[-1] not in ".!?。"

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 MAX_SECONDS = 5  # for one chat
 MAX_MEMORY = 1 << 30  # bytes, on systems that can limit it
-MAX_GROWTH = 10  # how many times as long as the chat and the template together the result may be
+MAX_GROWTH = 10  # the result may be this many times as long as the chat and the template together
 LOCK = threading.Lock()
 
 
@@ -57,7 +57,7 @@ def render_within_limits(source: str, variables: dict[str, Any]) -> str:
         try:
             print(request, file=process.stdin, flush=True)
             answer = json.loads(process.stdout.readline() or fail(f"it passed its limit of {MAX_SECONDS} seconds"))
-        except BaseException:  # after Ctrl-C too, or the next chat would get this one's text
+        except BaseException:  # even on Ctrl-C, restart the worker, or the next chat would get this one's result
             stop_process(process)
             start_process.cache_clear()
             raise
@@ -66,7 +66,7 @@ def render_within_limits(source: str, variables: dict[str, Any]) -> str:
 
 @functools.cache
 def start_process(parent: int) -> Any:
-    """One for each parent, so that a forked copy of a program doesn't share it."""
+    """Start the worker. It is cached by the parent's pid, so that a forked process gets its own."""
     process = subprocess.Popen(
         [sys.executable, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
@@ -86,11 +86,11 @@ def serve() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
-    compiled("")  # which imports Jinja, before any clock runs
+    compiled("")  # imports Jinja before the time limit starts
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for request in sys.stdin:
         source, variables, seconds = json.loads(request)
-        faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)  # this ends even one long operation
+        faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)  # works even inside a long C call
         try:
             answer = {"text": render_here(source, variables)}
             if len(answer["text"]) > MAX_GROWTH * len(request):

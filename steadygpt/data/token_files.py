@@ -21,10 +21,10 @@ from steadygpt.data.tokenizer import Tokenizer, load_tokenizer
 from steadygpt.errors import BadInput
 from steadygpt.keys import DataSettings
 
-BLOCK = 1 << 14  # bytes under one checksum
+BLOCK = 1 << 14  # bytes that each checksum covers
 SAMPLES = 64  # how many evenly spaced places in a file are checked when it is opened
-HASHED_BYTES = 1 << 28  # files up to this size in all are quick to hash at each start
-SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 int32s that head an llm.c shard
+HASHED_BYTES = 1 << 28  # files of up to this total size are quick enough to hash at each start
+SHARD_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the magic number that starts an llm.c shard's header
 
 
 class DamagedData(BadInput):
@@ -97,7 +97,7 @@ class CheckedArray(DiskArray):
             if file.read(8) != size.to_bytes(8, "little") or checksum_path(path).stat().st_size != 8 + 4 * blocks:
                 raise DamagedData(path)
         self.checked = bytearray(blocks)
-        for block in range(blocks - 1, -1, -max(1, blocks // SAMPLES)):  # wide damage is found before the run starts
+        for block in range(blocks - 1, -1, -max(1, blocks // SAMPLES)):  # spot-check before the run starts
             self.check(block)
 
     def check(self, block: int) -> None:
@@ -123,8 +123,8 @@ class Split:
     tokens: DiskArray
     start: int  # the split is tokens[start : start + length]
     length: int
-    ends: DiskArray | None = None  # where each document's last target stands, which is the next one's first input
-    scored: DiskArray | None = None  # 1 for each token that the loss counts, if it doesn't count all
+    ends: DiskArray | None = None  # the index of each document's last target, which is the next one's first input
+    scored: DiskArray | None = None  # the loss mask, with 1 for each scored token. None if all are scored.
     whole: DiskArray | None = None  # 1 for each document that is a chat, and may not be split
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -139,13 +139,13 @@ class Dataset:
     fingerprint: str  # of the tokens, so it is the same if they move
     folder: Path
     version: int = old_formats.DATA_VERSION
-    counts: dict[str, int] = field(default_factory=dict)  # of what its preparation read, skipped and replaced
+    counts: dict[str, int] = field(default_factory=dict)  # what was read, skipped and replaced in preparing it
     unused: Sequence[tuple[Any, str, str]] = ()  # rules for warn_unused: the settings that this data has no use for
-    commits: dict[str, str] = field(default_factory=dict)  # of the hub's repositories that it came from
+    commits: dict[str, str] = field(default_factory=dict)  # the commit of each hub repository that it came from
     settings: DataSettings = field(default_factory=DataSettings)  # as it was opened, with every key filled in
 
     def estimate_text_bytes(self) -> int:
-        """The size of the text that the training tokens spell, from evenly spaced samples of them."""
+        """Estimate the size of the decoded training text, from evenly spaced samples of its tokens."""
         split = self.train
         starts = range(0, split.length, max(1024, split.length // SAMPLES))
         ids = np.concatenate([split.read(start, min(start + 1024, split.length)) for start in starts])
@@ -180,7 +180,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
 def open_prepared(folder: Path) -> Dataset:
     meta = read_meta(folder)
     sizes = meta["sizes"]
-    open_array(folder / "tokenizer.json", "u1").read(0, sizes["tokenizer.json"])  # which checks it
+    open_array(folder / "tokenizer.json", "u1").read(0, sizes["tokenizer.json"])  # reading verifies its checksums
     tokenizer = load_tokenizer(folder / "tokenizer.json")
 
     def open_split(name: str) -> Split:
@@ -203,7 +203,8 @@ def fingerprint_of(folder: Path, names: Iterable[str]) -> str:
 
 
 def find_token_files(files: list[Path]) -> list[Path]:
-    """train.bin and its like, or llm.c's shards. Other .bin files count if they are alone or have a meta.pkl."""
+    """The .bin files that are named after a split, such as train.bin, or are llm.c's shards. If there are none, other
+    .bin files count if they are the only files, or come with a meta.pkl."""
     bins = [path for path in files if path.suffix.lower() == ".bin"]
     for path in bins:
         refuse_pointer(path)

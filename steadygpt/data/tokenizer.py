@@ -29,7 +29,8 @@ from steadygpt.errors import BadInput
 
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")  # SentencePiece falls back to these for a character that it lacks
 MAX_IDS = 1 << 22  # in a vocabulary that is known only by its size
-# Byte-level BPE files spell each byte as a visible character: itself if it is one, else one from U+0100 on.
+# Byte-level BPE files spell each byte as a visible character: the byte itself if it is printable, or else a character
+# from U+0100 upwards.
 INVISIBLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
 SPELLING = "".join(chr(256 + INVISIBLE.index(byte) if byte in INVISIBLE else byte) for byte in range(256))
 BYTES = {char: byte for byte, char in enumerate(SPELLING)}
@@ -43,7 +44,7 @@ def to_byte_level(piece: bytes) -> str:
 def from_byte_level(name: str) -> bytes:
     try:
         return bytes([BYTES[char] for char in name])
-    except KeyError:  # an added token, which is spelt as it is
+    except KeyError:  # an added token, whose name is its literal text
         return name.encode()
 
 
@@ -59,18 +60,19 @@ class Tokenizer:
         self.documents = False  # it was documents, each closed by an end-of-text token
         self.template: Format | None = None  # it was chats, in this format
         # What a model keeps through any further training:
-        self.chat: Format | None = None  # the format of the chats that it knows
+        self.chat: Format | None = None  # its chat template
         self.named: dict[str, str] = {}  # its bos_token, eos_token, pad_token and the like
-        self.other_ends: list[int] = []  # the tokens besides eot that its files list as ends
+        self.other_ends: list[int] = []  # the EOS ids in its config files, besides eot
         self.turn_ends: list[int] = []  # the token that the template ends a turn with, if it isn't one of those
-        self.generation: dict[str, Any] = {}  # its sampling values, which only an export uses
+        self.generation: dict[str, Any] = {}  # its generation_config.json, which only an export uses
 
     def inherit(self, model: "Tokenizer") -> None:
         self.chat, self.named, self.other_ends = self.template or model.chat, model.named, model.other_ends
         self.turn_ends, self.generation = self.turn_ends or model.turn_ends, model.generation
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
-        """int64 ids of ordinary text, in which special tokens' names are text. `continued`: it isn't a text's start."""
+        """int64 ids of ordinary text, in which special tokens' names are plain text. `continued` means that this text
+        continues an earlier one."""
         raise NotImplementedError
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -99,7 +101,7 @@ class Tokenizer:
 
     @property
     def added_ids(self) -> list[int]:
-        """The tokens that aren't made from text by the vocabulary's own rule."""
+        """The added tokens, in Hugging Face's sense: they are matched by name, and never produced by merges."""
         return list(self.special_names)
 
     @property
@@ -113,7 +115,8 @@ class Tokenizer:
 
     @property
     def opening(self) -> list[int]:
-        """The ids that came before each text in training. A model's own chat template adds its own."""
+        """The ids that came before each text in training. A model's own chat template writes its start tokens itself,
+        so then this is only `bos`."""
         return self.document_opening if self.documents and not isinstance(self.template, str) else self.bos
 
     @cached_property
@@ -160,7 +163,8 @@ class Tokenizer:
         return self.encode_marked(self.render(messages, None, asks=True))
 
     def find_turn_end(self) -> None:
-        """Make the token with which the template ends a response an end token. A base model's files seldom list it."""
+        """Find the token that the template puts after a response, and treat it as an end token. A base model's config
+        seldom lists it."""
         if self.turn_ends or not isinstance(self.chat, str):
             return
         chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Last words"}]
@@ -170,7 +174,7 @@ class Tokenizer:
                 self.turn_ends = [self.specials[found[0]]]
 
     def render(self, messages: Sequence[Message], tools: Any, asks: bool) -> str:
-        """A chat as marked text. With `asks`, it ends with the start of the assistant's turn."""
+        """A chat as marked text. `asks` is add_generation_prompt: end with the start of the assistant's turn."""
         messages, tools = escape_special_tokens([messages, tools], self.markers)
         variables = self.named | {"tools": tools, "add_generation_prompt": asks}
         return chat_template.render_template(self.chat_source(), not isinstance(self.chat, str), messages, variables)
@@ -204,7 +208,8 @@ class CharTokenizer(Tokenizer):
         self.table[[ord(char) for char in spec["chars"]]] = [i for i in range(self.vocab_size) if i != self.eot]
 
     def grown(self, alphabet: set[str], needs_eot: bool) -> Tokenizer:
-        """With new ids for the characters and the end-of-text token that it lacks. The old ids keep their meaning."""
+        """A copy with new ids for any missing characters and, if needed, for end-of-text. The old ids keep their
+        meaning."""
         new = "".join(sorted(alphabet.difference(self.spec["chars"])))
         if not new and (self.spec["eot"] or not needs_eot):
             return self
@@ -232,8 +237,8 @@ class ByteTokenizer(Tokenizer):
 
 
 class TiktokenTokenizer(Tokenizer):
-    # No pattern of tiktoken's joins a space to what precedes it, a word to the punctuation
-    # after it (but for an apostrophe), or a digit to the letter after it.
+    # No tiktoken pattern joins a space to what precedes it, a word to the punctuation after it (except an apostrophe),
+    # or a digit to the letter after it. So text can be cut at those places.
     cut_pattern = r"(?<=\S) |(?<=[\p{L}\p{N}])[\s\p{P}--']|(?<=\p{N})\p{L}"
 
     def __init__(self, spec: dict[str, Any]) -> None:
@@ -252,7 +257,8 @@ class TiktokenTokenizer(Tokenizer):
         import tiktoken
 
         ranks = {piece: i for i, piece in enumerate(self.pieces) if piece}
-        specials = self.specials  # unused, but without any, tiktoken is slow: it finds an empty one everywhere
+        # We never encode these, but with no special tokens tiktoken is slow: it matches an empty one at every position.
+        specials = self.specials
         return tiktoken.Encoding("bpe", pat_str=self.spec["pattern"], mergeable_ranks=ranks, special_tokens=specials)
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:

@@ -37,8 +37,8 @@ from steadygpt.errors import BadInput
 GPT2_REPO = "openai-community/gpt2"
 OFFLINE = "Without a network, use --tokenizer=bpe:4096, byte or char."
 BPE_SAMPLE = 1 << 28  # characters that a BPE learns from
-# GPT-2's rule for splitting text cuts words at each combining mark, such as Hindi's vowels. Qwen3.5's doesn't, and
-# llama.cpp knows it by name.
+# GPT-2's rule for splitting text cuts words at each combining mark, such as Hindi's vowels. This is Qwen3.5's rule,
+# which doesn't, and which llama.cpp supports.
 MARKS_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -101,8 +101,8 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 
 def saved_tokenizer(path: Path) -> Tokenizer:
-    """Load one from a file, a model's folder or a run. A new model needs to separate its documents, so one with no
-    end-of-text token gets one, as its last id."""
+    """Load a tokenizer from a file, a model's folder or a run. If it has no end-of-text token, add one as its last id,
+    since a new model needs it to separate documents."""
     path = max(path.glob("checkpoints/step_*[0-9]/tokenizer.json"), default=path)
     try:
         if path.is_dir():

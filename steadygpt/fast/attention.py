@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention as plain_attention
 
 from steadygpt.device import GPU, Device, current_gpu
 
-LONG = 256  # from this many keys, attention in strips is faster
-SHORT = 512  # up to this many keys, written-out attention is faster in bf16
+LONG = 256  # with at least this many keys, strips() is faster than one call
+SHORT = 512  # with up to this many keys, written_out() is faster than the fused kernel in bf16
 
 
 class Call(NamedTuple):
@@ -48,7 +48,7 @@ class Kernel(NamedTuple):
     name: str
     applies: Callable[[Call], bool]  # looks only at shapes and dtypes
     run: Callable[[Call], Tensor]
-    assumes: Callable[[Tensor], Tensor] | None = None  # what must hold of the mask's values
+    assumes: Callable[[Tensor], Tensor] | None = None  # a condition that the mask's values must meet
 
 
 def one_token(c: Call) -> Tensor:
@@ -60,7 +60,7 @@ def one_token(c: Call) -> Tensor:
 
 
 def written_out(c: Call) -> Tensor:
-    """On short rows in bf16, the formula is 2 to 7 times as fast as the CPU's fused kernel."""
+    """Unfused softmax(q kᵀ) v. On short rows in bf16, it is 2 to 7 times as fast as the CPU's fused kernel."""
     c = c.with_repeated_heads()
     scores = ((c.q * c.scale) @ c.k.mT).add_(c.additive_mask())
     return drop(scores.softmax(-1), c.dropout) @ c.v
@@ -77,12 +77,12 @@ def strips(c: Call) -> Tensor:
 
 
 def flash(c: Call) -> Tensor:
-    """Flash attention takes no mask."""
+    """Flash attention takes no mask, so this passes is_causal instead."""
     return plain_attention(c.q, c.k, c.v, None, c.dropout, is_causal=True, scale=c.scale, enable_gqa=True)
 
 
 def causal(c: Call) -> Tensor:
-    """Without flash attention, the memory-efficient kernel runs, which takes no grouped heads."""
+    """Without flash attention, the memory-efficient kernel runs, which doesn't support grouped-query attention."""
     return flash(c.with_repeated_heads())
 
 

@@ -25,7 +25,7 @@ def copy_with(model: GPT, weight: Callable[[nn.Parameter], Tensor], device: torc
     replaced: dict[int, Any] = {id(p): nn.Parameter(weight(p), requires_grad=False) for p in model.parameters()}
     for module in model.modules():
         for value in tree_leaves(vars(module)):
-            if isinstance(value, Tensor) and not value.is_leaf:  # kept from a forward pass, which deepcopy refuses
+            if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses non-leaf tensors
                 replaced[id(value)] = value.detach()
     return copy.deepcopy(model, replaced).to(device).train(False)
 
@@ -64,7 +64,7 @@ def close(fast: Tensor, plain: Tensor, tolerance: float) -> bool:
 def without_tf32() -> Iterator[None]:
     """TF32's rounding errors are larger than the differences that the checks look for."""
     with contextlib.ExitStack() as stack:
-        if torch.backends.cuda.matmul.fp32_precision == "tf32":  # the one reading that works however it was set
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":  # this getter works whichever API enabled TF32
             stack.callback(torch.set_float32_matmul_precision, "high")
             torch.set_float32_matmul_precision("highest")
         yield

@@ -184,7 +184,7 @@ class LeanOperations(TorchFunctionMode):
 
 
 def is_plain_sum(logits: Tensor, targets: Tensor, **options: Any) -> bool:
-    """torch passes on every option of cross_entropy by name."""
+    """Whether a cross_entropy call is an unweighted fp32 sum. torch passes all of its options as keywords."""
     usual = (logits.ndim, targets.ndim, logits.dtype) == (2, 1, torch.float32)
     unweighted = all(options[name] is None for name in ("weight", "size_average", "reduce"))
     return usual and unweighted and options["reduction"] == "sum" and not options["label_smoothing"]

@@ -44,8 +44,8 @@ def flops_worth_compiling(device: torch.device) -> float:
 
 
 def compiler(device: torch.device) -> Callable[[Method], Method]:
-    """torch.compile, but after one failure and one warning nothing more is compiled. What has compiled still runs,
-    since activation checkpointing must repeat a forward pass in the way that it first ran."""
+    """torch.compile, but after one failure and one warning nothing more is compiled. Functions that are already
+    compiled stay compiled, since activation checkpointing must repeat a forward pass in the way that it first ran."""
     import torch._dynamo
     import torch._functorch.config
     import torch._inductor
@@ -85,7 +85,7 @@ def compile_model(model: GPT, device: torch.device) -> None:
     compile_ = compiler(device)
     for block in dict.fromkeys(model.blocks):  # a block may be in the list more than once
         wrap_in_training(block, "forward", compile_)
-    # A small softmax isn't worth the wait, and on a CPU the chunked loss has leaner operations.
+    # A small vocabulary's loss isn't worth the compile time, and on a CPU the chunked loss has its own fast operations.
     if model.config.vocab_size > LARGE_VOCABULARY and device.type != "cpu":
         wrap_in_training(model, "loss", compile_)
 

@@ -19,14 +19,15 @@ class Flops(NamedTuple):
     """The FLOPs of the forward and the backward pass, for one token."""
 
     in_layers: int
-    per_key: int  # in attention, for each token of the row. What the mask hides counts too.
+    per_key: int  # in attention, for each key in the row, including masked keys
 
     def per_token(self, row_length: int) -> int:
         return self.in_layers + self.per_key * row_length
 
 
 class Counter(TorchDispatchMode):
-    """Watches a forward pass. The backward pass repeats each product once for each factor that needs a gradient."""
+    """Counts the FLOPs of a forward pass, and adds the backward's: one more matmul for each input that needs a
+    gradient."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,7 +35,7 @@ class Counter(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call imports the compiler, which takes two seconds
+        return False  # otherwise the first call imports the compiler, which takes two seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})

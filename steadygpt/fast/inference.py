@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from model import GPT
 
 SMALL = 5_000_000  # a model with fewer weights fits in a CPU's cache, so half precision would only add casts
-# The checks use a full context if that takes at most this many multiplications. Otherwise they use four tokens.
+# For decoding, the checks use a full context if that takes at most this many multiplications. Otherwise they use four
+# tokens.
 MAX_REFERENCE_WORK = {"cpu": 3e9, "cuda": 2e11}
 
 
@@ -130,7 +131,7 @@ class Reference(NamedTuple):
     model: GPT
     tokens: Tensor
     logits: Tensor
-    calls: list[Call]  # of attention
+    calls: list[Call]  # each attention call's arguments
 
 
 def count_weights(model: GPT) -> int:
@@ -141,7 +142,8 @@ def count_weights(model: GPT) -> int:
 
 
 def lazy_reference(model: GPT, decodes: bool, device: Device) -> Callable[[], Reference]:
-    """The reference is computed inside the first check that needs it. If that raises, the path only falls back."""
+    """The reference is computed inside the first check that needs it. So an error in computing it only makes that fast
+    path fall back."""
     block = model.config.block_size
     work = (count_weights(model) + block * model.config.n_embd) * block
     length = block if decodes and work <= MAX_REFERENCE_WORK.get(device.where.type, MAX_REFERENCE_WORK["cpu"]) else 4
@@ -231,12 +233,14 @@ def check_cache_and_head(model: GPT, where: str) -> None:
 
 
 def can_skip_logits(model: GPT) -> bool:
-    """Never in train mode, where DDP and the count of FLOPs need model(...) itself to be called."""
+    """Whether the head may be run on only the scored positions. Never in train mode, where DDP and the FLOP count need
+    model(...) itself to be called."""
     return getattr(model, "can_skip_logits", False) and not model.training
 
 
 def round_up_for_mps(filled: int, device: torch.device) -> int:
-    """How much of a growing tensor to read. MPS builds a graph for each shape that it meets, so it gets only a few."""
+    """How much of a growing tensor to read. MPS compiles a graph for each shape, so there we round up to a power of
+    two."""
     return max(64, 1 << (filled - 1).bit_length()) if device.type == "mps" else filled
 
 
@@ -269,7 +273,7 @@ def cuda_graph(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         side, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
         side.wait_stream(torch.cuda.current_stream())
         try:
-            with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+            with warnings.catch_warnings(action="ignore"):  # torch warns that the sync debug mode is a prototype
                 torch.cuda.set_sync_debug_mode("error")  # a model that reads values on the host can't be recorded
             with torch.cuda.stream(side):  # a warm-up, since a library's first-use setup can't be recorded
                 function(*inputs)

@@ -1,6 +1,6 @@
 """Faster replacements for nn.Linear in decoding.
 
-Decoding is bound by reading the weights, so each layer stores them as its kernel reads them best.
+Decoding is bound by reading the weights, so each layer stores them in the layout that its kernel reads fastest.
 """
 
 import functools
@@ -37,7 +37,8 @@ def older_x86() -> bool:
 
 
 class PrepackedLinear(nn.Module):
-    """On a CPU, it packs the weights once, which a plain matmul does on every call. That pays on a few rows."""
+    """On a CPU, it packs the weights into oneDNN's layout once, where a plain matmul does so on every call. That
+    matters when the input has only a few rows."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, pack: bool = True) -> None:
         super().__init__()
@@ -73,11 +74,11 @@ class Int8Linear(nn.Module):
 
 class BagLinear(nn.Module):
     """W x is a sum of W's columns, weighted by x, and that is what an embedding bag computes. For one row, its kernel
-    reads the weights nearly as fast as memory gives them. The columns are cut into tiles, which the threads share."""
+    reads the weights at nearly the full memory bandwidth. The columns are cut into tiles, which the threads share."""
 
-    TILE = 128  # outputs
+    TILE = 128  # output features in a tile
     MAX_ROWS = 1  # with more, an ordinary matmul is faster
-    SUM_DTYPE: torch.dtype | None = None  # that the kernel takes and gives, if not the layer's own
+    SUM_DTYPE: torch.dtype | None = None  # the kernel's input and output dtype, if it isn't the layer's
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
@@ -89,7 +90,7 @@ class BagLinear(nn.Module):
         self.tiles = len(tiles)
 
     def pack(self, lines: Tensor) -> Tensor:
-        """There is a line for each column of each tile."""
+        """`lines` are the rows of the embedding table: one for each column of each tile."""
         return lines
 
     def unpacked(self) -> Tensor:
@@ -130,7 +131,7 @@ class Int8BagLinear(BagLinear):
 
 @functools.lru_cache(16)
 def bags(tiles: int, count: int, inputs: int) -> tuple[Tensor, Tensor]:
-    """A bag for each tile and each of `count` rows: the table's lines in it, and where it starts."""
+    """embedding_bag's indices and offsets, with one bag for each tile and each of `count` input rows."""
     lines = torch.arange(tiles * inputs, dtype=torch.int32).view(tiles, 1, inputs).expand(-1, count, -1).flatten()
     return lines, torch.arange(0, len(lines), inputs, dtype=torch.int32)
 

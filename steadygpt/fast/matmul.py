@@ -48,7 +48,7 @@ class Product(torch.autograd.Function):
 
 class FastMatmuls(TorchFunctionMode):
     """While it is active, linear layers multiply in this dtype, with the faster library. The model stays as it is.
-    Unlike autocast, this casts each weight only once in inference mode too, and leaves the head in fp32."""
+    Unlike autocast, this caches each weight's cast even in inference mode, and leaves the head in fp32."""
 
     def __init__(self, dtype: torch.dtype, head: Tensor) -> None:
         super().__init__()

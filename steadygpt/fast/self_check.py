@@ -2,8 +2,9 @@
 
 The check uses a copy with random weights, since a new model's zeros would hide both differences and leaks. It runs in
 fp32, where small differences show. It uses only parts of the batch, so that it needs less memory than the step, and any
-other tensor shaped (B, T, ...) is cut in the same way. So it can't see what an edit does only later in a run or beyond
-32 tokens. It looks for leaks only in eval mode.
+other tensor shaped (B, T, ...) is cut in the same way. So it misses an edit that takes effect only later in a run, or
+only beyond 32 tokens. A leak means that the logits depend on later tokens or on another document. Leaks are looked for
+only in eval mode.
 """
 
 from __future__ import annotations
@@ -38,13 +39,13 @@ Index = tuple[Tensor, ...]  # the rows and the columns of a part of the batch
 class Findings:
     flops: Flops | None = None
     leak: str = ""
-    seconds: float = 0.0  # that the check took
+    seconds: float = 0.0  # how long the check took
     work: int = 0  # the FLOPs of the model's calls in the current step, padding included
 
 
 class FirstBatch:
     def __init__(self, model: GPT, device: Device, block_size: int, recomputed: bool) -> None:
-        """Make this before the model is wrapped or sharded, after which it can't be copied."""
+        """Create this before DDP or FSDP wraps the model, since the model can't be copied after that."""
         self.device, self.block_size, self.recomputed = device, block_size, recomputed
         self.clone = random_copy(model, device.where)
         self.learning = {name for name, p in model.named_parameters() if p.requires_grad}
@@ -116,7 +117,7 @@ class FirstBatch:
 
     def loss_and_gradients(self, install: Callable[[GPT], None]) -> tuple[Tensor, list[Tensor]]:
         clone, arguments = self.on_part(self.windows)
-        arguments[1][1, :-1:2] = IGNORE  # later rows may have unequal numbers of targets
+        arguments[1][1, :-1:2] = IGNORE  # test rows with unequal numbers of targets, as later batches may have
         install(clone)
         if self.recomputed:
             checkpoint_activations(clone)
@@ -124,7 +125,7 @@ class FirstBatch:
         gradients = {id(p): p.new_zeros(p.shape[:-1].numel() if p.ndim > 1 else p.numel()) for p in learning}
 
         def shrink(p: Any) -> None:
-            """Keep a number for each row of a matrix, which is enough to compare, and free the gradient at once."""
+            """Reduce a matrix's gradient to one number per row, which is enough to compare, and free it at once."""
             summary = p.grad.to_dense() @ torch.arange(p.size(-1)).to(p).cos() if p.ndim > 1 else p.grad
             gradients[id(p)] += summary.flatten()
             p.grad = None
@@ -134,9 +135,8 @@ class FirstBatch:
         with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
             loss = clone(*arguments)
             loss.backward()
-        for (
-            module
-        ) in clone.modules():  # a wrapper refers to its module, and that cycle would keep the weights in memory
+        # A wrapper refers to its module, and that cycle would keep the weights in memory.
+        for module in clone.modules():
             for name in WRAPPERS:
                 vars(module).pop(name, None)
         return loss.detach(), list(gradients.values())
@@ -149,7 +149,7 @@ class FirstBatch:
         """Whether the loss and each parameter's gradient are the plain ones, after `install` has added a fast path."""
         plain_loss, plain_gradients = self.plain
         loss, gradients = self.loss_and_gradients(install)
-        rounding = 1e-6 * torch.cat(plain_gradients).norm()  # all that there is to a gradient that should be zero
+        rounding = 1e-6 * torch.cat(plain_gradients).norm()  # the tolerance for a gradient that should be zero
         pairs = zip(gradients, plain_gradients, strict=True)
         return close(loss, plain_loss, 2e-6) and all((a - b).norm() <= 1e-3 * b.norm() + rounding for a, b in pairs)
 
@@ -159,7 +159,7 @@ class FirstBatch:
 
     @torch.no_grad()
     def loss_is_a_mean(self) -> bool:
-        """A sum doubles when a row is repeated."""
+        """Repeat a row: a summed loss doubles, and a mean stays the same."""
         losses = []
         for copies in (1, 2):
             clone, arguments = self.on_part(tuple(part[[0] * copies] for part in self.windows))
@@ -181,7 +181,8 @@ class FirstBatch:
         rows, columns = (part[:1] for part in self.windows)
         scored = (self.targets[rows, columns][0, :-1] != IGNORE).nonzero()[:, 0]
         middle = (len(scored) + 1) // 2
-        for watched in (scored[:middle], scored[: middle + 1]):  # two cuts, as a blockwise leak may end at one of them
+        # Try two adjacent cut points, since a leak within blocks of tokens is missed if the cut is on a block's edge.
+        for watched in (scored[:middle], scored[: middle + 1]):
             if len(watched) and self.logits_change((rows, columns), False, slice(int(watched[-1]) + 1, None), watched):
                 return "the model's logits depend on later tokens, so it can see the token that it should predict."
 

@@ -18,7 +18,9 @@ from pathlib import Path
 import torch
 
 LOOK_EVERY = 0.2  # seconds
-SHORTAGE = 0.4  # how much of a core others must use. It is above the measurement's noise.
+# The machine counts as busy when other processes use the spare cores plus this fraction of a core. That is above the
+# measurement's noise.
+SHORTAGE = 0.4
 
 
 def others_seconds() -> float:
@@ -43,7 +45,7 @@ class LoadMonitor:
         return (others_seconds() - before) / (time.perf_counter() - start) > self.spare_cores + SHORTAGE
 
     def hold_idle_threads(self) -> None:
-        torch.zeros(1 << 18)  # parallel work gives this thread a team, which ends with it
+        torch.zeros(1 << 18)  # a parallel operation starts OpenMP workers, which live as long as this thread
         while self.measure_is_busy():
             pass
 

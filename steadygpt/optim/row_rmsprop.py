@@ -1,7 +1,8 @@
 """RMSprop for the n-gram table. Each step uses only a few of the table's rows.
 
 It has no momentum, and one squared-gradient average for each row. So a row without a gradient only gets weight
-decay. A sparse gradient then gives the same update as a dense one, at a cost that doesn't grow with the table.
+decay. A sparse gradient then gives the same update as a dense one, and only the decay of the weights and of the
+averages touches the whole table.
 """
 
 from collections.abc import Iterable

@@ -113,7 +113,7 @@ class GuardedOptimizer:
         self.model, self.world = model, world
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.optimizers: list[DeviceOptimizer | TorchOptimizer] = []
-        self.kinds: list[str] = []  # the optimizer of each group
+        self.kinds: list[str] = []  # the optimizer's class name, for each parameter group
         for number, optimizer in enumerate([optimizers] if isinstance(optimizers, Optimizer) else optimizers):
             kind = type(optimizer).__name__
             self.kinds += [kind] * len(optimizer.param_groups)

@@ -16,14 +16,16 @@ from steadygpt.errors import notice
 from steadygpt.keys import Settings
 
 Recipe = TypeVar("Recipe", bound=Settings)
-MAX_FINAL_EVAL_SHARE = 0.25  # of the time. Without this limit, a few very slow steps would end the run early.
+# Reserve at most this fraction of the time for the last evaluation. Otherwise a few very slow steps would end the run
+# early.
+MAX_FINAL_EVAL_SHARE = 0.25
 
 
 @dataclass
 class Clock:
     deadline: float  # when the last evaluation should end, on time.perf_counter's clock
     final_eval_steps: float  # what that evaluation costs, in steps
-    max_steps: int  # at which the run reaches its limit on epochs
+    max_steps: int  # the step at which the run reaches its limit on epochs
     decay_follows_length: bool  # false if the user has set lr_decay_iters
     world: World
     step_ends: list[float] = field(default_factory=list)
@@ -39,8 +41,8 @@ class Clock:
         return replace(cfg, max_iters=length, lr_decay_iters=lr_decay_iters)
 
     def step_seconds(self, cfg: Settings) -> float:
-        """The mean over the later half of the steps, so a busy start is forgotten. It includes all that the loop does
-        between them, and covers whole evaluation intervals if it can."""
+        """The mean over the later half of the steps, so that a slow start doesn't count. It includes evaluations and
+        saves between the steps, and covers whole evaluation intervals if it can."""
         steps = len(self.step_ends) // 2
         if steps > cfg.eval_interval:
             steps -= steps % cfg.eval_interval

@@ -27,14 +27,15 @@ MEASURING_SECONDS = 0.2
 START_UP_SECONDS = 4  # for the imports and the exit, if the data is quick to open
 THREAD_SCALING = 0.7  # two threads are 2 ** 0.7 times as fast as one
 STEP_EFFICIENCY = 0.7  # a step's FLOP/s, as a share of the measured layer's
-PYTHON_SECONDS = 0.002  # for each layer of a micro-batch. In a small model on a GPU, this is most of the time.
+# Python's overhead for each layer of a micro-batch. In a small model on a GPU, this is most of the time.
+PYTHON_SECONDS = 0.002
 FORWARD_SHARE = 1 / 3  # evaluating a row costs this share of training on it
-LOGIT_BYTES = 12  # uncompiled, in any dtype: a log-probability and two gradients, all in fp32
+LOGIT_BYTES = 12  # for each logit, uncompiled and in any dtype: a log-probability and two gradients, all in fp32
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def measure_speed(device: Device) -> int:
-    """In FLOP/s. A CPU is timed on one thread, because several are slowed by whatever else is running."""
+    """In FLOP/s. A CPU is timed on one thread and scaled up, because other programs disturb a multi-thread timing."""
     if device.device != "cpu":
         return round(layer_speed(device))
     threads = torch.get_num_threads()

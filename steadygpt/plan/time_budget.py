@@ -22,7 +22,7 @@ from steadygpt.keys import Settings
 from steadygpt.plan.estimates import FORWARD_SHARE, START_UP_SECONDS, estimate_step_seconds
 from steadygpt.settings import Facts, count_steps_per_epoch, grow_to_fit_chats, resolve
 
-UNIT_FLOPS = 1.8e12  # at a scale of 1: the seconds allowed, times the measured speed
+UNIT_FLOPS = 1.8e12  # the FLOPs at a scale of 1. A run's FLOPs are its seconds times the measured speed.
 BYTES_READ, READING_POWER = 1.8e6, 0.55  # a run reads about BYTES_READ × scale ** READING_POWER bytes of text
 PLANNED_EPOCHS = 5  # the scale is capped where a run would read its text this many times
 MAX_VOCABULARY, BYTES_PER_ID = 32768, 250  # a BPE has at most one id for that many bytes of text
@@ -30,7 +30,7 @@ BYTES_PER_NGRAM_ROW = 32  # speedrun's table has a row for that many bytes that 
 MAX_BATCH_TOKENS = 1 << 14  # in one forward pass, which bounds the memory
 EVAL_SHARE, FINAL_EVAL_SHARE = 0.03, 0.1  # of the time
 SECONDS_WORTH_COMPILING = {"cpu": 900, "cuda": 180}
-DECAY_FRACTION = 0.2  # a shorter decay makes a run more punctual, and a longer one lowers the loss a little
+DECAY_FRACTION = 0.2  # a shorter decay ends closer to the deadline, and a longer one lowers the loss a little
 
 
 def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
@@ -53,13 +53,13 @@ def plan(asked: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
             accumulation = asked.get("gradient_accumulation_steps")
             choose(**choose_batch(batch_tokens(scale), cfg.model.block_size, facts.processes, accumulation))
     cfg = resolve(chosen | dict(asked), facts)
-    choose(batch_size=cfg.batch_size)  # in fine-tuning, its default would change once there is a length
+    choose(batch_size=cfg.batch_size)  # in fine-tuning, its default would change once max_iters is set
 
     step_seconds = estimate_step_seconds(cfg, facts)
     if plans_length(asked):
         in_time = int((60 * asked["minutes"] - START_UP_SECONDS) / step_seconds)
         cfg = choose(max_iters=min(max(4, in_time), max_steps(cfg, facts)))  # the clock needs a few steps to time
-        # Fix the keys whose defaults depend on max_iters, because the clock will change it. A cosine schedule starts
+        # Pin the keys whose defaults depend on max_iters, because the clock will change it. A cosine schedule starts
         # to decay right after its warm-up, so the clock can time only the warm-up.
         decay_fraction = DECAY_FRACTION if cfg.schedule == "linear" else cfg.decay_fraction
         cfg = choose(warmup_iters=cfg.max_iters // 20, decay_fraction=decay_fraction)
@@ -89,7 +89,7 @@ def plans_length(asked: Mapping[str, Any]) -> bool:
 
 
 def max_epochs(cfg: Settings, pretrained: bool) -> int:
-    """More would only memorise the text."""
+    """The most epochs that --minutes trains for. More would only memorise the text."""
     if pretrained:
         return 3
     return 6 if cfg.model.arch == "speedrun" else 9
@@ -127,7 +127,7 @@ def choose_tokenizer(asked: Mapping[str, Any], facts: Facts, text_bytes: float) 
 
 
 def depth(scale: float) -> int:
-    """A short run learns little more than which token follows which, and one layer is enough for that."""
+    """A short run learns little more than bigram statistics, and one layer is enough for that."""
     return 1 + int(math.log(max(1, scale), 2.5))
 
 
@@ -179,7 +179,8 @@ def choose_batch(tokens: int, block_size: int, processes: int, accumulation: int
 
 def choose_evaluation(cfg: Settings, facts: Facts) -> dict[str, int]:
     """From 4 to 20 evaluations. A short run can't afford the usual number of batches in them."""
-    batches_per_step = EVAL_SHARE * cfg.gradient_accumulation_steps / FORWARD_SHARE  # that the run can afford
+    # The evaluation batches that the run can afford for each training step.
+    batches_per_step = EVAL_SHARE * cfg.gradient_accumulation_steps / FORWARD_SHARE
     interval = max(10, round(clamp(cfg.eval_iters / batches_per_step, cfg.max_iters / 20, cfg.max_iters / 4)))
     trained_tokens = cfg.max_iters * cfg.rows_per_step * cfg.model.block_size
     final_tokens = power_of_two(FINAL_EVAL_SHARE * trained_tokens / FORWARD_SHARE)
@@ -192,7 +193,7 @@ def choose_evaluation(cfg: Settings, facts: Facts) -> dict[str, int]:
 
 
 def choose_recipe(steps: int, epochs: float) -> dict[str, float]:
-    """For Muon. The peak learning rate follows the width, as it does in any run."""
+    """For Muon. The peak learning rate isn't chosen here: it depends on the width, as in any run."""
     return {
         "beta1": round(clamp(1 - 7 / math.sqrt(steps), 0.5, 0.9), 2),
         "beta2": 0.99,

@@ -112,7 +112,8 @@ class Checkpoint:
                 raise self.mismatch_error(f"only one of them has {', '.join(odd[:5])}")
             nest = unflatten_state(saved, tensor_at)
         try:
-            # A file with no outline stores a tied weight under only its first name, so `current` supplies the other.
+            # An older file, with no outline (see state.py), stores a tied weight under only its first name, so
+            # `current` supplies the other.
             write_state(holder, current | nest if file == MODEL else nest)
         except (KeyError, ValueError, RuntimeError) as error:
             raise self.mismatch_error(error) from None
@@ -135,7 +136,7 @@ def memory_of(tensor: Tensor) -> int:
 
 
 def by_file(state: State) -> dict[str, Any]:
-    """What goes into each of a checkpoint's files."""
+    """Map each of a checkpoint's files to the object whose state goes into it."""
     holders = {file: state[name] for name, file in OWN_FILES.items()}
     if len(state) > len(holders):
         holders[EXTRA] = Extras(state, OWN_FILES)

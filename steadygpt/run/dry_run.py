@@ -1,4 +1,5 @@
-"""--dry_run: a run's size, compute, memory and seconds. It writes nothing, and downloads only a model's config.json.
+"""--dry_run: a run's size, compute, memory and seconds. It writes nothing, and downloads only a model's config.json and
+any hub tokenizer that --tokenizer names.
 
 Data that is prepared already, or small, is opened as in a real run. Otherwise its tokens are estimated from the files'
 sizes, as if it were English with no padding. The seconds come from the FLOPs and one layer's measured speed. They leave
@@ -47,7 +48,7 @@ IDS = {"char": 100, "byte": 257, "gpt2": 50257, "r50k": 50257, "p50k": 50281, "c
 
 
 class DatasetSize(NamedTuple):
-    """What the names and sizes of a dataset's files tell."""
+    """An estimate of a dataset, from only the names and sizes of its files."""
 
     bytes: float  # of text, or of tokens, in the training files
     held_out: float  # the fraction of that which goes to validation

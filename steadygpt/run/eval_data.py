@@ -23,7 +23,8 @@ from steadygpt.run.checkpoint import Checkpoint
 from steadygpt.run.run_data import warn_if_trained_on
 from steadygpt.urls import redact
 
-NOT_FROM_THE_RUN = {"dataset", "val_dataset", "data_dir", "vocab_size"}  # these choose what is read, or where to write
+# Never taken from a checkpoint, since these choose what is read or where to write.
+NOT_FROM_THE_RUN = {"dataset", "val_dataset", "data_dir", "vocab_size"}
 SPLIT_KEYS = {"val_fraction", "val_dataset"}
 PREPARING_KEYS = keys_of(DataSettings).keys() - {"dataset", "data_dir", "tokenizer"}
 ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, SPLIT_KEYS]  # setting one replaces its group
@@ -32,7 +33,7 @@ ALTERNATIVES = [{"text_key", "prompt_key", "response_key"}, SPLIT_KEYS]  # setti
 def open_eval_data(
     asked: Mapping[str, Any], tokenizer: Tokenizer, checkpoint: Checkpoint | None, whole: bool
 ) -> tuple[Dataset, bool]:
-    """The data, and whether it is the run's own. `whole` makes all of it validation."""
+    """The data, and whether it is the run's own. `whole` puts all of it in the validation split."""
     own = open_as_trained(asked, tokenizer, checkpoint.manifest, whole) if checkpoint else None
     data = own or open_dataset(build(DataSettings, asked), tokenizer, whole)
     if checkpoint and not whole:

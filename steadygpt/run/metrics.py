@@ -71,7 +71,7 @@ class WandbLog:
                 allow_val_change=True,
                 settings=wandb.Settings(**timeouts, console="off"),
             )
-            # Log the step as a plain key. wandb drops a `step=` lower than its last, as it is after a resume.
+            # Log the step as a plain key, because wandb drops a `step=` lower than its last, which can follow a resume.
             self.run.define_metric("*", step_metric="step")
 
     @contextlib.contextmanager

@@ -39,9 +39,9 @@ class Metric(NamedTuple):
 
 @dataclass
 class History:
-    changes: list[dict[str, Any]] = field(default_factory=list)  # the step, key, old and new value of each
+    changes: list[dict[str, Any]] = field(default_factory=list)  # made on resumes: step, key, old and new value
     former_bests: list[int] = field(default_factory=list)  # steps that were best before validation changed
-    first_value: float | None = None  # of the best_by metric at step 0, unless the data has changed since
+    first_value: float | None = None  # the best_by metric at step 0, unless the data has changed since
     last_value: float | None = None  # the same at the last evaluation
     has_metric: bool = True  # false if that evaluation returned no val_loss, and best_by is unset
     validated: int | None = None  # the step of the last evaluation
@@ -89,7 +89,7 @@ class Progress:
         return self.history.validated not in (None, self.step)
 
     def has_learnt(self, value: float, metric: Metric, vocab_size: int) -> bool:
-        """Whether a value is better than the run's first and, if it is the validation loss, than guessing."""
+        """Whether a value beats the one at step 0. A validation loss must also beat uniform guessing."""
         beats_guessing = metric.key != "val_loss" or value < 0.99 * math.log(vocab_size)
         return beats_guessing and metric.cost(value) < metric.cost(self.history.first_value)
 

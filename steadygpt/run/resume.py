@@ -138,7 +138,7 @@ def saved_asked(checkpoint: Checkpoint, groups: Sequence[type]) -> dict[str, Any
 
 
 def find_pinned_values(origin: Origin, facts: Facts) -> dict[str, Any]:
-    """The saved values to put under `asked`, so that the settings change only where this command changes them.
+    """The saved values to use for keys that `asked` leaves unset, so that only this command changes any setting.
 
     It resolves the saved `asked` again, without the new keys, and pins each saved value that comes out differently.
     That happens when a default has changed. Usually nothing is pinned, so lr_decay_iters can follow a new max_iters.
@@ -151,12 +151,13 @@ def find_pinned_values(origin: Origin, facts: Facts) -> dict[str, Any]:
     saved = resolve(pinned | asked, facts)
     for key in list(pinned):
         others = {other: value for other, value in pinned.items() if other != key}
-        with contextlib.suppress(BadInput):  # the others may not fit without it
+        with contextlib.suppress(BadInput):  # the other values may be invalid without this one
             if resolve(others | asked, facts) == saved:
                 pinned = others
     pinned |= {key: settings[key] for key in manifest["plan"]}  # --minutes plans a run only once
 
-    # A run keeps the keys that its first dataset.yaml gave it, so its config.yaml must name them if the data has moved.
+    # A run keeps the keys that dataset.yaml gave it at the start. Pin any that the dataset no longer gives, as after a
+    # move, so that config.yaml lists them.
     if facts.data.dataset:
         fresh = complete_settings(build(DataSettings, origin.asked), has_model=bool(facts.base_model))
         pinned |= {key: value for key, value in vars(facts.data).items() if value != getattr(fresh, key)}
@@ -194,7 +195,7 @@ def check_changes(origin: Origin, cfg: Settings, facts: Facts, data: str, code: 
             edits[f"the code of {name}"] = digest, code.hashes[name]
 
     fixed = keys_marked("fixed", facts.groups) | manifest["model"].keys() - keys_marked("adjustable", facts.groups)
-    if cfg.model.arch == "gpt2":  # it has learnt a table of positions
+    if cfg.model.arch == "gpt2":  # its learned position embeddings depend on block_size
         fixed.add("block_size")
     if origin.mode is Mode.SAME_COMMAND and not cfg.read_only:
         can_resume = not changes.keys() & fixed and origin.checkpoint.progress.step < cfg.max_iters

@@ -107,8 +107,9 @@ class Run(Generic[Recipe]):
         """Restore the state, and start writing to the folder. However the block ends, try to save first.
 
         `state` may hold modules, anything else with state_dict() and load_state_dict(), and tensors, numbers and
-        strings in dicts and lists. Rank 0's is saved. A resume replaces numbers in `state` itself, so read them from
-        there. Any copy of the model belongs in it, even a frozen one: before this call, `model` isn't restored yet.
+        strings in dicts and lists. Only rank 0's state is saved. A resume replaces numbers in `state` itself, so read
+        them from there. Any copy of the model belongs in it, even a frozen one: before this call, `model` isn't
+        restored yet.
         """
         with StopRequest() as self.signals:
             self.restore(state)
@@ -156,7 +157,7 @@ class Run(Generic[Recipe]):
         self.dir.write_records(manifest, self.machine)
 
     def write_first_records(self) -> None:
-        """A resume's changes enter the records only with its first checkpoint."""
+        """Write the code snapshot, config.yaml and run.json. A resume's changes appear in them at its first save."""
         if not self.dir.writes:
             return
         self.code.copy_into(self.dir.path / "code")

@@ -86,7 +86,8 @@ def reopen_data(origin: Origin, checkpoint: Checkpoint, settings: DataSettings, 
 
 
 def warn_if_trained_on(checkpoint: Checkpoint, data: Dataset) -> None:
-    """Warn if the data has the name of the run's own, or is a part of it, but has other tokens or another split."""
+    """Warn that the model may have seen the validation text: the data has the same file name as the run's dataset, or
+    is inside it, but its tokens or its split differ."""
     own, dataset = checkpoint.manifest["settings"]["dataset"], data.settings.dataset
     is_alike = file_name(dataset) == file_name(own) or Path(dataset).is_relative_to(own)
     if is_alike and data.fingerprint != checkpoint.manifest["data"]:

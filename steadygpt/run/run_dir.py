@@ -28,7 +28,7 @@ RECORDS = ("metrics.jsonl", "config.yaml", "run.json")
 
 
 def choose_folder(asked: Mapping[str, Any]) -> Path:
-    """Without an out_dir, it is out/my for my.txt. If that holds a run on my.csv, it is out/my.txt."""
+    """The run's folder. For my.txt the default is out/my, or out/my.txt if out/my holds a run on, say, my.csv."""
     resumes = asked.get("init_from") == "resume"
     if asked.get("out_dir"):
         return Path(asked["out_dir"]).expanduser()
@@ -109,7 +109,7 @@ class RunDir:
         return path.exists() and (path.resolve() == self.path.resolve() or is_a_checkpoint)
 
     def refuse_if_part_of_dataset(self, settings: DataSettings) -> None:
-        """A run's folder is never read as data, so it must not be one that holds some."""
+        """A run's folder is never read as data, so making a dataset's folder into one would hide its files."""
         holds_the_users_files = self.path.is_dir() and any(self.path.iterdir()) and not (self.path / MARKER).exists()
         if self.writes and holds_the_users_files and sources.is_read_as_data(self.path, settings):
             raise BadInput(f"{self.path} is part of the dataset, so it can't also hold a run. Choose a new --out_dir.")
@@ -192,7 +192,7 @@ class RunDir:
             for folder in checkpoint_folders(place).values():
                 delete_checkpoint(folder)
             clear_leftovers(place)
-            if checkpoint_folders(place) or leftovers(place):  # it is in use, so it waits for the next run here
+            if checkpoint_folders(place) or leftovers(place):  # it is in use, so the next run here deletes it
                 continue
             shutil.rmtree(place / "code", ignore_errors=True)
             for name in (SAVED, *RECORDS, MARKER):

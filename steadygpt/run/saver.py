@@ -70,10 +70,10 @@ class Saver:
         self.copies: dict[str, Snapshot] = {}  # by file
         self.pool, self.last_time = ThreadPoolExecutor(1), time.monotonic()
         self.pending: Future[None] | None = None
-        self.held: dict[str, Any] | None = None  # the progress that goes with the copies, until they are written
+        self.held: dict[str, Any] | None = None  # the progress at which `copies` were taken, until they are written
         # Flattening the state raises if it can't be saved, and it is better to find that out now than hours later.
         files = [flatten_state(read_state(holder))[0] for holder in by_file(state).values()]
-        self.seconds = sum(tensor.nbytes for file in files for tensor in file.values()) / SLOW_DISK  # of one save
+        self.seconds = sum(tensor.nbytes for file in files for tensor in file.values()) / SLOW_DISK  # for one save
 
     def is_due(self, progress: Progress) -> bool:
         """This depends on the clock, so the ranks may disagree."""
@@ -106,7 +106,8 @@ class Saver:
         self.last_time, self.last_saved = time.monotonic(), (progress.step, progress.history.validated)
 
     def hold(self, progress: Progress) -> None:
-        """Copy the state to CPU memory. A best that is held there is written before the next save, or at exit."""
+        """Copy the state to CPU memory. If it is the best checkpoint, it is written before the next save, or at
+        exit."""
         self.wait()
         self.held = None
         self.copies = {file: self.snapshot(file, holder) for file, holder in by_file(self.state).items()}
@@ -162,7 +163,7 @@ class Saver:
             manifest |= {"progress": progress, "history": history, **self.describe_run(progress), "files": files}
             (temporary / MANIFEST).write_text(json.dumps(manifest | {"checksum": fingerprint(manifest)}, indent=1))
             if (self.run / "metrics.jsonl").exists():
-                sync(self.run / "metrics.jsonl")  # a checkpoint never runs ahead of its rows
+                sync(self.run / "metrics.jsonl")  # so that a checkpoint is never newer than the metrics on disk
             put_in_place(temporary, final, files)
             (self.run / SAVED).touch()
         except (OSError, SafetensorError) as error:
@@ -193,8 +194,8 @@ def write_snapshot(snapshot: Snapshot, path: Path) -> None:
 
 def link_to_earlier(path: Path, digest: str, run: Path) -> None:
     """Replace the file by a hard link to the previous checkpoint's, if they are identical. It is then stored once, and
-    each checkpoint's folder is still complete. A file system without hard links keeps the copy. Damage to a linked
-    file reaches every checkpoint, but the same file from any LoRA run on that model can replace it."""
+    each checkpoint's folder is still complete. A file system without hard links keeps the copy. Damage to a linked file
+    affects every checkpoint, but it can be restored from any other LoRA run on the same base model."""
     for earlier in [folder / path.name for folder in checkpoint_folders(run).values()][:1]:
         with contextlib.suppress(OSError):
             if sha256(earlier) == digest:
@@ -204,7 +205,8 @@ def link_to_earlier(path: Path, digest: str, run: Path) -> None:
 
 def put_in_place(temporary: Path, final: Path, files: dict[str, str]) -> None:
     if all((final / name).exists() and sha256(final / name) == digest for name, digest in files.items()):
-        commit(temporary / MANIFEST, final / MANIFEST)  # the step was saved before its validation
+        # This step was saved before its evaluation, so only the manifest is new.
+        commit(temporary / MANIFEST, final / MANIFEST)
         return
     if final.exists():  # a folder that couldn't be pruned, for example because the user put files in it
         notice(f"{final} is now {set_aside(final).name}")
@@ -244,7 +246,8 @@ def prune(run: Path, keep_checkpoints: int, keep_every: int) -> None:
             saved = Checkpoint(folder)
             then = saved.manifest["settings"]
             milestone = any(every and step % every == 0 for every in (keep_every, then["keep_every"]))
-            if step in newest or saved.finished:  # keep its best too, in case the run falls back to it
+            # Also keep the best that it refers to, in case the run resumes from it.
+            if step in newest or saved.finished:
                 bests |= {saved.progress.best_step, *saved.progress.history.former_bests}
             elif step not in bests and not milestone:
                 if then["keep_checkpoints"] > keep_checkpoints:

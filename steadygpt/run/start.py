@@ -56,7 +56,7 @@ SAFE_BYTES_PER_WEIGHT = 32  # twice what AdamW needs. With that much memory, a m
 
 @dataclass(frozen=True)
 class Script(Generic[Recipe]):
-    """What a run takes from model.py and train.py, which the package never imports."""
+    """What a run takes from model.py and train.py, which this part of the package never imports."""
 
     model_class: type[GPT]
     model_config: type
@@ -250,7 +250,7 @@ def make_record(
     origin: Origin, pinned: dict[str, Any], cfg: Settings, facts: Facts, model: GPT, data: Dataset
 ) -> dict[str, Any]:
     """The run's description, which goes into every checkpoint's manifest."""
-    # With the optimizer named in it, the run's config.yaml passes check_learning_rate.
+    # With Muon at a low learning rate, config.yaml must name the optimizer, or check_learning_rate would refuse it.
     optimizer = {"optimizer": cfg.optimizer} if has_adamw_learning_rate(cfg, facts) else {}
     record = {
         "id": origin.checkpoint.manifest["id"] if origin.checkpoint and origin.is_same_run else uuid.uuid4().hex[:12],
@@ -264,6 +264,6 @@ def make_record(
         "parameters": sum(p.numel() for p in model.parameters()),
         "data": data.fingerprint,
         "data_format": data.version,
-        "commits": data.commits,  # of Hugging Face datasets
+        "commits": data.commits,  # the pinned commits of Hugging Face datasets
     }
     return redact(record)

@@ -25,14 +25,14 @@ from steadygpt.settings import read_command
 from steadygpt.studies.results import FREE_KEYS_THAT_MATTER, asked_values, name_of, sort_key, sorted_keys
 from steadygpt.urls import redact
 
-BAD_INPUT = 2  # train.py's exit status for it
+BAD_INPUT = 2  # train.py's exit status for a BadInput error
 
 
 @dataclass
 class Cell:
     values: dict[str, Any]  # of the keys that vary, and the seed
-    asked: dict[str, Any]  # all that its configs and flags set
-    arguments: list[str]  # train.py's, without the folder
+    asked: dict[str, Any]  # all the keys that its configs and flags set
+    arguments: list[str]  # train.py's arguments, without --out_dir
     folder: Path
     status: int | None = None  # once its process has ended. It is negative if a signal killed it.
 
@@ -61,7 +61,8 @@ def folder_name(texts: Mapping[str, str]) -> str:
 
 
 def make_cells(configs: list[str], grid: Mapping[str, list[str]], root: Path, groups: Sequence[type]) -> list[Cell]:
-    """In the order of their values. A mistake in any cell's settings is refused here, before the first has run."""
+    """Return the cells, sorted by their values. A mistake in any cell's settings is refused here, before the first has
+    run."""
     varied = [key for key, texts in grid.items() if len(texts) > 1 or key == "seed"]
     by_name: dict[str, Cell] = {}  # 0.01 and 1e-2 are one cell
     for combination in itertools.product(*grid.values()):
@@ -108,7 +109,7 @@ def threads_each(jobs: int) -> int:
 
 def share_of(slot: int, jobs: int, device: str) -> dict[str, str]:
     """A job's cores and GPU, as environment variables. If there are more jobs than GPUs, they share them.
-    Another number of threads can round differently, so only the same --jobs repeats a sweep bit for bit."""
+    A different number of threads can round differently, so only the same --jobs repeats a sweep bit for bit."""
     if jobs == 1:
         return {}
     share = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads_each(jobs)))

@@ -146,11 +146,12 @@ def follows(key: str, other: str, rows: list[dict[str, Any]]) -> bool:
 
 
 def keys_that_separate_lines(rows: list[dict[str, Any]], varying: list[str], key: str) -> list[str]:
-    """The other keys, without those that only move a point along its line."""
+    """The keys whose values get a line each: those that vary, except `key` and any that only move a point along x."""
     others = [other for other in varying if other != key]
     if key in ("flops", "tokens"):  # a line for each model, as in a scaling law's figure
         others = [other for other in others if other not in LENGTHS]
-    if key in (*COSTS, *WIDTHS, *DEPTHS):  # a line may join models of different widths, or if need be depths
+    # If every line would be a single point, let a line join models of different widths, and then of different depths.
+    if key in (*COSTS, *WIDTHS, *DEPTHS):
         for growing in (WIDTHS, DEPTHS):
             all_lines_are_points = count_distinct(rows, others) == len(rows)
             if all_lines_are_points:

@@ -27,7 +27,7 @@ from steadygpt.urls import redact
 
 # These keys may change on a resume, but affect the final loss.
 FREE_KEYS_THAT_MATTER = {"batch_size", "gradient_accumulation_steps", "epochs", "final_eval_tokens", "final_eval_from"}
-EVALUATION_KEYS = {"eval_iters", "best_by"}  # these don't affect it
+EVALUATION_KEYS = {"eval_iters", "best_by"}  # these don't affect the final loss
 MAX_NAME_LENGTH = 70  # characters in a group's name. Longer names are replaced by folder names.
 
 
@@ -52,7 +52,7 @@ class Result:
         return self.finished and isinstance(self.evaluations[-1].get(metric.key), int | float)
 
     def final(self, metric: Metric) -> float:
-        """The last evaluation's score. For val_loss, that is on the whole validation split."""
+        """The last evaluation's score. For val_loss, that is on the validation split, up to final_eval_tokens."""
         if not self.has(metric):
             raise BadInput(
                 f"{self.folder} has no final {metric.key}. Leave it out, or name a number that every run's evaluations "
@@ -65,7 +65,8 @@ class Result:
         return [metric.sign * metric.cost(metric.on_curve(row)) for row in self.evaluations]
 
     def best(self, metric: Metric) -> float:
-        """Earlier scores cover less text than the final one, so they count only if the curve has got worse since."""
+        """The run's best score. Earlier scores cover less text than the final one, so one counts only if it beats the
+        last evaluation's score on the same batches."""
         *earlier, last = (score for row, score in zip(self.evaluations, self.curve(metric), strict=True) if row["step"])
         better = [score for score in earlier if metric.cost(score) < metric.cost(last)]
         return min([self.final(metric), *better], key=metric.cost)
@@ -85,8 +86,8 @@ class Group:
 
     name: str
     values: dict[str, Any]  # of the keys that differ between the groups
-    runs: list[Result]  # that have finished, one for each seed
-    all_runs: list[Result]  # with the unfinished and the repeated ones
+    runs: list[Result]  # the finished runs, one for each seed
+    all_runs: list[Result]  # also includes unfinished runs and repeats of a seed
 
     def finals(self, metric: Metric) -> list[float]:
         return [run.final(metric) for run in self.runs]
@@ -133,10 +134,11 @@ def asked_values(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def identify(results: list[Result]) -> list[dict[str, Any]]:
-    """For each run, its value of every key that any of them was asked for, its text, its code and its changes."""
+    """For each run, the values that decide its group: every key that the user set in any run, the version of its text,
+    the hashes of its code, and the changes made on resumes."""
     keys = {"dtype"} | {key for result in results for key in result.record["asked"]}  # a device chooses the dtype
     first_settings: dict[str, dict[str, Any]] = {}  # by the tokens' fingerprint
-    texts: dict[str, list[str]] = defaultdict(list)  # the fingerprints that each way of naming the data has given
+    texts: dict[str, list[str]] = defaultdict(list)  # the text fingerprints seen for each set of data settings
     identities = []
     for record in (result.record for result in results):
         ignored = (set(record["free"]) - FREE_KEYS_THAT_MATTER) | EVALUATION_KEYS | {"seed"}
@@ -157,14 +159,14 @@ def identify(results: list[Result]) -> list[dict[str, Any]]:
 
 
 def describe_changes(changes: list[dict[str, Any]]) -> str:
-    """A run's settings are those that it ended with, and it may have begun with others."""
+    """Describe the changes made on resumes. A run's recorded settings are only those that it ended with."""
     changes = [change for change in changes if change["key"] not in EVALUATION_KEYS]
     listed = "; ".join(f"{change['key']} from {change['old']} at step {change['step']}" for change in changes)
     return f"({listed})" if changes else "no"
 
 
 def make_groups(results: list[Result]) -> list[Group]:
-    """In the order of the paths, then of the settings' values, and for other differences of the runs' starts."""
+    """Group the runs. The groups are ordered by the paths given, then by their settings, then by start time."""
     identities = identify(results)
     keys = {key for identity in identities for key in identity}
     differing = [key for key in keys if count_distinct(identities, [key]) > 1]
@@ -174,7 +176,7 @@ def make_groups(results: list[Result]) -> list[Group]:
         group = by_values.setdefault(fingerprint(values), Group(name_of(values), values, [], []))
         group.all_runs.append(result)
         same_seed = [run for run in group.runs if run.settings["seed"] == result.settings["seed"]]
-        if result.finished and same_seed:  # which would make the interval too narrow
+        if result.finished and same_seed:  # a repeated seed would make the interval too narrow
             notice(f"warning: {result.folder} is left out: it repeats {same_seed[0].folder}, with the same seed.")
         elif result.finished:
             group.runs.append(result)
@@ -246,7 +248,7 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float | None]:
 
 
 def difference_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float | None]:
-    """second - first, by Welch's method, which doesn't take the two spreads to be equal."""
+    """second - first, by Welch's method, which doesn't assume equal variances."""
     difference = statistics.fmean(second) - statistics.fmean(first)
     if min(len(first), len(second)) < 2:
         return difference, None

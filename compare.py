@@ -39,7 +39,7 @@ class CompareSettings:
     """Comparison"""
 
     csv: str = ""  # write a row for each run to this CSV file
-    plot: str = ""  # save a plot to this .png, .svg or .pdf: the loss curves, or the plot that x asks for
+    plot: str = ""  # save a plot to this .png, .svg or .pdf: the loss curves, or with --x the final losses
     x: str = ""  # plot the final loss against this setting, or against parameters, tokens or flops
     best_by: str = ""  # the metric, as KEY:min or KEY:max. Default: the runs' best_by, or val_loss
 
@@ -103,9 +103,10 @@ def cost_to_reach(group: Group, metric: Metric, target: float) -> list[str]:
 
 
 def table(groups: list[Group], metric: Metric) -> str:
-    """A table that compares each group with the first."""
+    """A table that compares each group with the first. Its last columns show when each group reached the score that
+    ends the first group's curve."""
     target = statistics.fmean(run.curve(metric)[-1] for run in groups[0].runs)
-    rows = [["group", "seeds", "final", "final - first", "verdict", "best", f"tokens to {target:.4f}", "seconds"]]
+    rows = [["group", "seeds", "final", "final - first group", "verdict", "best", f"tokens to {target:.4f}", "seconds"]]
     for group in groups:
         final = with_interval(*mean_interval(group.finals(metric)))
         best = with_interval(*mean_interval([run.best(metric) for run in group.runs]))

@@ -46,10 +46,10 @@ class EvalSettings:
     block_size: Count = AUTO  # tokens in a window. Default: as in training, or the model's context, up to 2,048
     stride: Count = AUTO  # tokens that the window slides by. Default: block_size, so that windows don't overlap
     batch_size: Count = AUTO  # windows in one forward pass. Default: enough for about 2,048 tokens
-    task: Literal["lambada", "choices", "exact"] = AUTO  # score a task, not a dataset: last word, choice or exact match
+    task: Literal["lambada", "choices", "exact"] = AUTO  # score the examples in task_file, not a dataset
     task_file: str = ""  # the task's examples, as JSONL, JSON, CSV or Parquet
     chat: bool = AUTO  # use the chat template. Default: true for choices and exact, if the model has one
-    limit: Count = AUTO  # score only this many examples or windows. Default: all
+    limit: Count = AUTO  # score only this many examples or windows, from the start. Default: all
 
 
 GROUPS = [LoadSettings, EvalSettings, DataSettings, InferenceSettings]
@@ -120,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if bool(s.task) != bool(s.task_file):
         raise BadInput("task and task_file go together, as in --task=lambada --task_file=lambada_test.jsonl.")
     reader_keys = {"encoding", "text_key", "prompt_key", "response_key"} if s.task == "exact" else {"encoding"}
-    rules = [  # each is (a condition, the keys that then have no effect, the end of the warning)
+    rules = [  # each is (a condition, the keys that then have no effect, the reason to give)
         (s.task, " ".join(["split", "stride", *sorted(keys_of(DataSettings).keys() - reader_keys)]), "on this task"),
         (not s.task, "chat", "without a task"),
         (True, "tokenizer", "here: the model has its own"),

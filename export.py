@@ -30,7 +30,7 @@ class ExportSettings:
     """Export"""
 
     to: str = ""  # the folder to write, or for gguf the file
-    format: Literal["hf", "hf_code", "gguf"] = AUTO  # hf_code includes model.py. Default: from the path
+    format: Literal["hf", "hf_code", "gguf"] = AUTO  # hf_code adds model.py. Default: gguf for .gguf, else hf
     dtype: Literal["float32", "bfloat16", "float16", "q8_0"] = "float32"  # the weights' type; q8_0 is only for gguf
     overwrite: bool = False  # replace an earlier export at that path
 

@@ -27,7 +27,7 @@ def limits(device: Device, toy: bool) -> dict[str, float]:
     """The machine's best matmul rate in its default precision, and its best rate of reading memory."""
     size, length = (256, 1 << 20) if toy else (2048 if device.device == "cpu" else 8192, 1 << 30)
     rivals = {
-        "matmul": partial(training.matmul, device.floats, size, device.device),
+        "matmul": partial(training.matmul, device.torch_dtype, size, device.device),
         "memory": partial(training.memory_read, length, device.device),
     }
     t = alternate(rivals, 2 if toy else 20)

@@ -69,7 +69,7 @@ def gpu(o: Options, folder: Path) -> Iterator[Row]:
     device = Device(o.device).resolved()
     size, vocab_size = ("tiny", 4200) if o.toy else ("gpt2", 50257)
     write_random_tokens(folder / "tokens", vocab_size)
-    memory = torch.cuda.mem_get_info()[0] if device.where.type == "cuda" else 0
+    memory = torch.cuda.mem_get_info()[0] if device.torch_device.type == "cuda" else 0
     yield from training(o, folder, TOY if o.toy else batch_flags(memory, device.dtype))
 
     shape = {"size": size, "vocab_size": vocab_size, "arch": "gpt2"}

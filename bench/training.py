@@ -41,7 +41,7 @@ def our_parts(values: dict[str, Any]) -> tuple[GPT, GuardedOptimizer, train.Reci
     cfg = resolve_without_data(values, device)
     model = GPT(cfg.model)
     speed_up(model, cfg, device, pretrained=False)
-    model.to(device.where)
+    model.to(device.torch_device)
     optimizer = GuardedOptimizer(model, train.make_optimizers(model, cfg, device, World()), cfg, World())
     return model, optimizer, cfg, device
 

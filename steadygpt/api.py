@@ -44,12 +44,13 @@ def load(
     """Load anything that --init_from takes: a run, gpt2, a Hugging Face name or folder, or a nanoGPT ckpt.pt.
 
     The weights stay in fp32, and `dtype` is that of the matmuls. It defaults to fp32 because in half precision, a
-    prompt's greedy output can depend on the rest of its batch. "auto" chooses as sample.py does.
+    prompt's greedy output can depend on the rest of its batch. "auto" chooses as sample.py does. The model is in
+    eval mode, so dropout and add_loss terms apply only after lm.model.train().
     """
     # This fails now, before a large model is loaded, if the device doesn't exist.
     settings = build_settings(InferenceSettings, device=device, dtype=dtype_name(dtype)).resolved()
     model, tokenizer = LoadSettings(init_from=os.fspath(name), checkpoint=str(checkpoint)).build(sample_script().GPT)
-    return LanguageModel(model.to(settings.where), tokenizer, dtype)
+    return LanguageModel(model.to(settings.torch_device), tokenizer, dtype)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class LanguageModel:
             return []
         warn_if_too_long(max(ids, key=len), sampling.max_new_tokens, self.model.config.block_size)
         with eval_mode(self.model), self.running() as device:
-            *_, completions = script.complete_each(self.model, self.tokenizer, ids, sampling, device)
+            *_, completions = script.complete_batch(self.model, self.tokenizer, ids, sampling, device)
         return [
             Sample(prompt_ids, completion.tokens + completion.end_tokens, completion.text, completion.finish)
             for prompt_ids, completion in zip(ids, completions, strict=True)
@@ -151,7 +152,7 @@ class LanguageModel:
         device = settings.suited_to(self.model)
         check_cache_and_head(self.model, device.device)
         prefers_onednn = device.device == "cpu" and blas_is_slow() and count_weights(self.model) >= SMALL
-        matmuls = FastMatmuls(device.floats, self.model.head.weight)
+        matmuls = FastMatmuls(device.torch_dtype, self.model.head.weight)
         with matmuls if device.is_low_precision or prefers_onednn else contextlib.nullcontext():
             yield Device(device.device, "float32")
 

@@ -283,7 +283,7 @@ def as_flags(values: Mapping[str, Any]) -> str:
 
 
 def warn_unused(asked: Mapping[str, Any], groups: Sequence[type], rules: Iterable[tuple[Any, str, str]]) -> None:
-    """Warn about keys that are set but ignored. Each rule is (a condition, the keys, the end of the warning)."""
+    """Warn about keys that are set but ignored. Each rule is (a condition, the keys, the reason to give)."""
     keys = keys_of(*groups)
     for applies, names, reason in rules:
         for name in names.split() if applies else []:

@@ -151,27 +151,33 @@ class Device(DeviceSettings):
         return replace(self, device=device, dtype=dtype)
 
     @property
-    def floats(self) -> torch.dtype:
+    def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
     @property
-    def indices(self) -> torch.dtype:
+    def torch_index_dtype(self) -> torch.dtype:
         return getattr(torch, self.index_dtype)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self.dtype == "float32" else torch.autocast(self.where.type, self.floats)
+        return (
+            contextlib.nullcontext()
+            if self.dtype == "float32"
+            else torch.autocast(self.torch_device.type, self.torch_dtype)
+        )
 
     def move(self, batch: Sequence[Any]) -> tuple[Any, ...]:
         """Move a batch to this device, and cast its first tensor, the token ids, to index_dtype. On CUDA the copies
         use pinned memory, so the CPU doesn't wait for them."""
 
         def copy(tensor: Tensor) -> Tensor:
-            if self.where.type == "cuda" and tensor.is_cpu:
-                return tensor.contiguous().pin_memory().to(self.where, non_blocking=True)
-            return tensor.to(self.where)
+            if self.torch_device.type == "cuda" and tensor.is_cpu:
+                return tensor.contiguous().pin_memory().to(self.torch_device, non_blocking=True)
+            return tensor.to(self.torch_device)
 
         ids, *others = batch
-        return copy(ids.to(self.indices)), *(copy(item) if isinstance(item, Tensor) else item for item in others)
+        return copy(ids.to(self.torch_index_dtype)), *(
+            copy(item) if isinstance(item, Tensor) else item for item in others
+        )
 
     def seed(self, seed: int) -> None:
         """Seed Python, numpy, the CPU and this device. torch.manual_seed seeds every backend, which is too slow."""
@@ -179,7 +185,7 @@ class Device(DeviceSettings):
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         if self.device != "cpu":
-            getattr(torch, self.where.type).manual_seed(seed)
+            getattr(torch, self.torch_device.type).manual_seed(seed)
 
     @contextlib.contextmanager
     def keeping_random_state(self) -> Iterator[None]:
@@ -188,18 +194,18 @@ class Device(DeviceSettings):
             stack.callback(np.random.set_state, np.random.get_state())
             stack.callback(torch.set_rng_state, torch.get_rng_state())
             if self.device != "cpu":
-                backend = getattr(torch, self.where.type)
+                backend = getattr(torch, self.torch_device.type)
                 stack.callback(backend.set_rng_state, backend.get_rng_state())
             yield
 
     def name(self) -> str:
-        return current_gpu().name if self.where.type == "cuda" else cpu_name()
+        return current_gpu().name if self.torch_device.type == "cuda" else cpu_name()
 
     def peak_flops(self) -> float | None:
-        return current_gpu().peak_flops if self.where.type == "cuda" and self.dtype != "float32" else None
+        return current_gpu().peak_flops if self.torch_device.type == "cuda" and self.dtype != "float32" else None
 
     @property
-    def where(self) -> torch.device:
+    def torch_device(self) -> torch.device:
         return torch.device(self.device)
 
 

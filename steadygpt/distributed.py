@@ -91,7 +91,7 @@ class OwnForward(nn.Module):
 
 def call_through_ddp(model: nn.Module) -> None:
     """Make model(...) go through DDP in training, so that train.py needs no separate wrapper object."""
-    # A step may leave parameters unused, such as an expert that no token chose.
+    # A step may leave parameters unused, such as an expert that no token chose. torch warns once if it finds none.
     ddp = nn.parallel.DistributedDataParallel(
         OwnForward(model), gradient_as_bucket_view=True, find_unused_parameters=True
     )

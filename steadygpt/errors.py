@@ -46,7 +46,8 @@ def print_stderr(message: str) -> None:
         print(erase_bar + redact(message), file=sys.stderr, flush=True)
 
 
-def brief_list(names: Iterable[str], most: int = 8) -> str:
+def brief_list(names: Iterable[str]) -> str:
+    most = 8
     names = [name if len(name) <= 60 else f"{name[:57]}..." for name in names]
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 

@@ -57,9 +57,9 @@ def score_rows(
 ) -> Score:
     was_training, rows = model.training, iter(rows)
     model.train(False)
-    most = MAX_LOGITS.get(device.where.type, MAX_LOGITS["cpu"])
+    most = MAX_LOGITS.get(device.torch_device.type, MAX_LOGITS["cpu"])
     batch_size = min(batch_size, max(1, most // (split.block_size * split.vocab_size)))
-    losses, tokens, size = [torch.zeros((), device=device.where)], 0, 0
+    losses, tokens, size = [torch.zeros((), device=device.torch_device)], 0, 0
     # FSDP gathers weights in each forward pass, so a rank with no rows left still runs one, on an empty row.
     with device.autocast():
         while group := list(itertools.islice(rows, batch_size * world.size)):

@@ -33,13 +33,13 @@ class RunSettings:
 
     out_dir: Free[str] = AUTO  # the run's folder. Default: out/DATASET_NAME
     init_from: str = "scratch"  # scratch, resume, gpt2, a Hugging Face model's name or folder, another run, or a nanoGPT ckpt.pt
-    checkpoint: str = AUTO  # with init_from=RUN: best or last loads only the weights. A step number also loads the optimizer, and continues from that step
-    minutes: Fixed[Annotated[Positive, "<= 1000000"]] = AUTO  # the time budget for the whole run. The keys that you leave unset are chosen to fit it
+    checkpoint: str = AUTO  # with init_from=RUN: best or last starts a new run from those weights. A step number also loads the optimizer, and continues from that step. Default: best
+    minutes: Fixed[Annotated[Positive, "<= 1000000"]] = AUTO  # the time budget for the whole run. It chooses the steps and, unless size or init_from is set, the model and tokenizer. Default: no budget
 
 
 @dataclass(frozen=True)
 class CommandSettings:
-    """This command only"""
+    """One-off flags"""
 
     overwrite: Free[bool] = False  # replace the run in out_dir. The old run is kept until the new one has finished successfully
     stop_at: Free[Count] = AUTO  # save and stop at this step, without changing the schedule. Default: don't stop early
@@ -63,11 +63,11 @@ class DataSettings:
     val_fraction: Annotated[Positive, "< 1"] = AUTO  # the fraction of the data that is held out for validation. Default: 0.1
     val_dataset: str = ""  # separate validation data, instead of val_fraction
     encoding: str = ""  # the encoding of files that aren't UTF-8 and have no byte-order mark, such as cp1252
-    documents: Literal["file", "line", "paragraph"] = AUTO  # what counts as a document in plain text. Default: a single file is one continuous text
+    documents: Literal["file", "line", "paragraph"] = AUTO  # what counts as a document in plain text. Default: each file, but a single file is one continuous text
     text_key: str = ""  # the field of each record that holds its text or its chat messages
     prompt_key: str = ""  # the field that holds the prompt, which the loss ignores
     response_key: str = ""  # the field that holds the response
-    special_tokens: bool = AUTO  # treat strings such as <|endoftext|> in the data as special tokens. Default: false
+    special_tokens: bool = AUTO  # treat special tokens' names in the data as those tokens. Default: false
 
     def __post_init__(self) -> None:
         if bool(self.prompt_key) != bool(self.response_key) or (self.text_key and self.prompt_key):
@@ -83,7 +83,7 @@ class BatchSettings:
     """Batches"""
 
     batch_size: Free[Count] = AUTO  # sequences in one forward pass. Default: enough for about 2,048 tokens, and at least 4
-    gradient_accumulation_steps: Free[Count] = 1  # batches in one optimizer step, counted over all processes
+    gradient_accumulation_steps: Free[Count] = 1  # micro-batches per optimizer step, in total across processes
     batching: Literal["stream", "packed", "bucketed", "padded"] = AUTO  # how text is cut into sequences. Default: packed for documents, otherwise stream
 
     @property
@@ -108,11 +108,11 @@ class OptimizerSettings:
     """Optimizer"""
 
     optimizer: Fixed[str] = AUTO  # train.py lists the names
-    learning_rate: Positive = AUTO  # the peak learning rate of the blocks' weight matrices. Default: from the optimizer and n_embd
+    learning_rate: Positive = AUTO  # the peak learning rate of the blocks' weight matrices. Default: 0.03 with muon and 0.002 with adamw, and less for wide models or when fine-tuning
     embedding_lr_scale: NonNegative = AUTO  # the learning rate of untied embeddings, as a multiple of learning_rate. Default: 8 with muon (head_lr_scale for arch=gpt2, 0.1 when fine-tuning), 1 with adamw
-    head_lr_scale: NonNegative = AUTO  # the same for the head, a tied embedding, norm gains and biases. Default: 0.25 with muon (0.1 when fine-tuning), 1 with adamw
-    ngram_lr_scale: NonNegative = AUTO  # the same for speedrun's n-gram table. Default: embedding_lr_scale / 4
-    ngram_weight_decay: NonNegative = AUTO  # the n-gram table's weight decay. Default: from the steps in an epoch, or 0 when fine-tuning
+    head_lr_scale: NonNegative = AUTO  # the multiple of learning_rate for the LM head, a tied embedding, norm gains and biases. Default: 0.25 with muon (0.1 when fine-tuning), 1 with adamw
+    ngram_lr_scale: NonNegative = AUTO  # the multiple of learning_rate for speedrun's n-gram table. Default: embedding_lr_scale / 4
+    ngram_weight_decay: NonNegative = AUTO  # the n-gram table's weight decay. Default: enough to shrink it by a factor of e in half an epoch, or 0 when fine-tuning
     weight_decay: NonNegative = AUTO  # decoupled weight decay: on the blocks' matrices with muon, and on all matrices with adamw. Default: 0.1, or 0 when fine-tuning
     beta1: Fraction = AUTO  # AdamW's beta1. Default: 0.7 for a new model with muon, otherwise 0.9
     beta2: Fraction = 0.95  # AdamW's beta2
@@ -123,8 +123,8 @@ class OptimizerSettings:
 class ScheduleSettings:
     """Schedule"""
 
-    max_iters: Count = AUTO  # optimizer steps. Default: 15 epochs (3 when fine-tuning), but at most 1,000 steps
-    epochs: Free[Positive] = AUTO  # the run's length in epochs, instead of max_iters
+    max_iters: Count = AUTO  # optimizer steps. Default: 15 epochs, clamped to 20-1,000 steps. When fine-tuning, 3 epochs, up to 1,000 steps
+    epochs: Free[Positive] = AUTO  # the run's length in epochs, instead of max_iters. Default: not used
     schedule: Literal["linear", "cosine"] = "linear"  # the shape of the learning rate's decay
     decay_lr: bool = True  # false keeps the learning rate constant, with no warm-up
     warmup_iters: Natural = AUTO  # steps of linear warm-up. Default: 5% of max_iters, or 0 for a new modern or speedrun model with muon
@@ -138,7 +138,7 @@ class DeviceSettings:
     """Device"""
 
     device: Free[str] = AUTO  # cpu, mps, cuda or cuda:N. Default: the fastest one available
-    dtype: Literal["float32", "bfloat16", "float16"] = AUTO  # the precision of matmuls. Default: bfloat16 if the hardware has it, float16 on older GPUs, otherwise float32
+    dtype: Literal["float32", "bfloat16", "float16"] = AUTO  # the precision of matmuls. Default: bfloat16 if the hardware has it, float16 on older GPUs, otherwise float32. eval.py, and sampling a small model on a CPU, use float32
     index_dtype: Free[Literal["int64", "int32"]] = "int64"  # the type of the token ids fed to the embedding. Both give identical results
 
 
@@ -146,13 +146,13 @@ class DeviceSettings:
 class ReportSettings:
     """Reporting"""
 
-    eval_interval: Free[Count] = AUTO  # steps between evaluations. Default: a twentieth of max_iters, from 10 to 250
+    eval_interval: Free[Count] = AUTO  # steps between evaluations. Default: max_iters / 20, clamped to 10-250
     eval_iters: Count = 10  # batches in an evaluation
     final_eval_tokens: Free[Count] = 1 << 20  # the last evaluation covers the whole split, up to this many tokens
-    final_eval_from: Free[Literal["spread", "start"]] = "spread"  # if the split is longer than that, use evenly spaced windows, or those at its start
-    best_by: str = AUTO  # the metric that chooses the best checkpoint, as KEY:min or KEY:max. Default: val_loss:min, or the last checkpoint if under 1,000 tokens are scored
+    final_eval_from: Free[Literal["spread", "start"]] = "spread"  # if the split exceeds final_eval_tokens, spread scores evenly spaced windows, and start scores the first ones
+    best_by: str = AUTO  # the metric that chooses the best checkpoint, as KEY:min or KEY:max. Default: val_loss:min, but if an evaluation has under 1,000 tokens, the last checkpoint counts as the best
     sample_interval: Free[Natural] = 0  # steps between short samples printed during training; 0 for none
-    log_interval: Free[Count] = 10  # steps between training rows in metrics.jsonl
+    log_interval: Free[Count] = 10  # steps between log lines, on the console and in metrics.jsonl
     wandb_log: Free[bool] = False  # also log to Weights & Biases
     wandb_project: Free[str] = "steadygpt"  # the wandb project
     wandb_run_name: Free[str] = ""  # the run's name in wandb. Default: the name of out_dir
@@ -164,8 +164,8 @@ class SaveSettings:
 
     checkpoint_interval: Free[Natural] = AUTO  # also save every this many steps. Default: 0, which turns this off
     checkpoint_minutes: Free[NonNegative] = 15.0  # save at least this often; 0 turns this off
-    always_save_checkpoint: Free[bool] = AUTO  # true: save at every evaluation. false: only at a new best. Default: at evaluations, for up to 3% of the run's time
-    keep_checkpoints: Free[Count] = 3  # how many recent checkpoints to keep, besides the best. A resumed run remembers this
+    always_save_checkpoint: Free[bool] = AUTO  # true: save at every evaluation. false: only at a new best. Default: at each evaluation, unless saving would take over 3% of the run's time
+    keep_checkpoints: Free[Count] = 3  # how many recent checkpoints to keep, besides the best
     keep_every: Free[Natural] = 0  # save a permanent checkpoint every this many steps; 0 for none
 
 

@@ -49,7 +49,7 @@ def likelihoods(model: GPT, pairs: list[Pair], batch_tokens: int, device: Device
         found.update(zip(batch, score_batch(model, [windows[i] for i in batch], device), strict=True))
 
     in_order = (found[i] for i in range(len(windows)))
-    nothing = torch.zeros(0, device=device.where)  # for an empty completion
+    nothing = torch.zeros(0, device=device.torch_device)  # for an empty completion
     results = []
     for own_windows in cut:
         parts = [Likelihood(nothing, nothing.bool()), *itertools.islice(in_order, len(own_windows))]

@@ -209,7 +209,7 @@ def default_backend(device: str) -> str:
     return "nccl" if device.startswith("cuda") else "gloo"
 
 
-def count_stock_weights(model: Any) -> int:
+def count_matmul_weights(model: Any) -> int:
     """The number of matmul weights in the unedited model. This is for estimates made before a model is built."""
     attention = 2 * model.head_dim * (model.n_head + model.n_kv_head)
     mlp = (2 if model.arch == "gpt2" else 3) * model.mlp_width
@@ -226,7 +226,7 @@ def count_table_weights(model: Any) -> int:
 def step_flops(cfg: Draft | Settings) -> int:
     """The FLOPs of one step of the unedited model, with no padding."""
     model = cfg.model
-    per_token = 6 * count_stock_weights(model) + 12 * model.n_layer * model.n_head * model.head_dim * model.block_size
+    per_token = 6 * count_matmul_weights(model) + 12 * model.n_layer * model.n_head * model.head_dim * model.block_size
     return per_token * model.block_size * cfg.batch_size * cfg.gradient_accumulation_steps
 
 
@@ -242,7 +242,7 @@ def check_learning_rate(cfg: Settings, asked: Mapping[str, Any], facts: Facts) -
         return
     usual = muon_learning_rate(cfg.model.n_embd, bool(facts.base_model))
     problem = (
-        f"learning_rate={cfg.learning_rate:g} suits AdamW, but this run uses Muon, which learns little at it. "
+        f"learning_rate={cfg.learning_rate:g} suits AdamW, but is far too low for Muon, which this run uses. "
         f"Add --optimizer=adamw, or use Muon's default with --learning_rate=auto, which is {usual:g} here."
     )
     if "optimizer" not in asked:

@@ -131,6 +131,7 @@ def score_exact(lm: LanguageModel, examples: list[Example], as_chat: bool) -> It
 
 @torch.inference_mode()
 def score(lm: LanguageModel, task: str, examples: list[Example], as_chat: bool) -> dict[str, float]:
+    """Here perplexity is per example, not per token: the geometric mean of 1 / the correct ending's probability."""
     score_some = {"lambada": score_lambada, "choices": score_choices, "exact": score_exact}[task]
     rows: list[dict[str, Any]] = []
     with Bar("scoring", len(examples), "example") as bar:

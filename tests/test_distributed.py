@@ -81,7 +81,7 @@ def test_one_rank_takes_the_paths_of_several_and_compiles_each_block_whole(text,
 
 
 def test_ranks_agree_on_routine_saves_and_hold_their_best(text):
-    slow_disk = [("import json\n", "import json, steadygpt.run.saver as s\ns.ROUTINE_SHARE = 0\n")]
+    slow_disk = [("import json\n", "import json, steadygpt.run.saver as s\ns.MAX_SAVE_TIME_SHARE = 0\n")]
     flags = [*TINY, text, "--always_save_checkpoint=auto", "--parallel=fsdp", "--max_iters=8"]
     succeeds(torchrun(2, *flags, script=fork(train=slow_disk) / "train.py"))
     assert saved_steps("out/my") == [8]

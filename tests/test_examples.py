@@ -69,7 +69,7 @@ def test_addition_is_learnt_with_no_dataset_and_its_best_is_by_exact_match():
         answer = ok("sample", "--out_dir=sums", "--start=17+25=", "--max_new_tokens=3", "--temperature=0", "--json")
         assert ok("train", "--init_from=resume", "--out_dir=sums", "--eval_only").json["exact_match"] > 0.9
         assert ok("train", *flags, "--dry_run").json["passes"] == 0
-        assert "No data was named" in refused("train", "--init_from=resume", "--out_dir=sums", "--epochs=2")
+        assert "No dataset was given" in refused("train", "--init_from=resume", "--out_dir=sums", "--epochs=2")
     evaluations = rows("sums", "exact_match")
     best = max(reversed(evaluations), key=lambda row: row["exact_match"])
     assert [row["step"] for row in evaluations] == list(range(0, 351, 70)) and evaluations[0]["exact_match"] < 0.1

@@ -218,7 +218,7 @@ def test_samples_during_training_dont_change_the_run(text):
 
 def test_own_batches_need_no_dataset_and_no_metric_and_the_stock_ones_are_refused_without_one():
     for flags in ([], ["--minutes=1"], ["--dry_run"], ["--tokenizer=char"]):
-        assert "No data was named" in refused("train", *flags)
+        assert "No dataset was given" in refused("train", *flags)
     assert not Path("out").exists()
     copying = "    x = torch.randint(9, (len(rows), 1)).repeat(1, 4)\n    y, positions = x, None\n"
     result = train_fork("--best_by=auto", "--out_dir=out/my", train=[(BATCH, copying)])

@@ -87,7 +87,7 @@ def allows_tf32(device, **config):
 @pytest.mark.parametrize("kind", CARDS)
 def test_the_table_of_machines_says_what_is_chosen(kind, plug_in):
     device = plug_in(kind)
-    compiles = flops_worth_compiling(device.where) < 1e18
+    compiles = flops_worth_compiling(device.torch_device) < 1e18
     kernels = candidates(device, 1024, training=True, compiled=compiles)
     chosen = [
         device.dtype,
@@ -133,7 +133,7 @@ def test_after_a_failed_compilation_flex_attention_is_not_run(monkeypatch, capsy
     model, plain = (random_model(n_head=2, n_kv_head=1).train().requires_grad_(False) for _ in range(2))
     attend_with(model, FastAttention([FLEX, REPEATED_HEADS]))
     monkeypatch.setattr(torch, "compile", lambda function, options: real_compile(function, backend=fail))
-    compile_model(model, CPU.where)
+    compile_model(model, CPU.torch_device)
     tokens = torch.arange(64).view(2, 32)
     torch.testing.assert_close(model(tokens), plain(tokens))
     assert "compilation failed" in (said := capsys.readouterr().err) and "AssertionError" not in said
@@ -199,7 +199,7 @@ def test_a_gpu_never_holds_the_fp32_weights_beside_the_rounded_ones(for_a_task, 
     plug_in("H100")
     monkeypatch.setattr(Device, "keeping_random_state", lambda self: contextlib.nullcontext())
     monkeypatch.setattr(
-        "steadygpt.fast.inference.random_copy", lambda model, _: random_copy(model, CPU.where)
+        "steadygpt.fast.inference.random_copy", lambda model, _: random_copy(model, CPU.torch_device)
     )  # it is small
     model, tokens, settings = random_model(n_layer=8), torch.arange(32)[None], InferenceSettings("cuda")
     with OnAGpu() as gpu:
@@ -286,7 +286,7 @@ def test_a_forward_pass_an_update_and_a_draw_run_on_fake_cuda_tensors(kind, plug
     device = plug_in(kind)
     device.device = "cuda:0"
     with FakeTensorMode(), torch.no_grad():
-        with device.where:
+        with device.torch_device:
             model = GPT(train.GPTConfig(n_kv_head=2, vocab_size=5000))
             tokens, slots = torch.zeros(2, 64, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int64)
         attend_with(model, FastAttention(candidates(device, 64, training=True)))
@@ -316,7 +316,7 @@ def test_mps_is_never_asked_for_causal_attention_in_half_precision_before_it_is_
             continue
         device = Device(dtype=dtype).resolved()
         assert (device.device, device.dtype) == ("mps", dtype or "float32")
-        assert candidates(device, 1024, training=True) == [] and flops_worth_compiling(device.where) > 1e18
+        assert candidates(device, 1024, training=True) == [] and flops_worth_compiling(device.torch_device) > 1e18
 
 
 def test_on_mps_decoding_meets_few_shapes_and_draws_the_same(monkeypatch):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch.testing import assert_close
 
-from sample import Completion, Sampling, complete, draw, generate, generate_each, penalize
+from sample import Completion, Sampling, complete, draw, generate, generate_batch, penalize
 from steadygpt.data.tokenizer import ByteTokenizer
 from steadygpt.fast.inference import InferenceSettings
 
@@ -125,7 +125,7 @@ def test_greedy_output_in_a_batch_equals_each_prompts_alone(prompts, design, pen
     options = {"temperature": 0, "num_samples": 1, "max_new_tokens": 14, "repetition_penalty": penalty}
     prepared, _ = InferenceSettings("cpu", plain_path=plain).prepare(model, decodes=True)
     assert prepared.uses_cache != plain
-    together = torch.cat(list(generate_each(prepared, prompts, Sampling(**options), CPU)), dim=1).tolist()
+    together = torch.cat(list(generate_batch(prepared, prompts, Sampling(**options), CPU)), dim=1).tolist()
     assert together == [generated(model, prompt, **options)[0] for prompt in prompts]
 
 

@@ -39,7 +39,7 @@ class LoadSettings:
 
     out_dir: str = AUTO  # a run, or one checkpoint's folder. Default: the most recent run under out/
     checkpoint: str = "best"  # which of the run's checkpoints: best, last or a step
-    init_from: str = "resume"  # instead of out_dir: gpt2, a Hugging Face model's name or folder, or a nanoGPT ckpt.pt
+    init_from: str = "resume"  # resume loads out_dir. Or gpt2, a Hugging Face name or folder, or a nanoGPT ckpt.pt
 
     def build(self, model_class: type[GPT]) -> tuple[GPT, Tokenizer]:
         """The model and its tokenizer. The loaded state dict isn't kept, which frees its memory."""

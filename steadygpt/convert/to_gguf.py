@@ -34,6 +34,8 @@ def splitter_name(file: dict[str, Any]) -> str:
     altered = any(step.get("add_prefix_space") or not step.get("individual_digits", True) for step in steps)
     if not name or altered or file["normalizer"] not in (None, {"type": "NFC"}):
         raise BadInput(f"GGUF can't express this tokenizer's rule for splitting text. {USE_TRANSFORMERS}")
+    if name == "qwen35":
+        notice("note: this tokenizer needs a llama.cpp that is recent enough to know Qwen3.5.")
     return name
 
 
@@ -81,7 +83,7 @@ def adds_a_space(file: dict[str, Any], tokenizer: Tokenizer) -> bool:
     return tokenizer.decode(tokenizer.encode("a")) == " a"
 
 
-def add_conventions(writer: Any, tokenizer: Tokenizer) -> None:
+def add_special_tokens_and_sampling(writer: Any, tokenizer: Tokenizer) -> None:
     """Write the special tokens, chat template and sampling defaults. GGUF holds one BOS and up to three end tokens."""
     opening = tokenizer.bos if isinstance(tokenizer.chat, str) else tokenizer.opening
     writer.add_add_bos_token(bool(opening))
@@ -147,7 +149,7 @@ def write_gguf(
         for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
             add(config["head_dim"])
     add_tokenizer(writer, tokenizer, gguf.TokenType)
-    add_conventions(writer, tokenizer)
+    add_special_tokens_and_sampling(writer, tokenizer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
     for name, tensor in weights.items():
         if kind == "llama" and (".q_proj" in name or ".k_proj" in name):  # llama.cpp rotates adjacent pairs

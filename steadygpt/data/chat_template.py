@@ -35,7 +35,7 @@ MARKERS_READ = "special tokens read from their names"  # a key of the counts tha
 Message = dict[str, Any]  # its role, its content, and whatever else a template may read
 Format = str | dict[str, str]  # a model's own Jinja template, or steadygpt's heading for each role
 HEADINGS = {"system": "### System\n{}\n\n", "user": "### User\n{}\n\n", "assistant": "### Assistant\n"}
-NO_MASK = (
+NO_LOSS_MASK = (
     "so its responses can't be told apart from its prompts for the loss mask. "
     "To use steadygpt's template instead, remove the chat template from a copy of the model's folder."
 )
@@ -137,11 +137,11 @@ def render_last_response(messages: list[Message], tools: Any, tokenizer: Tokeniz
     prompt = tokenizer.render(messages[:-1], tools, asks=True)
     text = tokenizer.render(messages, tools, asks=False)
     if not text.startswith(prompt):
-        raise BadInput(f"The model's template changes the prompt once a response follows it, {NO_MASK}")
+        raise BadInput(f"The model's template changes the prompt once a response follows it, {NO_LOSS_MASK}")
     for marker in tokenizer.markers.finditer(text, len(prompt)):
         if tokenizer.specials[marker[0]] in tokenizer.ends:
             return Example(text, [(len(prompt), marker.end())])
-    raise BadInput(f"The model's template puts no end token after a response, {NO_MASK}")
+    raise BadInput(f"The model's template puts no end token after a response, {NO_LOSS_MASK}")
 
 
 def render_at_once(chat: Chat, turns: list[int], tokenizer: Tokenizer) -> list[Example]:

@@ -29,7 +29,7 @@ from steadygpt.errors import BadInput, notice
 from steadygpt.keys import AUTO, DataSettings
 
 TEXT_KEYS = "encoding documents text_key prompt_key response_key special_tokens"
-NO_DATA = "No data was named. Pass --dataset=my.txt, or a config: try `quickstart`."
+NO_DATA = "No dataset was given. Pass --dataset=my.txt, or a config: try `quickstart`."
 MAX_COUNTS = 20  # the most lines to print about what was skipped
 
 
@@ -116,7 +116,7 @@ def complete_settings(settings: DataSettings, has_model: bool) -> DataSettings:
     if not settings.dataset:
         raise BadInput(NO_DATA)
     dataset = sources.absolute_source(settings.dataset, settings.data_dir)
-    named = sources.description(dataset, settings.data_dir)
+    named = sources.read_dataset_yaml(dataset, settings.data_dir)
     if has_model:
         named.pop("tokenizer", None)
     values: dict[str, Any] = {"val_fraction": 0.1, "special_tokens": False} | named

@@ -106,7 +106,8 @@ class Corpus:
             raise BadInput("Every training document is also in the validation split. Pass other text for one of them.")
         self.shares = {} if val_files else choose_shares(sizes, fraction)
         if self.has_documents:
-            self.reader.tally["documents whose tails are held out"] += sum(share < 1 for share in self.shares.values())
+            divided = sum(share < 1 for share in self.shares.values())
+            self.reader.tally["documents split between training and validation"] += divided
 
     def scan(self, split: int, files: list[Path], compares: bool = True) -> Iterator[tuple[bytes, Group, int]]:
         """Each document's hash, group and size in characters."""

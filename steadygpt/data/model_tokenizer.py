@@ -42,7 +42,7 @@ NOT_KEPT = ("eos_token_id", "suppress_tokens", "transformers_version", "_from_mo
 
 
 def folder_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
-    settings, generation = read_settings(folder), optional(folder / "generation_config.json")
+    settings, generation = read_settings(folder), read_optional_json(folder / "generation_config.json")
     named, ends = named_tokens(settings), end_ids(config) + end_ids(generation)
     file = read_vocabulary(folder, config, settings)
     tokenizer = file_tokenizer(file, settings, ends, config.get("vocab_size"))
@@ -77,17 +77,17 @@ def exported_tokenizer(folder: Path, file: dict[str, Any], stock: Tokenizer) -> 
     return stock
 
 
-def optional(path: Path) -> dict[str, Any]:
+def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json. Before it had added_tokens_decoder, two other files held the special and added tokens."""
-    settings = optional(folder / "tokenizer_config.json")
+    settings = read_optional_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" in settings:
         return settings
-    settings |= optional(folder / "special_tokens_map.json")
-    specials, added = special_names(settings), optional(folder / "added_tokens.json")
+    settings |= read_optional_json(folder / "special_tokens_map.json")
+    specials, added = special_names(settings), read_optional_json(folder / "added_tokens.json")
     entries = {i: {"content": name, "special": name in specials} for name, i in added.items()}
     return settings | {"added_tokens_decoder": entries}
 
@@ -115,7 +115,7 @@ def end_ids(config: dict[str, Any]) -> list[int]:
 
 def read_vocabulary(folder: Path, config: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """The contents of tokenizer.json, with the changes that transformers' classes make to it."""
-    model_type, file = config.get("model_type", "gpt2"), optional(folder / "tokenizer.json")
+    model_type, file = config.get("model_type", "gpt2"), read_optional_json(folder / "tokenizer.json")
     if not file and model_type == "gpt2" and all((folder / name).is_file() for name in GPT2_FILES):
         return join_gpt2_files(folder, settings)
     if not file:

@@ -41,7 +41,7 @@ class Tokens(NamedTuple):
 
 
 @functools.cache
-def packed(dtype: np.dtype[Any], *ids: int) -> bytes:
+def ids_to_bytes(dtype: np.dtype[Any], *ids: int) -> bytes:
     """Ids as bytes. It is cached, since the same few ids open and close every document."""
     return np.array(ids, dtype).tobytes()
 
@@ -50,7 +50,7 @@ class Writer:
     def __init__(self, stem: Path, tokenizer: Tokenizer, masks: bool, stack: contextlib.ExitStack) -> None:
         wanted = {"bin": True, "ends": tokenizer.documents, "scored": masks, "whole": bool(tokenizer.template)}
         self.files = {kind: stack.enter_context(open(f"{stem}.{kind}", "wb")) for kind in wanted if wanted[kind]}  # noqa: SIM115
-        self.eot = packed(tokenizer.id_type, tokenizer.eot) if tokenizer.documents else b""
+        self.eot = ids_to_bytes(tokenizer.id_type, tokenizer.eot) if tokenizer.documents else b""
         self.count, self.has_closed = 0, False  # how many ids are written, and whether the last is end-of-text
 
     def add(self, tokens: Tokens) -> None:
@@ -126,7 +126,7 @@ class Encoder:
         closes_itself = is_marked and span.text.rstrip().endswith(tuple(tokenizer.specials))
         closing = [tokenizer.eot] if tokenizer.documents and not span.continues and not closes_itself else []
         dtype = tokenizer.id_type
-        everything = packed(dtype, *opening) + ids.astype(dtype).tobytes() + packed(dtype, *closing)
+        everything = ids_to_bytes(dtype, *opening) + ids.astype(dtype).tobytes() + ids_to_bytes(dtype, *closing)
         # A document's first token isn't scored, since it has no context to be predicted from.
         unscored = max(1, len(opening)) if starts_document else 0
         scored = bytes(unscored).ljust(len(opening) + len(ids) + len(closing), b"\1")

@@ -36,7 +36,7 @@ class DatasetFile(DataSettings):
     bytes: Natural = 0  # the download's size, for a dry run
 
 
-def description(name: str, data_dir: str) -> dict[str, Any]:
+def read_dataset_yaml(name: str, data_dir: str) -> dict[str, Any]:
     """The keys in a named dataset's dataset.yaml. It is empty for any other dataset."""
     for folder in (Path(data_dir), HOME / "data"):
         if "://" not in name and (path := folder / name / "dataset.yaml").is_file():
@@ -49,7 +49,7 @@ def description(name: str, data_dir: str) -> dict[str, Any]:
 
 def absolute_source(name: str, data_dir: str) -> str:
     """A local path made absolute, so that a run resumes from any folder. Names and URLs stay as they are."""
-    if not name or "://" in name or (description(name, data_dir) and not Path(name).is_dir()):
+    if not name or "://" in name or (read_dataset_yaml(name, data_dir) and not Path(name).is_dir()):
         return name
     path = Path(name).expanduser()
     if not path.exists() and (Path(data_dir) / name).is_dir():
@@ -70,7 +70,7 @@ def short_name(dataset: str) -> str:
     return file_name(dataset).partition(".")[0][:40] or "data"
 
 
-def matches(source: str) -> list[Path]:
+def expand_glob(source: str) -> list[Path]:
     source = source.replace("{stdlib}", glob.escape(sysconfig.get_path("stdlib")))
     return [Path(source)] if os.path.exists(source) else [*map(Path, sorted(glob.glob(source, recursive=True)))]
 
@@ -86,7 +86,7 @@ def dataset_folder(asked: Mapping[str, Any]) -> Path | None:
 
 def source_of(name: str, data_dir: str) -> tuple[str, str]:
     """A path, a glob or a URL, and the SHA-256 that a named dataset expects of it."""
-    named = description(name, data_dir)
+    named = read_dataset_yaml(name, data_dir)
     source = named.get("source", name)
     if named and "://" not in source and "{" not in source:  # a path is relative to the dataset's own folder
         source = str(Path(data_dir) / name / source)
@@ -95,7 +95,7 @@ def source_of(name: str, data_dir: str) -> tuple[str, str]:
 
 def is_read_as_data(folder: Path, settings: DataSettings) -> bool:
     names = [absolute_source(name, settings.data_dir) for name in (settings.dataset, settings.val_dataset) if name]
-    found = [path for name in names for path in matches(source_of(name, settings.data_dir)[0])]
+    found = [path for name in names for path in expand_glob(source_of(name, settings.data_dir)[0])]
     return any(folder.resolve().is_relative_to(path.resolve()) for path in found)
 
 
@@ -110,7 +110,7 @@ def find_files(key: str, settings: DataSettings, skipped: list[Path], commits: d
         remote = HubFiles(source, commits)
         source = os.path.join(glob.escape(str(remote.fetch())), remote.pattern)
         skipped = []  # don't report the hub's own dot files
-    found = matches(source)
+    found = expand_glob(source)
     if not found:
         names = ", ".join(sorted(path.parent.name for path in (HOME / "data").glob("*/dataset.yaml")))
         raise BadInput(

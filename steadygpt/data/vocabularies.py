@@ -17,7 +17,7 @@ from steadygpt.data.model_tokenizer import (
     folder_tokenizer,
     gpt2_tokenizer,
     holds_gpt2,
-    optional,
+    read_optional_json,
     special_token_entry,
 )
 from steadygpt.data.tokenizer import (
@@ -106,7 +106,7 @@ def saved_tokenizer(path: Path) -> Tokenizer:
     path = max(path.glob("checkpoints/step_*[0-9]/tokenizer.json"), default=path)
     try:
         if path.is_dir():
-            tokenizer = folder_tokenizer(path, optional(path / "config.json"))
+            tokenizer = folder_tokenizer(path, read_optional_json(path / "config.json"))
         else:
             file = read_json(path)
             tokenizer = load_tokenizer(path) if "spec" in file else file_tokenizer(file, {}, [], None)

@@ -220,9 +220,9 @@ def candidates(
     device: Device, block_size: int, training: bool, compiled: bool = False, packed: bool = False
 ) -> list[Kernel]:
     """The kernels to try on this device, in order of preference. MPS has none."""
-    if device.where.type == "cuda" and training:
+    if device.torch_device.type == "cuda" and training:
         return for_training_on(current_gpu(), device.dtype, compiled, packed)
-    if device.where.type == "cuda":
+    if device.torch_device.type == "cuda":
         return [STACKED_HEADS, REPEATED_HEADS]
     if device.device != "cpu":
         return []

@@ -52,7 +52,7 @@ def random_copy(model: GPT, device: torch.device) -> GPT:
 def random_tokens(model: GPT, rows: int, length: int, device: Device) -> Tensor:
     shape = rows, min(length, model.config.block_size)
     tokens = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
-    return tokens.to(device.where, device.indices)
+    return tokens.to(device.torch_device, device.torch_index_dtype)
 
 
 def close(fast: Tensor, plain: Tensor, tolerance: float) -> bool:

@@ -25,7 +25,7 @@ class Flops(NamedTuple):
         return self.in_layers + self.per_key * row_length
 
 
-class Counter(TorchDispatchMode):
+class FlopCounter(TorchDispatchMode):
     """Counts the FLOPs of a forward pass, and adds the backward's: one more matmul for each input that needs a
     gradient."""
 
@@ -54,6 +54,6 @@ def count_flops(model: nn.Module, arguments: Sequence[Any]) -> Flops:
     """`arguments` are those of the model's forward, and begin with the tokens."""
     tokens: Tensor = arguments[0]
     keep_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.tensor)  # no backward pass follows
-    with torch.enable_grad(), keep_nothing, Counter() as counter:
+    with torch.enable_grad(), keep_nothing, FlopCounter() as counter:
         model(*arguments)
     return Flops(counter.in_layers // tokens.numel(), counter.in_attention // tokens.numel() // tokens.size(1))

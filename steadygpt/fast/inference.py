@@ -75,7 +75,7 @@ class InferenceSettings(Device):
         prepared = copy_with(model, lambda p: p.data, source)
         if device.plain_path:
             vars(prepared)["uses_cache"] = False
-            return prepared.to(device.where), device
+            return prepared.to(device.torch_device), device
 
         reference = lazy_reference(model, decodes, device)
         use_kernels(prepared, candidates(device, model.config.block_size, training=False), reference, device)
@@ -89,7 +89,7 @@ class InferenceSettings(Device):
             ):
                 return fast, device
             device = replace(device, dtype="float32", quantize=AUTO)
-        return prepared.to(device.where), device
+        return prepared.to(device.torch_device), device
 
     def as_prepared(self) -> Device:
         """The device to run a prepared model on. It has no autocast, since the model's layers do their own casts."""
@@ -107,21 +107,21 @@ class InferenceSettings(Device):
             return False
         # Then check the real kernels, where rounding hides all but a large difference.
         tokens, head = reference.tokens[:1, :1], model.head
-        expected = model(tokens.to(model.embed.weight.device)).log_softmax(-1).to(self.where)
+        expected = model(tokens.to(model.embed.weight.device)).log_softmax(-1).to(self.torch_device)
         outliers = outlier_features(model) if self.quantize else None
-        make = functools.partial(fast_linear, dtype=self.floats, int8=bool(self.quantize), one_row=one_row)
+        make = functools.partial(fast_linear, dtype=self.torch_dtype, int8=bool(self.quantize), one_row=one_row)
 
         def fast_layer(linear: nn.Linear) -> nn.Module:
-            weight = linear.weight.to(self.where)
-            bias = None if linear.bias is None else linear.bias.to(self.where)
+            weight = linear.weight.to(self.torch_device)
+            bias = None if linear.bias is None else linear.bias.to(self.torch_device)
             if linear is head and self.is_low_precision:
                 return CentredHead(weight, bias, make, outliers)
             return make(weight, bias)
 
         replace_linears(model, fast_layer)
-        model.to(self.where)
+        model.to(self.torch_device)
         if uses_cache(model):  # this raises if the cache's dtype doesn't match the new layers' keys and values
-            model.features(tokens, torch.zeros_like(tokens).long(), model.new_cache(1, 1, self.floats))
+            model.features(tokens, torch.zeros_like(tokens).long(), model.new_cache(1, 1, self.torch_dtype))
         return close(model(tokens).float().log_softmax(-1), expected, 0.5 if self.is_low_precision else 1e-3)
 
 
@@ -146,12 +146,18 @@ def lazy_reference(model: GPT, decodes: bool, device: Device) -> Callable[[], Re
     path fall back."""
     block = model.config.block_size
     work = (count_weights(model) + block * model.config.n_embd) * block
-    length = block if decodes and work <= MAX_REFERENCE_WORK.get(device.where.type, MAX_REFERENCE_WORK["cpu"]) else 4
+    length = (
+        block if decodes and work <= MAX_REFERENCE_WORK.get(device.torch_device.type, MAX_REFERENCE_WORK["cpu"]) else 4
+    )
 
     @functools.cache
     @torch.no_grad()
     def reference() -> Reference:
-        clone, tokens, recorder = random_copy(model, device.where), random_tokens(model, 2, length, device), Recorder()
+        clone, tokens, recorder = (
+            random_copy(model, device.torch_device),
+            random_tokens(model, 2, length, device),
+            Recorder(),
+        )
         attend_with(clone, recorder)
         logits = clone(tokens)
         attend_with(clone, FastAttention([]))

@@ -43,15 +43,15 @@ class PrepackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, pack: bool = True) -> None:
         super().__init__()
         self.dtype, self.matrix = dtype, weight.data.to(dtype)
-        self.offsets = None if bias is None else bias.to(dtype)
+        self.bias_values = None if bias is None else bias.to(dtype)
         native = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bf16())
         if pack and weight.is_cpu and native and torch.backends.mkldnn.is_available():
             self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 8)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.matrix.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.matrix, self.offsets, "none", [], "")
-        return F.linear(x.to(self.dtype), self.matrix, self.offsets)
+            return torch.ops.mkldnn._linear_pointwise(x.to(self.dtype), self.matrix, self.bias_values, "none", [], "")
+        return F.linear(x.to(self.dtype), self.matrix, self.bias_values)
 
 
 class Int8Linear(nn.Module):
@@ -59,7 +59,7 @@ class Int8Linear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.offsets = dtype, None if bias is None else bias.to(dtype)
+        self.dtype, self.bias_values = dtype, None if bias is None else bias.to(dtype)
         self.scales = (weight.abs().amax(1) / 127).clamp(min=1e-7).bfloat16()
         self.matrix = (weight / self.scales[:, None]).round_().clamp_(-127, 127).to(torch.int8)
 
@@ -69,7 +69,7 @@ class Int8Linear(nn.Module):
             y = torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.matrix, self.scales).to(self.dtype)
         else:
             y = F.linear(rows.to(self.dtype), self.matrix.to(self.dtype)).mul_(self.scales)
-        return (y if self.offsets is None else y.add_(self.offsets)).view(*x.shape[:-1], -1)
+        return (y if self.bias_values is None else y.add_(self.bias_values)).view(*x.shape[:-1], -1)
 
 
 class BagLinear(nn.Module):
@@ -83,7 +83,7 @@ class BagLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype, self.sum_dtype = dtype, self.SUM_DTYPE or dtype
-        self.offsets = None if bias is None else bias.data.to(self.sum_dtype)
+        self.bias_values = None if bias is None else bias.data.to(self.sum_dtype)
         self.outputs, inputs = weight.shape
         tiles = F.pad(weight, (0, 0, 0, -self.outputs % self.TILE)).view(-1, self.TILE, inputs).mT
         self.table = self.pack(tiles.to(self.sum_dtype).reshape(-1, self.TILE).contiguous())
@@ -108,7 +108,7 @@ class BagLinear(nn.Module):
             y = rows @ self.unpacked().view(self.tiles, inputs, -1)
         y = (y if count == 1 else y.view(self.tiles, count, -1).transpose(0, 1)).reshape(*leading, -1)
         y = y if y.size(-1) == self.outputs else y[..., : self.outputs]
-        return (y if self.offsets is None else y.add_(self.offsets)).to(self.dtype)
+        return (y if self.bias_values is None else y.add_(self.bias_values)).to(self.dtype)
 
 
 class Int8BagLinear(BagLinear):

@@ -47,8 +47,8 @@ class FirstBatch:
     def __init__(self, model: GPT, device: Device, block_size: int, recomputed: bool) -> None:
         """Create this before DDP or FSDP wraps the model, since the model can't be copied after that."""
         self.device, self.block_size, self.recomputed = device, block_size, recomputed
-        self.clone = random_copy(model, device.where)
-        self.learning = {name for name, p in model.named_parameters() if p.requires_grad}
+        self.clone = random_copy(model, device.torch_device)
+        self.trainable = {name for name, p in model.named_parameters() if p.requires_grad}
         self.modules = dict(model.named_modules())
 
     def take(self, arguments: Sequence[Any]) -> None:
@@ -70,7 +70,7 @@ class FirstBatch:
         def cut(tensor: Tensor) -> Tensor:
             return tensor.detach()[index] if tensor.shape[:2] == self.targets.shape else tensor.detach().clone()
 
-        clone = copy_with(self.clone, lambda p: p.data, self.device.where)
+        clone = copy_with(self.clone, lambda p: p.data, self.device.torch_device)
         copies: dict[int, Any] = {id(self.modules[name]): module for name, module in clone.named_modules()}
         for name, module in clone.named_modules():
             own = {key: value for key, value in vars(self.modules[name]).items() if key[0] != "_"}
@@ -78,7 +78,7 @@ class FirstBatch:
             copies |= {id(leaf): cut(leaf) for leaf in tree_leaves(own) if isinstance(leaf, Tensor)}
             vars(module).update(copy.deepcopy(own, copies))
         for name, p in clone.named_parameters():
-            p.requires_grad_(name in self.learning)
+            p.requires_grad_(name in self.trainable)
         attend_with(clone, ForcedAttention())
         self.device.seed(0)  # for dropout
         return clone.train(), tree_map_only(Tensor, cut, list(self.arguments))
@@ -121,8 +121,8 @@ class FirstBatch:
         install(clone)
         if self.recomputed:
             checkpoint_activations(clone)
-        learning = [p for p in clone.parameters() if p.requires_grad]
-        gradients = {id(p): p.new_zeros(p.shape[:-1].numel() if p.ndim > 1 else p.numel()) for p in learning}
+        trainable = [p for p in clone.parameters() if p.requires_grad]
+        gradients = {id(p): p.new_zeros(p.shape[:-1].numel() if p.ndim > 1 else p.numel()) for p in trainable}
 
         def shrink(p: Any) -> None:
             """Reduce a matrix's gradient to one number per row, which is enough to compare, and free it at once."""
@@ -130,7 +130,7 @@ class FirstBatch:
             gradients[id(p)] += summary.flatten()
             p.grad = None
 
-        for p in learning:
+        for p in trainable:
             p.register_post_accumulate_grad_hook(shrink)
         with warnings.catch_warnings(action="ignore"):  # flex attention warns when it isn't compiled
             loss = clone(*arguments)

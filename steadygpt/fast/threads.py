@@ -20,7 +20,7 @@ import torch
 LOOK_EVERY = 0.2  # seconds
 # The machine counts as busy when other processes use the spare cores plus this fraction of a core. That is above the
 # measurement's noise.
-SHORTAGE = 0.4
+BUSY_MARGIN = 0.4
 
 
 def others_seconds() -> float:
@@ -42,7 +42,7 @@ class LoadMonitor:
         start, before = time.perf_counter(), others_seconds()
         if self.ended.wait(LOOK_EVERY):
             return False
-        return (others_seconds() - before) / (time.perf_counter() - start) > self.spare_cores + SHORTAGE
+        return (others_seconds() - before) / (time.perf_counter() - start) > self.spare_cores + BUSY_MARGIN
 
     def hold_idle_threads(self) -> None:
         torch.zeros(1 << 18)  # a parallel operation starts OpenMP workers, which live as long as this thread

@@ -30,7 +30,7 @@ def speed_up_evaluation(model: GPT, cfg: Settings, device: Device, pretrained: b
         return
     kernels = candidates(device, cfg.model.block_size, training=True)
     attend_with(model, FastAttention([kernel for kernel in kernels if not kernel.assumes]))
-    if device.where.type == "cuda" and current_gpu().has_tf32:
+    if device.torch_device.type == "cuda" and current_gpu().has_tf32:
         torch.set_float32_matmul_precision("high")
     if device.device == "cpu":
         keep_freed_memory()
@@ -43,7 +43,7 @@ def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Fin
     waiting = [FirstBatch(model, device, cfg.model.block_size, cfg.activation_checkpointing)]
     speed_up_evaluation(model, cfg, device, pretrained)
     if cfg.compile:
-        compile_model(model, device.where)
+        compile_model(model, device.torch_device)
     if cfg.activation_checkpointing:
         checkpoint_activations(model)
 
@@ -55,7 +55,7 @@ def speed_up(model: GPT, cfg: Settings, device: Device, pretrained: bool) -> Fin
         _, tokens, *others = call.args
         if waiting:
             start = time.perf_counter()
-            with device.keeping_random_state(), without_tf32(), torch.autocast(device.where.type, enabled=False):
+            with device.keeping_random_state(), without_tf32(), torch.autocast(device.torch_device.type, enabled=False):
                 check(model, waiting.pop(), (tokens, *others), cfg, findings)
             findings.seconds = time.perf_counter() - start
         if findings.flops:
@@ -96,7 +96,7 @@ def add_fast_paths(model: GPT, batch: FirstBatch, cfg: Settings) -> None:
 
     row_by_row = functools.partial(use_chunked_loss, tokens=1, dtype=device.dtype)
     if wants_chunks(model) and check_fast_path("the chunked loss", lambda: batch.matches(row_by_row), device):
-        use_chunked_loss(model, chunk_tokens(device.where), device.dtype)
+        use_chunked_loss(model, chunk_tokens(device.torch_device), device.dtype)
 
 
 def only_in_training(kernel: Kernel) -> Kernel:

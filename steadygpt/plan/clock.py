@@ -68,7 +68,7 @@ class Clock:
         return step >= cfg.max_iters - self.decay_fraction(cfg) * max(0, cfg.max_iters - cfg.warmup_iters)
 
     def announce(self, cfg: Settings, step: int) -> None:
-        notice(f"step {step}: the length is now fixed, at --max_iters={cfg.max_iters}")
+        notice(f"step {step}: the number of steps is now fixed, at --max_iters={cfg.max_iters}")
         if cfg.decay_lr and cfg.max_iters <= cfg.warmup_iters:
             notice("warning: the time is up before the warm-up is over. Raise --minutes, or lower --warmup_iters.")
         if len(self.step_ends) < 2:

@@ -48,9 +48,9 @@ def measure_speed(device: Device) -> int:
 
 def layer_speed(device: Device) -> float:
     """The FLOP/s of a norm and a gated MLP, at the best of many short repetitions."""
-    tokens, width = LAYER_SHAPES[device.where.type]
-    x = torch.ones(tokens, width, device=device.where)
-    matrix = torch.ones(width, width, device=device.where)
+    tokens, width = LAYER_SHAPES[device.torch_device.type]
+    x = torch.ones(tokens, width, device=device.torch_device)
+    matrix = torch.ones(width, width, device=device.torch_device)
 
     def time_layer() -> float:
         start = time.perf_counter()

@@ -182,8 +182,8 @@ def find_checkpoint(run: Path, which: str, needed: tuple[str, ...]) -> Checkpoin
     raise BadInput(f"{run} has no intact checkpoint. Name another --out_dir, restore a backup, or {advice}.{earlier}")
 
 
-def latest_run(root: Path = Path("out")) -> Path:
-    saved = [run / "checkpoints" for run in folders_under(root) if checkpoint_folders(run)]
+def latest_run() -> Path:
+    saved = [run / "checkpoints" for run in folders_under(Path("out")) if checkpoint_folders(run)]
     if not saved:
-        raise BadInput(f"There is no run under {root}/. Train one, or pass --out_dir=RUN or --init_from=gpt2.")
+        raise BadInput("There is no run under out/. Train one, or pass --out_dir=RUN or --init_from=gpt2.")
     return max(saved, key=lambda path: path.stat().st_mtime_ns).parent

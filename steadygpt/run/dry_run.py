@@ -226,7 +226,7 @@ def file_sizes(settings: DataSettings, commits: dict[str, str], all_downloaded: 
     if all_downloaded or "://" not in source:
         return {path: path.stat().st_size for path in sources.find_files("dataset", settings, [], commits)}
     path = Path(sources.url_name(source) if source.startswith(sources.WEB) else source.rpartition("/")[2])
-    if stated := sources.description(settings.dataset, settings.data_dir).get("bytes"):
+    if stated := sources.read_dataset_yaml(settings.dataset, settings.data_dir).get("bytes"):
         return {path: stated}
     if source.startswith("hf://"):
         return {Path(name): size for name, size in HubFiles(source, commits).sizes.items()}

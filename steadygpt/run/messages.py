@@ -14,7 +14,7 @@ from steadygpt.settings import count_table_weights
 if TYPE_CHECKING:
     from steadygpt.run.run import Run
 
-SPEEDRUN_HINT = "(arch=speedrun learns faster, but has no GGUF or stock export.)"
+SPEEDRUN_HINT = "(--arch=speedrun often learns faster, but exports only with --format=hf_code.)"
 
 
 def count_epochs(run: Run, rows: int) -> float:
@@ -97,7 +97,7 @@ def find_limit(run: Run) -> tuple[str, str]:
     if tokens_per_parameter > 20 and not run.record["plan"].keys() & {"n_layer", "n_embd"}:
         limit = f"The model is limited by its size: it has seen {tokens_per_parameter:,.0f} tokens per parameter."
         return limit, "Train a larger model, in a new --out_dir."
-    limit = f"The model is limited by its time: it has trained for {epochs:.2g} epochs."
+    limit = f"The model is limited by its training time, which allowed {epochs:.2g} epochs."
     if not plans_length(asked):
         return limit, f"Train with a larger {'--epochs' if 'epochs' in asked else '--max_iters'}, in a new --out_dir."
     if is_branch(run.cfg):

@@ -216,7 +216,7 @@ def refuse_changes(run: Path, changes: Changes, can_resume: bool) -> None:
     if changes:
         or_resume = ", or resume it with these changes by adding --init_from=resume" if can_resume else ""
         raise BadInput(
-            f"{run} holds a run that differs from this command (its value -> yours):{list_changes(changes)}\n"
+            f"{run} holds a run that differs from this command (saved -> requested):{list_changes(changes)}\n"
             f"Choose a new --out_dir, or replace it with --overwrite=true{or_resume}."
         )
 
@@ -224,7 +224,7 @@ def refuse_changes(run: Path, changes: Changes, can_resume: bool) -> None:
 def refuse_fixed(changes: Changes) -> None:
     if changes:
         raise BadInput(
-            f"These can't change during a run:{list_changes(changes)}\n"
+            f"This command would continue a saved run, but these can't change during a run:{list_changes(changes)}\n"
             "Start a new run in a new --out_dir, or replace this one with --overwrite=true."
         )
 
@@ -260,7 +260,9 @@ def announce_changes(checkpoint: Checkpoint, cfg: Settings, changes: Changes, ge
         notice(f"resuming with these changes:{list_changes(changes)}")
     if changes.keys() & {"learning_rate", *keys_of(ScheduleSettings)}:
         old_cfg = build(type(cfg), vars(cfg) | checkpoint.manifest["settings"] | {"model": cfg.model})
-        notice(f"the learning rate at step {step} goes from {get_lr(step, old_cfg):.3g} to {get_lr(step, cfg):.3g}")
+        notice(
+            f"this changes the learning rate at step {step} from {get_lr(step, old_cfg):.3g} to {get_lr(step, cfg):.3g}"
+        )
     if DATA in changes:
         notice("warning: the data has changed, so validation may now hold text that the run has trained on.")
 

@@ -90,13 +90,13 @@ class Run(Generic[Recipe]):
     def place(self, model: GPT) -> GPT:
         """Set up a model that is only evaluated: move it to the device, and shard it under FSDP."""
         speed_up_evaluation(model, self.cfg, self.device, self.record["pretrained"])
-        self.world.place(model, self.cfg.parallel, self.device.where)
+        self.world.place(model, self.cfg.parallel, self.device.torch_device)
         return model
 
     def prepare(self, model: GPT) -> None:
         """Set up the model that is trained: add its fast paths, move it to the device, and apply DDP or FSDP."""
         self.findings = speed_up(model, self.cfg, self.device, self.record["pretrained"])
-        self.world.parallelize(model, self.cfg.parallel, self.device.where)
+        self.world.parallelize(model, self.cfg.parallel, self.device.torch_device)
 
     def restore_weights(self, model: GPT) -> None:
         if self.checkpoint:
@@ -201,9 +201,9 @@ class Run(Generic[Recipe]):
         progress.history.leak = findings.leak
         self.monitor.count(counts)
         if self.clock:
-            self.correct_length(self.clock)
+            self.adjust_max_iters(self.clock)
 
-    def correct_length(self, clock: Clock) -> None:
+    def adjust_max_iters(self, clock: Clock) -> None:
         """Replace `cfg` with one whose max_iters fits --minutes. The next checkpoint records it."""
         self.cfg = clock.adjust(self.cfg, self.progress.step)
         length = {"max_iters": self.cfg.max_iters}

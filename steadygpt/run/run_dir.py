@@ -46,7 +46,7 @@ def choose_folder(asked: Mapping[str, Any]) -> Path:
     if folder != by_whole_name and sources.file_name(other) != sources.file_name(dataset):
         notice(f"{folder} holds a run on {other}, so this one is {by_whole_name}")
         return by_whole_name
-    if asked.get("overwrite") and not asked.get("dry_run") and sources.matches(other):
+    if asked.get("overwrite") and not asked.get("dry_run") and sources.expand_glob(other):
         raise BadInput(
             f"{folder} holds a run on other data, {other}. To replace it all the same, add --out_dir={folder}; "
             "or choose a new --out_dir."

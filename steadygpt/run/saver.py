@@ -37,7 +37,7 @@ from steadygpt.run.progress import Progress
 from steadygpt.run.state import State, flatten_state, read_state
 
 SAVED = ".saved"  # appears in a run's folder with its first checkpoint: from then on, starting again would lose work
-ROUTINE_SHARE = 0.03  # the fraction of a run's time that saves at evaluations may take by default
+MAX_SAVE_TIME_SHARE = 0.03  # the fraction of a run's time that saves at evaluations may take by default
 SLOW_DISK = 2e8  # the assumed bytes per second, until a save has been timed
 
 
@@ -46,7 +46,7 @@ class Snapshot(NamedTuple):
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
-    learnt: list[str]  # the tensors that must be finite. A buffer may well hold an infinity.
+    must_be_finite: list[str]  # the weights and optimizer state. A buffer may well hold an infinity.
     frozen: list[str]  # the tensors that go into frozen.safetensors
 
 
@@ -93,7 +93,7 @@ class Saver:
     def is_affordable(self) -> bool:
         """The background write counts as a cost too: it takes a core, and the next copy may have to wait for it."""
         is_idle = self.writes and not self.pending
-        return is_idle and self.seconds <= ROUTINE_SHARE * (time.monotonic() - self.last_time)
+        return is_idle and self.seconds <= MAX_SAVE_TIME_SHARE * (time.monotonic() - self.last_time)
 
     def save(self, progress: Progress) -> None:
         """Every rank calls this: under FSDP the tensors are gathered, one at a time."""
@@ -125,9 +125,9 @@ class Saver:
             value = gather_full(tensor)
             if self.writes:
                 copies[name] = host_buffer(value, earlier.get(name)).copy_(value)
-        learnt = [name for name in copies if file == OPTIMIZER or isinstance(tensors[name], torch.nn.Parameter)]
-        frozen = [name for name in learnt if file == MODEL and not tensors[name].requires_grad]
-        return Snapshot(copies, metadata, learnt, frozen if self.cfg.lora_rank else [])
+        must_be_finite = [name for name in copies if file == OPTIMIZER or isinstance(tensors[name], torch.nn.Parameter)]
+        frozen = [name for name in must_be_finite if file == MODEL and not tensors[name].requires_grad]
+        return Snapshot(copies, metadata, must_be_finite, frozen if self.cfg.lora_rank else [])
 
     def wait(self) -> None:
         pending, self.pending = self.pending, None
@@ -146,7 +146,7 @@ class Saver:
         final = self.run / "checkpoints" / f"step_{progress['step']}"
         temporary, start = temporary_name(final), time.monotonic()
         for snapshot in self.copies.values():
-            for name in snapshot.learnt:
+            for name in snapshot.must_be_finite:
                 copy = snapshot.tensors[name]
                 if copy.dtype == torch.float32 and not np.isfinite(copy.numpy()).all():
                     raise Diverged(f"The run diverged by step {progress['step']}: {name} overflowed, and wasn't saved.")
@@ -195,7 +195,8 @@ def write_snapshot(snapshot: Snapshot, path: Path) -> None:
 def link_to_earlier(path: Path, digest: str, run: Path) -> None:
     """Replace the file by a hard link to the previous checkpoint's, if they are identical. It is then stored once, and
     each checkpoint's folder is still complete. A file system without hard links keeps the copy. Damage to a linked file
-    affects every checkpoint, but it can be restored from any other LoRA run on the same base model."""
+    affects every checkpoint, but it can be restored from any other LoRA run on the same base model. Backups made
+    with cp -a, tar or rsync -H keep the links."""
     for earlier in [folder / path.name for folder in checkpoint_folders(run).values()][:1]:
         with contextlib.suppress(OSError):
             if sha256(earlier) == digest:

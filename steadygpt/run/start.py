@@ -39,7 +39,7 @@ from steadygpt.settings import (
     Facts,
     check_learning_rate,
     check_settings,
-    count_stock_weights,
+    count_matmul_weights,
     count_table_weights,
     default_backend,
     has_adamw_learning_rate,
@@ -99,7 +99,7 @@ def open_run(command: dict[str, Any], script: Script[Recipe]) -> Iterator[tuple[
         resume.check_unsaved_run(run_dir, origin, cfg, facts)
 
         # 3. The model. If it might not fit in memory, first build it on the meta device and check.
-        weights = count_stock_weights(cfg.model) + count_table_weights(cfg.model)
+        weights = count_matmul_weights(cfg.model) + count_table_weights(cfg.model)
         if not cfg.eval_only and SAFE_BYTES_PER_WEIGHT * weights > total_memory(cfg.device):
             check_state_fits(make_model(script.model_class, origin, cfg, data, shapes_only=True), cfg, world.size)
         model = make_model(script.model_class, origin, cfg, data)
@@ -151,7 +151,7 @@ def open_folder(command: dict[str, Any], world: World, groups: list[type]) -> It
 def gather_facts(origin: Origin, world: World, script: Script[Any], measures_speed: bool) -> tuple[Device, Facts]:
     """The device, and the facts that don't depend on the data."""
     device = build(Device, origin.asked).resolved(world.local_rank if world.size > 1 else None)
-    worth_compiling = flops_worth_compiling(device.where)
+    worth_compiling = flops_worth_compiling(device.torch_device)
     facts = Facts(script.model_config, script.recipe, device, world.size, worth_compiling, origin.base_model)
     if measures_speed:
         world.connect(origin.asked.get("backend") or default_backend(device.device))
@@ -193,9 +193,10 @@ def work_out_settings(origin: Origin, facts: Facts) -> tuple[Settings, dict[str,
         if needs_tokenizer(origin, facts) and facts.data.tokenizer:
             pinned["tokenizer"] = facts.data.tokenizer
         pinned |= time_budget.plan(origin.asked, facts)
-        notice(f"the plan for --minutes={origin.asked['minutes']:g}: {as_flags(pinned)}")
+        if pinned:  # a run's config.yaml leaves nothing to choose
+            notice(f"the plan for --minutes={origin.asked['minutes']:g}: {as_flags(pinned)}")
         for key in origin.asked.keys() & {"max_iters", "epochs"}:
-            notice(f"warning: {key} is set, so minutes doesn't decide the length. To let it, add --{key}=auto.")
+            notice(f"warning: {key} is set, so minutes doesn't limit the run's time. If it should, add --{key}=auto.")
     return resolve(pinned | origin.asked, facts), pinned
 
 
@@ -261,7 +262,7 @@ def make_record(
         "free": sorted(keys_marked("free", facts.groups)),
         "model": asdict(model.config),  # its block_size is the context, which may be longer than the training rows
         "pretrained": bool(facts.base_model),
-        "parameters": sum(p.numel() for p in model.parameters()),
+        "parameters": sum(p.numel() for p in model.parameters()),  # including frozen ones and vocabulary padding
         "data": data.fingerprint,
         "data_format": data.version,
         "commits": data.commits,  # the pinned commits of Hugging Face datasets

@@ -211,7 +211,7 @@ def plot_lines(lines: list[Line], key: str, metric: Metric) -> Figure:
         panel.errorbar(xs, means, half_widths, fmt="none", color=style["color"], linewidth=1, capsize=3, alpha=0.7)
         best = line.points.index(line.best)
         panel.scatter(xs[best], means[best], s=180, marker="*", color=style["color"], edgecolor="black", zorder=3)
-    panel.scatter([], [], s=120, marker="*", color="white", edgecolor="black", label="a line's best")
+    panel.scatter([], [], s=120, marker="*", color="white", edgecolor="black", label="best on its line")
     has_seeds = any(len(point.losses) > 1 for line in lines for point in line.points)
     panel.set_ylabel(
         f"final {escape(metric.describe())}" + ("\n(mean, and 95% interval over seeds)" if has_seeds else "")

@@ -30,10 +30,10 @@ def test_the_memory_estimate_counts_the_logits_that_exist_at_once(chunked):
     with FakeTensorMode():
         model, tokens = GPT(cfg.model), torch.zeros(32, 1024, dtype=torch.int64)
         if chunked:
-            use_chunked_loss(model, chunk_tokens(device.where), device.dtype)
+            use_chunked_loss(model, chunk_tokens(device.torch_device), device.dtype)
         tracker.track_external(model)
         with tracker:
-            with torch.autocast("cpu", device.floats):
+            with torch.autocast("cpu", device.torch_dtype):
                 loss = model(tokens, tokens)
             loss.backward()
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]

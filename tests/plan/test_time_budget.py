@@ -226,7 +226,7 @@ def test_the_closing_advice_works_and_no_refusal_suggests_what_is_refused(machin
     Path("my.txt").rename("my text.txt")
     command = ["--dataset=my text.txt", *CPU, "--minutes=6.9", "--out_dir=run"]
     advice = ok("train", *command).out.splitlines()[-1]
-    assert advice.startswith("The model is limited by its time")
+    assert advice.startswith("The model is limited by its training time")
     ok("train", *shlex.split(advice[advice.index("'--") :]))
     assert (recorded("run")["max_iters"], recorded("run-13.8min")["max_iters"]) == (6, 13)
 

@@ -105,7 +105,7 @@ def test_a_change_that_clashes_with_the_runs_other_settings_is_named_as_the_chan
 def test_a_run_is_extended_on_request(text):
     ok("train", *TINY, text)
     said = ok("train", "--init_from=resume", f"--out_dir={RUN}", "--max_iters=40").err
-    assert "max_iters: 12 -> 40" in said and "the learning rate at step 12 goes from 0 to 0.03" in said
+    assert "max_iters: 12 -> 40" in said and "the learning rate at step 12 from 0 to 0.03" in said
     assert [row["step"] for row in rows(RUN)] == list(range(1, 41))
 
 

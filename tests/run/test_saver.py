@@ -115,7 +115,7 @@ def best_at_step_8():
     ],
 )
 def test_on_a_slow_disk_a_run_saves_its_best_its_end_and_what_was_asked_for(text, flags, steps, monkeypatch):
-    monkeypatch.setattr(saving, "ROUTINE_SHARE", 0)
+    monkeypatch.setattr(saving, "MAX_SAVE_TIME_SHARE", 0)
     command = [flag for flag in TINY if "always" not in flag] + [text, "--max_iters=16", "--keep_checkpoints=99"]
     with best_at_step_8():
         ok("train", *command, "--checkpoint_interval=4", "--out_dir=every")
@@ -126,7 +126,7 @@ def test_on_a_slow_disk_a_run_saves_its_best_its_end_and_what_was_asked_for(text
 
 
 def test_a_run_that_dies_in_an_update_writes_the_best_that_it_held_and_goes_on_from_there(text, monkeypatch):
-    monkeypatch.setattr(saving, "ROUTINE_SHARE", 0)
+    monkeypatch.setattr(saving, "MAX_SAVE_TIME_SHARE", 0)
     count = train.GuardedOptimizer.count
 
     def failing(update, *args):
@@ -144,7 +144,7 @@ def test_a_run_that_dies_in_an_update_writes_the_best_that_it_held_and_goes_on_f
 
 @pytest.mark.parametrize("flag", ["--always_save_checkpoint=auto", "--always_save_checkpoint=false"])
 def test_after_one_failed_write_the_best_is_still_written_first(text, flag, monkeypatch):
-    monkeypatch.setattr(saving, "ROUTINE_SHARE", 0)
+    monkeypatch.setattr(saving, "MAX_SAVE_TIME_SHARE", 0)
     failures, write_snapshot = [OSError(5, "Input/output error")], saving.write_snapshot
 
     def once_failing(snapshot, path):

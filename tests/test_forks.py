@@ -285,7 +285,7 @@ def test_the_edits_together_move_between_ddp_fsdp_and_one_process(text):
 def test_a_new_optimizer_never_falls_through_to_another(text):
     with scripts_of(fork(train=[('"muon", "adamw"]', '"muon", "adamw", "rmsprop"]')])):
         assert "no default learning rate" in refused("train", *TINY, text, "--optimizer=rmsprop")
-        assert "is never built" in refused("train", *TINY, text, "--optimizer=rmsprop", "--learning_rate=1e-3")
+        assert "is not implemented" in refused("train", *TINY, text, "--optimizer=rmsprop", "--learning_rate=1e-3")
     assert not Path("out").exists()
 
 

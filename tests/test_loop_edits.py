@@ -213,7 +213,7 @@ def test_samples_during_training_dont_change_the_run(text):
     result = ok("train", *TINY, text, "--dropout=0.1", "--sample_interval=6")
     assert state("out/my") == state("quiet") and rows("out/my", "step") == rows("quiet", "step")
     closing_sample = result.out.rpartition("out/my finished")[0]
-    assert closing_sample.strip() and result.err.endswith(closing_sample)  # that of step 12
+    assert closing_sample.strip() and result.err.endswith(f"{closing_sample}a sample:\n")  # that of step 12
 
 
 def test_own_batches_need_no_dataset_and_no_metric_and_the_stock_ones_are_refused_without_one():

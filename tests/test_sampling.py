@@ -68,9 +68,9 @@ def test_the_repetition_penalty_is_transformers():
 
     logits, seen = torch.randn(3, 20, generator=seeded()), torch.randint(20, (3, 15), generator=seeded())
     expected, end = RepetitionPenaltyLogitsProcessor(1.3)(seen, logits), seen[0, :1]
-    assert_close(penalize(logits, seen, 1.3, ends=end[:0]), expected)
+    assert_close(penalize(logits, seen, 1.3, eos_ids=end[:0]), expected)
     expected[:, end] = logits[:, end]
-    assert_close(penalize(logits, seen, 1.3, ends=end), expected)
+    assert_close(penalize(logits, seen, 1.3, eos_ids=end), expected)
 
 
 def test_the_repetition_penalty_spares_an_end_token_that_the_prompt_has():

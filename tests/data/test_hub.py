@@ -192,7 +192,7 @@ def test_a_pattern_means_on_the_hub_what_it_means_on_a_disk(pattern):
     for name in TREE:
         Path("tree", name).parent.mkdir(parents=True, exist_ok=True)
         Path("tree", name).touch()
-    matched = sources.matches("/".join(["tree", *pattern]))
+    matched = sources.expand_glob("/".join(["tree", *pattern]))
     on_disk = {file for match in matched for file in sources.walk(match, [], set())}
     assert {Path("tree", name) for name in TREE if is_under(name.split("/"), pattern)} == on_disk
 

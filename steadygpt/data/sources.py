@@ -72,7 +72,10 @@ def short_name(dataset: str) -> str:
 
 def expand_glob(source: str) -> list[Path]:
     source = source.replace("{stdlib}", glob.escape(sysconfig.get_path("stdlib")))
-    return [Path(source)] if os.path.exists(source) else [*map(Path, sorted(glob.glob(source, recursive=True)))]
+    if os.path.exists(source):
+        return [Path(source)]
+    # For `a.txt/**`, some versions of Python return `a.txt/`, which doesn't exist.
+    return [Path(match) for match in sorted(glob.glob(source, recursive=True)) if os.path.lexists(match)]
 
 
 def dataset_folder(asked: Mapping[str, Any]) -> Path | None:

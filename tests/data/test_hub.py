@@ -188,6 +188,7 @@ def test_what_is_downloaded_is_what_is_read(hub, pattern, chosen):
 @given(
     st.lists(st.sampled_from(["*", "**", "*.txt", "data", "x", "?", "[a-d]*", "a.txt", "y"]), min_size=1, max_size=4)
 )
+@example(["*", "a.txt", "**"])
 def test_a_pattern_means_on_the_hub_what_it_means_on_a_disk(pattern):
     for name in TREE:
         Path("tree", name).parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 from helpers import TINY, ok, prose, refused, rows, serving, shard, state, stock_folder
 from huggingface_hub import constants, hf_api, hf_hub_url
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from steadygpt.data import sources

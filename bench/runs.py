@@ -42,9 +42,12 @@ def shakespeare_long(o: Options, folder: Path) -> Iterator[Row]:
 
 def minutes(o: Options, folder: Path) -> Iterator[Row]:
     """What --minutes reaches and how long it really takes, next to a run with no flags."""
-    datasets = [Path(o.text).absolute()] if o.text else [shakespeare_file(o), Path("python_stdlib")]
-    for dataset in datasets:
+    if o.text:
+        datasets = {o.text: str(Path(o.text).absolute())}
+    else:
+        datasets = {"Tiny Shakespeare": str(shakespeare_file(o)), "python_stdlib": "python_stdlib"}
+    for name, dataset in datasets.items():
         for flags in BUDGETS:
             timing = Timing()
             rows = train_once(timing, folder, f"--dataset={dataset}", "--seed=31", *flags.split())
-            yield Row(f"{dataset.name} {flags}", timing, note=f"{rows[-1]['val_bpb']:.3f} bits per byte")
+            yield Row(f"{name} {flags}", timing, note=f"{rows[-1]['val_bpb']:.3f} bits per byte")

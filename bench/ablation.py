@@ -26,7 +26,9 @@ INGREDIENTS = {
 
 def main() -> int:
     given = sys.argv[1:] or ["--dataset=shakespeare_char"]
-    folders = [f"{FOLDER}/{name}" for name in ("nanogpt", *(f"+{name}" for name in INGREDIENTS))]
+    names = ["nanogpt", *(f"+{name}" for name in INGREDIENTS)]
+    names[-1] = "steadygpt"
+    folders = [f"{FOLDER}/{name}" for name in names]
     for count, folder in enumerate(folders):
         flags = " ".join([SHAPE, *list(INGREDIENTS.values())[count:]]).split()
         with contextlib.redirect_stdout(sys.stderr):

@@ -152,8 +152,9 @@ class LanguageModel:
         device = settings.suited_to(self.model)
         check_cache_and_head(self.model, device.device)
         prefers_onednn = device.device == "cpu" and blas_is_slow() and count_weights(self.model) >= SMALL
-        matmuls = FastMatmuls(device.torch_dtype, self.model.head.weight)
-        with matmuls if device.is_low_precision or prefers_onednn else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if device.is_low_precision or prefers_onednn:
+                stack.enter_context(FastMatmuls(device.torch_dtype, self.model.head.weight))
             yield Device(device.device, "float32")
 
 
